@@ -1,0 +1,84 @@
+"""Between codes and values."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tsquant.formats.bits import unpack_bits
+from tsquant.formats.format import Format
+from tsquant.formats.scales import decode_scales, from_e4m3, to_e4m3
+from tsquant.formats.stored import Components
+
+
+def split_groups(matrix: Tensor, format: Format) -> Tensor:
+    """Reshapes `[..., columns]` to `[..., groups, width]`, filling the last group with zeros."""
+    columns = matrix.shape[-1]
+    width = format.group_width(columns)
+    padded = F.pad(matrix, (0, -columns % width)) if columns % width else matrix
+    return padded.unflatten(-1, (format.group_count(columns), width))
+
+
+def encode_groups(groups: Tensor, format: Format, scale: Tensor, zero: Tensor | None) -> Tensor:
+    """The nearest codes. `scale` and `zero` are float32 and broadcast against `groups`."""
+    if zero is not None and format.zero_point == "float":
+        groups = groups - zero
+    scaled = groups / torch.where(scale == 0, torch.inf, scale)
+    if format.element == "e4m3":
+        return to_e4m3(scaled)
+    if format.levels:
+        return _nearest_level(scaled, format.levels)
+    scaled.round_()
+    if format.zero_point != "float":
+        scaled += format.midpoint if zero is None else zero
+    # Casting through int16 is vectorised, and casting straight to uint8 is not.
+    return scaled.clamp_(0, 2**format.bits - 1).to(torch.int16).to(torch.uint8)
+
+
+def _nearest_level(scaled: Tensor, levels: tuple[float, ...]) -> Tensor:
+    order = sorted(range(len(levels)), key=levels.__getitem__)
+    # Crossing each edge adds the difference between two codes, which is several times faster than
+    # torch.bucketize and a lookup.
+    codes = torch.full_like(scaled, order[0])
+    is_above = torch.empty_like(scaled)
+    for lower, upper in pairwise(order):
+        torch.gt(scaled, (levels[lower] + levels[upper]) / 2, out=is_above)
+        codes.add_(is_above, alpha=upper - lower)
+    return codes.to(torch.uint8)
+
+
+def decode_groups(codes: Tensor, format: Format, scale: Tensor, zero: Tensor | None) -> Tensor:
+    if format.element == "e4m3":
+        return from_e4m3(codes) * scale
+    if format.levels:
+        levels = torch.tensor(format.levels, dtype=torch.float32, device=codes.device)
+        return levels[codes.int()] * scale
+    if zero is not None and format.zero_point == "float":
+        return codes.float() * scale + zero
+    return (codes.float() - (format.midpoint if zero is None else zero)) * scale
+
+
+def group_parameters(components: Components, format: Format) -> tuple[Tensor, Tensor | None]:
+    """The scale and zero point of each group in float32, shaped `[..., groups, 1]`."""
+
+    def scaled(name: str) -> Tensor:
+        values = decode_scales(components[name], format.scale_type)
+        return (values * components["outer_scale"] if format.outer_scale else values)[..., None]
+
+    if format.zero_point == "int":
+        return scaled("scale"), components["zero_point"].float()[..., None]
+    return scaled("scale"), scaled("zero_point") if format.zero_point else None
+
+
+def decode(components: Components, format: Format, columns: int) -> Tensor:
+    """The float32 weight that the components define. Every kernel is held to this."""
+    codes = split_groups(unpack_bits(components["qdata"], format.bits, columns), format)
+    groups = decode_groups(codes, format, *group_parameters(components, format))
+    weight = groups.flatten(-2)[..., :columns]
+    if format.column_scale:
+        weight = weight * components["column_scale"]
+    if format.permutation:
+        destinations = components["permutation"].long().expand_as(weight)
+        weight = torch.empty_like(weight).scatter(-1, destinations, weight)
+    return weight

@@ -1,0 +1,109 @@
+"""The description of a format. docs/checkpoint.md gives the formula that these fields fill in."""
+
+import math
+import re
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal, get_args
+
+Element = Literal["int", "levels", "e4m3"]
+GroupSize = int | Literal["row"]
+ZeroPoint = Literal["int", "float"] | None
+ScaleType = Literal["float16", "bfloat16", "float32", "e4m3", "e8m0", "int8"]
+OuterScale = Literal["row", "tensor"] | None
+Activations = Literal["auto", "float", "int8", "fp8"]
+
+E4M3_MAX = 448.0
+_BITS_BY_ELEMENT = {"int": range(2, 9), "levels": (4,), "e4m3": (8,)}
+_LARGEST_LEVEL = 2.0**15
+
+
+def _require_one_of(option: str, value: object, allowed: tuple[Any, ...]) -> None:
+    # Types are compared too, because True == 1 and 4.0 == 4.
+    if not any(type(value) is type(choice) and value == choice for choice in allowed):
+        choices = ", ".join(map(repr, allowed))
+        raise ValueError(f"{option}={value!r} is not valid; use one of {choices}")
+
+
+@dataclass(frozen=True)
+class Format:
+    """How one weight is encoded, and what its kernel may do to activations."""
+
+    name: str
+    element: Element
+    bits: int
+    group_size: GroupSize = 32
+    zero_point: ZeroPoint = None
+    scale_type: ScaleType = "float16"
+    outer_scale: OuterScale = None
+    levels: tuple[float, ...] | None = None
+    column_scale: bool = False
+    permutation: bool = False
+    activations: Activations = "auto"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"[a-z0-9_+-]{1,32}", self.name):
+            raise ValueError(f"name={self.name!r} is not a valid format name")
+        _require_one_of("element", self.element, get_args(Element))
+        _require_one_of("bits", self.bits, tuple(_BITS_BY_ELEMENT[self.element]))
+        _require_one_of("zero_point", self.zero_point, (None, "int", "float"))
+        _require_one_of("scale_type", self.scale_type, get_args(ScaleType))
+        _require_one_of("outer_scale", self.outer_scale, (None, "row", "tensor"))
+        _require_one_of("column_scale", self.column_scale, (False, True))
+        _require_one_of("permutation", self.permutation, (False, True))
+        _require_one_of("activations", self.activations, get_args(Activations))
+        size = self.group_size
+        if size != "row" and not (type(size) is int and size in range(16, 257, 16)):
+            raise ValueError(
+                f"group_size={size!r} is not valid; use a multiple of 16 from 16 to 256, or 'row'"
+            )
+        if self.zero_point and self.element != "int":
+            raise ValueError(f"zero_point needs an integer format, and {self.name} is not one")
+        self._check_levels()
+
+    def _check_levels(self) -> None:
+        if self.element != "levels":
+            _require_one_of("levels", self.levels, (None,))
+        elif not (
+            isinstance(self.levels, tuple)
+            and len(self.levels) == 2**self.bits
+            and all(type(x) in (int, float) and abs(x) <= _LARGEST_LEVEL for x in self.levels)
+        ):
+            raise ValueError(f"levels must be {2**self.bits} numbers within ±{_LARGEST_LEVEL:g}")
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: object) -> "Format":
+        """Takes untrusted data, and needs every field: a default may change between releases."""
+        names = {field.name for field in fields(cls)}
+        if not isinstance(values, dict) or values.keys() != names:
+            raise ValueError(f"a format must have exactly the fields {', '.join(sorted(names))}")
+        levels = values["levels"]
+        return cls(**values | {"levels": tuple(levels) if isinstance(levels, list) else levels})
+
+    @property
+    def midpoint(self) -> int:
+        """The code that means zero in a symmetric integer format."""
+        return 1 << (self.bits - 1)
+
+    @property
+    def largest_magnitude(self) -> float:
+        """Of an element, before scaling."""
+        if self.levels:
+            return max(map(abs, self.levels))
+        return E4M3_MAX if self.element == "e4m3" else self.midpoint
+
+    def group_width(self, columns: int) -> int:
+        return columns if self.group_size == "row" else self.group_size
+
+    def group_count(self, columns: int) -> int:
+        return math.ceil(columns / self.group_width(columns))
+
+    def __str__(self) -> str:
+        words = [self.name, "per-row" if self.group_size == "row" else f"g{self.group_size}"]
+        if self.zero_point:
+            words.append(f"zero_point={self.zero_point}")
+        if self.activations != "auto":
+            words.append(f"activations={self.activations}")
+        return " ".join(words)

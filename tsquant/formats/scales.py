@@ -1,0 +1,46 @@
+"""The number types in which scales and float zero points are stored."""
+
+import torch
+from torch import Tensor
+
+from tsquant.formats.format import E4M3_MAX, ScaleType
+
+# The 8-bit floats are stored as bytes, which no loader will cast.
+STORAGE_DTYPES: dict[ScaleType, torch.dtype] = {
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float32": torch.float32,
+    "e4m3": torch.uint8,
+    "e8m0": torch.uint8,
+    "int8": torch.int8,
+}
+
+
+def to_e4m3(values: Tensor) -> Tensor:
+    return values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def from_e4m3(codes: Tensor) -> Tensor:
+    return codes.view(torch.float8_e4m3fn).float()
+
+
+def encode_scales(scales: Tensor, scale_type: ScaleType) -> Tensor:
+    """The nearest stored value, except that a power of two is rounded up so that nothing clips."""
+    if scale_type == "e4m3":
+        return to_e4m3(scales)
+    if scale_type == "e8m0":
+        exponent = (scales.abs().view(torch.int32) + 0x7FFFFF) >> 23
+        return exponent.clamp(1, 254).to(torch.uint8)
+    if scale_type == "int8":
+        return scales.round().clamp(-128, 127).to(torch.int8)
+    dtype = STORAGE_DTYPES[scale_type]
+    return scales.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
+def decode_scales(stored: Tensor, scale_type: ScaleType) -> Tensor:
+    if scale_type == "e4m3":
+        return from_e4m3(stored)
+    if scale_type == "e8m0":
+        # Byte 0 means 2^-127, which is subnormal in float32.
+        return (stored.int() << 23).clamp(min=1 << 22).view(torch.float32)
+    return stored.float()

@@ -1,0 +1,63 @@
+"""The stored layout: the device-neutral tensors that make up a quantized weight."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tsquant.formats.bits import row_bytes
+from tsquant.formats.format import Format
+from tsquant.formats.scales import STORAGE_DTYPES
+
+Components = dict[str, Tensor]
+
+
+class ComponentSpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    # The axis of the weight that each axis follows; None where one value serves the whole axis.
+    axes: tuple[str | None, ...]
+
+
+def component_specs(format: Format, shape: Sequence[int]) -> dict[str, ComponentSpec]:
+    """For a weight of shape `[experts,] out, in`."""
+    *experts, rows, columns = shape
+    groups = format.group_count(columns)
+    scale_dtype = STORAGE_DTYPES[format.scale_type]
+
+    def spec(height: int | None, width: int | None, dtype: torch.dtype) -> ComponentSpec:
+        axes = (*["experts"] * len(experts), "out" if height else None, "in" if width else None)
+        return ComponentSpec((*experts, height or 1, width or 1), dtype, axes)
+
+    group_axis = None if format.group_size == "row" else groups
+    specs = {
+        "qdata": spec(rows, row_bytes(columns, format.bits), torch.uint8),
+        "scale": spec(rows, group_axis, scale_dtype),
+    }
+    if format.zero_point:
+        dtype = torch.uint8 if format.zero_point == "int" else scale_dtype
+        specs["zero_point"] = spec(rows, group_axis, dtype)
+    if format.outer_scale:
+        height = rows if format.outer_scale == "row" else None
+        specs["outer_scale"] = spec(height, None, torch.float32)
+    if format.column_scale:
+        specs["column_scale"] = spec(None, columns, torch.float32)
+    if format.permutation:
+        specs["permutation"] = spec(None, columns, torch.int32)
+    return specs
+
+
+def stored_nbytes(format: Format, shape: Sequence[int]) -> int:
+    specs = component_specs(format, shape).values()
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+
+
+def take_rows(components: Components, format: Format, rows: slice | Tensor) -> Components:
+    """The components of some rows of a matrix."""
+    specs = component_specs(format, (1, 1))
+    return {
+        name: tensor[rows] if specs[name].axes[0] == "out" else tensor
+        for name, tensor in components.items()
+    }

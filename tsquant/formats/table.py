@@ -1,0 +1,58 @@
+"""The named formats."""
+
+from dataclasses import replace
+
+from tsquant.formats.format import Activations, Format, GroupSize, ZeroPoint
+
+# The levels of GGUF's IQ4_NL, so that the two convert exactly.
+_LUT4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_NF4 = (
+    -1.0,
+    -0.6961928009986877,
+    -0.5250730514526367,
+    -0.39491748809814453,
+    -0.28444138169288635,
+    -0.18477343022823334,
+    -0.09105003625154495,
+    0.0,
+    0.07958029955625534,
+    0.16093020141124725,
+    0.24611230194568634,
+    0.33791524171829224,
+    0.44070982933044434,
+    0.5626170039176941,
+    0.7229568362236023,
+    1.0,
+)
+_E2M1 = tuple(sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+
+FORMATS = {
+    format.name: format
+    for format in (
+        *(Format(f"int{bits}", "int", bits) for bits in range(2, 9)),
+        Format("lut4", "levels", 4, levels=_LUT4),
+        Format("nf4", "levels", 4, levels=_NF4),
+        Format("fp8", "e4m3", 8, group_size="row", scale_type="float32"),
+        Format("mxfp4", "levels", 4, scale_type="e8m0", levels=_E2M1),
+        Format("mxfp8", "e4m3", 8, scale_type="e8m0"),
+        Format("nvfp4", "levels", 4, 16, scale_type="e4m3", outer_scale="tensor", levels=_E2M1),
+    )
+}
+
+
+def named_format(
+    name: str,
+    *,
+    group_size: GroupSize | None = None,
+    zero_point: ZeroPoint = None,
+    activations: Activations = "auto",
+) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise ValueError(f"unknown format {name!r}; use one of {', '.join(FORMATS)}")
+    plain = FORMATS[name]
+    return replace(
+        plain,
+        group_size=plain.group_size if group_size is None else group_size,
+        zero_point=zero_point,
+        activations=activations,
+    )

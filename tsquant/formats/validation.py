@@ -1,0 +1,61 @@
+"""Checks on components that come from outside, made before any kernel sees them."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from tsquant.formats.format import Format
+from tsquant.formats.scales import decode_scales
+from tsquant.formats.stored import Components, component_specs
+
+MAX_SIDE = 1 << 28
+MAX_ELEMENTS = 1 << 40
+
+# A tensor's shape and dtype, which a file's header gives without reading it.
+Signature = tuple[tuple[int, ...], torch.dtype | None]
+
+
+def check_shape(shape: object) -> tuple[int, ...]:
+    if not (
+        isinstance(shape, Sequence)
+        and len(shape) in (2, 3)
+        and all(type(side) is int and 0 < side <= MAX_SIDE for side in shape)
+        and math.prod(shape) <= MAX_ELEMENTS
+    ):
+        raise ValueError(
+            "a quantized weight has 2 or 3 axes of 1 to 2^28 entries each, and at most 2^40 in "
+            f"all, but its shape is {repr(shape)[:80]}"
+        )
+    return tuple(shape)
+
+
+def check_signatures(found: Mapping[str, Signature], format: Format, shape: Sequence[int]) -> None:
+    specs = component_specs(format, shape)
+    if unexpected := sorted(found.keys() - specs.keys()):
+        raise ValueError(f"it has a component {unexpected[0]!r} that {format} does not use")
+    for name, spec in specs.items():
+        if name not in found:
+            raise ValueError(f"its component {name!r} is missing")
+        if found[name] != (spec.shape, spec.dtype):
+            raise ValueError(
+                f"its component {name!r} has shape {found[name][0]} and dtype {found[name][1]}, "
+                f"but {format} of shape {tuple(shape)} needs {spec.shape} and {spec.dtype}"
+            )
+
+
+def check_components(components: Components, format: Format, shape: Sequence[int]) -> None:
+    check_signatures({n: (tuple(c.shape), c.dtype) for n, c in components.items()}, format, shape)
+    if components["qdata"].is_meta:
+        return
+    for name, tensor in components.items():
+        if name == "scale" or (name == "zero_point" and format.zero_point == "float"):
+            tensor = tensor if tensor.is_floating_point() else decode_scales(tensor, format.scale_type)
+        if tensor.is_floating_point() and not (tensor.amin().isfinite() and tensor.amax().isfinite()):
+            raise ValueError(f"its component {name!r} holds NaN or infinite values")
+    if format.element == "e4m3" and (components["qdata"] | 0x80).amax() == 0xFF:
+        raise ValueError("its component 'qdata' holds the NaN code of e4m3")
+    if format.permutation:
+        ordered = components["permutation"].sort().values
+        if (ordered != torch.arange(shape[-1], device=ordered.device)).any():
+            raise ValueError("its component 'permutation' does not name each column once")
