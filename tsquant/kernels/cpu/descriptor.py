@@ -1,0 +1,63 @@
+"""Describes a format to native code. native/layout.cpp reads what this file writes."""
+
+from typing import get_args
+
+from tsquant.formats import Activations, Format
+from tsquant.formats.bits import row_bytes
+from tsquant.formats.format import Element, ScaleType
+from tsquant.formats.scales import STORAGE_DTYPES
+
+_FIELD_BITS = 5
+PANEL_ROWS = 16
+_CHUNK_COLUMNS = 32
+_LINE_BYTES = 64
+
+
+def _level_factor(format: Format) -> int:
+    """The factor that makes every level an int8 value, or 0 if there is none."""
+    for factor in (1, 2):
+        if format.levels and all(level * factor in range(-128, 128) for level in format.levels):
+            return factor
+    return 0
+
+
+def describe(format: Format, backend: int) -> int:
+    """One integer, because each argument of an op costs time on every call."""
+    fields = (
+        get_args(Element).index(format.element),
+        format.bits,
+        0 if format.group_size == "row" else format.group_size // 16,
+        get_args(ScaleType).index(format.scale_type),
+        (None, "int", "float").index(format.zero_point),
+        format.outer_scale is not None,
+        _level_factor(format),
+        get_args(Activations).index(format.activations),
+        backend,
+    )
+    return sum(field << _FIELD_BITS * position for position, field in enumerate(fields))
+
+
+def _field(descriptor: int, position: int) -> int:
+    return descriptor >> _FIELD_BITS * position & (1 << _FIELD_BITS) - 1
+
+
+def group_count(descriptor: int, columns: int) -> int:
+    return -(-columns // (16 * _field(descriptor, 2) or columns))
+
+
+def stored_widths(descriptor: int, columns: int) -> tuple[int, int, int, int]:
+    """The bytes in one row of the codes, scales, zero points and outer scales."""
+    groups = group_count(descriptor, columns)
+    scale_size = STORAGE_DTYPES[get_args(ScaleType)[_field(descriptor, 3)]].itemsize
+    zero_size = (0, 1, scale_size)[_field(descriptor, 4)]
+    codes = row_bytes(columns, _field(descriptor, 1))
+    return codes, groups * scale_size, groups * zero_size, 4 * _field(descriptor, 5)
+
+
+def packed_shape(descriptor: int, rows: int, columns: int) -> tuple[int, int]:
+    """The number of panels, and the bytes in each."""
+    has_levels = get_args(Element)[_field(descriptor, 0)] == "levels"
+    head_bytes = PANEL_ROWS * sum(stored_widths(descriptor, columns)[1:])
+    code_lines = -(-columns // _CHUNK_COLUMNS) * _field(descriptor, 1)
+    lines = has_levels + -(-head_bytes // _LINE_BYTES) + code_lines
+    return -(-rows // PANEL_ROWS), lines * _LINE_BYTES

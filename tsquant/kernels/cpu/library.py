@@ -1,0 +1,59 @@
+"""Loads the native library, which registers its ops with torch's dispatcher."""
+
+import ctypes
+import os
+import sys
+from importlib.resources import files
+from itertools import count, takewhile
+from pathlib import Path
+
+import torch
+
+from tsquant.kernels.cpu import ops
+
+_FILE_NAME = "libtsquant_cpu.so"
+_TORCH_FILE_NAME = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"
+
+
+def _load() -> ctypes.CDLL:
+    path = files(ops.__package__) / _FILE_NAME
+    if not path.is_file():
+        raise OSError("tsquant was installed without a C++ compiler; install one and reinstall")
+    library = ctypes.CDLL(str(path))
+    library.tsquant_register.restype = ctypes.c_char_p
+    library.tsquant_backend_name.restype = ctypes.c_char_p
+    library.tsquant_backend_is_supported.restype = ctypes.c_bool
+    library.tsquant_take_last_product.restype = ctypes.c_char_p
+    torch_library = Path(torch.__file__).parent / "lib" / _TORCH_FILE_NAME
+    if failure := library.tsquant_register(os.fsencode(torch_library)):
+        raise OSError(os.fsdecode(failure))
+    return library
+
+
+_library: ctypes.CDLL | None = None
+UNAVAILABLE_BECAUSE: str | None = None
+try:
+    _library = _load()
+except OSError as error:
+    UNAVAILABLE_BECAUSE = f"the native CPU kernel is not available ({error})"
+
+
+def supported_backends() -> list[tuple[int, str]]:
+    """The index and name of each instruction set that this processor has, fastest first."""
+    if _library is None:
+        return []
+    names = takewhile(bool, map(_library.tsquant_backend_name, count()))
+    return [
+        (index, name.decode())
+        for index, name in enumerate(names)
+        if _library.tsquant_backend_is_supported(index)
+    ]
+
+
+def take_last_product() -> str | None:
+    """How native code ran this thread's latest product, as in "avx2 int8 streamed".
+
+    None if it has run none since the last call.
+    """
+    text = _library.tsquant_take_last_product() if _library else None
+    return text.decode() if text else None

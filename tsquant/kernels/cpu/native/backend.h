@@ -1,0 +1,85 @@
+// What each instruction set provides. compute/backend.cpp is compiled once for each.
+#pragma once
+
+#include "layout.h"
+
+namespace tsquant {
+
+// The arithmetic of the inner products.
+enum class Math { kInt8, kFloat32, kBFloat16 };
+
+struct Matrix {
+  uint8_t* data;
+  FloatType type;
+  int64_t row_stride;  // In elements. Columns are contiguous.
+
+  TSQ_INLINE uint8_t* at(int64_t row, int64_t column) const {
+    return data + (row * row_stride + column) * size_of(type);
+  }
+  TSQ_INLINE Matrix from_row(int64_t row) const { return {at(row, 0), type, row_stride}; }
+};
+
+struct Product {
+  Layout layout;
+  const uint8_t* packed;
+  Matrix input, output;
+  const uint8_t* bias;  // Null, or of the output's type.
+  int64_t rows;
+};
+
+// How one product is computed. A strip is a few input rows that share registers.
+struct Plan {
+  Math math;
+  bool decodes_once;  // Or else codes are decoded in registers, for each strip anew.
+  int strip_rows, tile_panels;
+  int64_t strip_bytes, task_scratch_bytes;
+};
+
+constexpr int kMaxStripRows = 6;
+constexpr int kMaxTaskStrips = 64;
+
+// One tile of weight rows against consecutive strips.
+struct Task {
+  int64_t first_panel, first_row, rows;
+  const uint8_t* strips;
+  int64_t strip_stride;
+  const uint8_t* upcoming;  // The tile that this worker reads next, for prefetching.
+  uint8_t* scratch;
+};
+
+// The inputs of algorithms/search.py's search for the scales of a symmetric format.
+struct ScaleSearch {
+  Layout layout;
+  Matrix weight;
+  const float* importance;  // Of each column.
+  const float* levels;      // Ascending, or null for integers.
+  const float* targets;
+  int64_t target_count;
+  float* scales;  // [rows][groups]
+};
+
+struct Backend {
+  Plan (*plan)(const Product&, bool has_bf16_dot);
+  // `scratch` has room for 33 floats for each chunk of each row of the strip.
+  void (*prepare_strip)(const Product&, const Plan&, int64_t first_row, uint8_t* strip, float* scratch);
+  void (*multiply)(const Product&, const Plan&, const Task&);
+  // Writes `count` rows of a panel, from `first` on, to consecutive rows of `output`.
+  void (*decode_rows)(const Layout&, const uint8_t* panel, int first, int count, const Matrix& output);
+  // `scratch` has room for 17 rows of whole chunks, as floats.
+  void (*search_panel)(const ScaleSearch&, int64_t panel, float* scratch);
+};
+
+struct BackendChoice {
+  const char* name;
+  const Backend* backend;
+  bool has_bf16_dot;
+  bool is_supported;  // By this processor.
+};
+
+// The backends of this build, fastest first. The last runs everywhere. Null past the end.
+const BackendChoice* backend_choice(int index);
+
+// The first supported backend from `index` on, so that an exported graph runs on an older processor.
+const BackendChoice& usable_backend(int index);
+
+}  // namespace tsquant

@@ -1,0 +1,66 @@
+// Finds out which instruction sets this processor has.
+#include <iterator>
+
+#include "backend.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+namespace tsquant {
+
+extern const Backend backend_avx512, backend_avx2, backend_neon, backend_portable;
+
+namespace {
+
+#if defined(__x86_64__)
+bool has_avx2() {
+  __builtin_cpu_init();
+  // Every processor with AVX2 and FMA also has F16C, which older compilers cannot ask about.
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+bool has_avx512_vnni() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512vnni");
+}
+#elif defined(__aarch64__)
+bool has_dot_product() {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  return true;
+#else
+  return false;
+#endif
+}
+#endif
+
+const BackendChoice kChoices[] = {
+#if defined(__x86_64__)
+    {"avx512-bf16", &backend_avx512, true, has_avx512_vnni() && __builtin_cpu_supports("avx512bf16")},
+    {"avx512-vnni", &backend_avx512, false, has_avx512_vnni()},
+    {"avx2", &backend_avx2, false, has_avx2()},
+#elif defined(__aarch64__)
+    {"neon", &backend_neon, false, has_dot_product()},
+#endif
+    {"portable", &backend_portable, false, true},
+};
+
+constexpr int kChoiceCount = std::size(kChoices);
+
+}  // namespace
+
+const BackendChoice* backend_choice(int index) {
+  return index >= 0 && index < kChoiceCount ? &kChoices[index] : nullptr;
+}
+
+const BackendChoice& usable_backend(int index) {
+  for (; index < kChoiceCount - 1; ++index)
+    if (kChoices[index].is_supported) return kChoices[index];
+  return kChoices[kChoiceCount - 1];
+}
+
+}  // namespace tsquant

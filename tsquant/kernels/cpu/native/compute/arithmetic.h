@@ -1,0 +1,53 @@
+// The kinds of inner product. Each takes kSteps instructions for a quad of columns, and reads four
+// bytes of input for each instruction.
+#pragma once
+
+template <int kBits>
+struct Int8Math {
+  using Input = int8_t;
+  using Sum = Ints;
+  static constexpr int kSteps = 1;
+
+  TSQ_INLINE static Sum start(int32_t initial) { return ByteDot<kBits>::start(initial); }
+  TSQ_INLINE static Sum add(Sum sum, Words weights, Words inputs) {
+    return ByteDot<kBits>::add(sum, weights, inputs);
+  }
+  TSQ_INLINE static Floats finish(Sum sum, int32_t initial) {
+    return to_floats(ByteDot<kBits>::finish(sum, initial));
+  }
+};
+
+struct FloatSums {
+  using Sum = Floats;
+
+  TSQ_INLINE static Sum start(int32_t initial) { return (Floats)(Ints{} + initial); }
+  TSQ_INLINE static Floats finish(Sum sum, int32_t) { return sum; }
+};
+
+struct Float32Math : FloatSums {
+  using Input = float;
+  static constexpr int kSteps = 4;
+
+  TSQ_INLINE static Sum add(Sum sum, Words weights, Words inputs) {
+    return fma((Floats)weights, (Floats)inputs, sum);
+  }
+};
+
+#ifdef TSQ_BF16_DOT
+// Step 0 takes columns 0 and 2 of a quad and step 1 the others: that is how its bytes lie in 16-bit lanes.
+struct BFloat16Math : FloatSums {
+  using Input = uint16_t;
+  static constexpr int kSteps = 2;
+
+  TSQ_INLINE static Sum add(Sum sum, Words weights, Words inputs) { return pair_dot(sum, weights, inputs); }
+
+  TSQ_INLINE static Words lane_numbers() { return Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
+  TSQ_INLINE static Words pair_weights(Floats first, Floats second) {
+    return pick_shorts(round_to_bfloat16(first, second), lane_numbers() * 0x10001 + (16 << 16));
+  }
+  TSQ_INLINE static Words pair_inputs(Floats low, Floats high) {
+    const Words first = lane_numbers() / 2 * 4 + lane_numbers() % 2;
+    return pick_shorts(round_to_bfloat16(low, high), first * 0x10001 + (2 << 16));
+  }
+};
+#endif

@@ -1,0 +1,37 @@
+// Compiled once for each instruction set: TSQ_VOCABULARY names its header and TSQ_BACKEND its table.
+// The headers below are parts of this file. They land in an unnamed namespace, so that no function
+// built for one instruction set can be linked into another.
+#include "../backend.h"
+
+#include <type_traits>
+
+#include "../unroll.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace tsquant {
+namespace {
+
+// clang-format off
+#include TSQ_VOCABULARY
+#include "convert.h"
+#include "arithmetic.h"
+#include "decoders.h"
+#include "columns.h"
+#include "strips.h"
+#include "tile.h"
+#include "sources.h"
+#include "multiply.h"
+#include "rows.h"
+#include "search.h"
+// clang-format on
+
+}  // namespace
+
+extern const Backend TSQ_BACKEND{plan_product, prepare_strip, multiply_task, decode_rows, search_panel};
+
+}  // namespace tsquant

@@ -1,0 +1,72 @@
+// Reads the codes, scales and zero points of kLanes neighbouring weight rows: a vector of output columns.
+#pragma once
+
+TSQ_INLINE Floats load_scales(const uint8_t* from, ScaleType type) {
+  if (__builtin_expect(type == ScaleType::kFloat16, true)) return load_float16(from);
+  if (type == ScaleType::kE8M0) return (Floats)larger(load_bytes(from) << 23, Words{} + (1 << 22));
+  if (type == ScaleType::kE4M3) return from_e4m3(load_bytes(from) << 24);
+  if (type == ScaleType::kBFloat16) return load_bfloat16(from);
+  if (type == ScaleType::kInt8) return to_floats((Ints)(load_bytes(from) << 24) >> 24);
+  return load<Floats>(from);
+}
+
+struct ColumnVector {
+  const uint8_t *panel, *codes, *scales, *zeros;
+  Floats outer_scale;
+
+  ColumnVector() = default;
+  TSQ_INLINE ColumnVector(const Layout& layout, const uint8_t* panel, int lane)
+      : panel(panel),
+        codes(panel + layout.codes_at + 4 * lane),
+        scales(panel + layout.scales_at + layout.scale_size * lane),
+        zeros(panel + layout.zeros_at + layout.zero_size * lane),
+        outer_scale(layout.has_outer_scale ? load<Floats>(panel + layout.outer_at + 4 * lane) : splat(1)) {}
+
+  // Vector `index` of the tile at `first_panel`. Past the last panel it repeats that one.
+  TSQ_INLINE static ColumnVector in_tile(const Product& product, int64_t first_panel, int index) {
+    const Layout& layout = product.layout;
+    const int64_t panel = least(first_panel + index / kPanelVectors, layout.panels - 1);
+    return {layout, product.packed + panel * layout.panel_bytes, index % kPanelVectors * kLanes};
+  }
+
+  TSQ_INLINE Floats scale(const Layout& layout, int64_t group) const {
+    return load_scales(scales + group * kPanelRows * layout.scale_size, layout.scale_type) * outer_scale;
+  }
+  TSQ_INLINE Floats float_zero(const Layout& layout, int64_t group) const {
+    return load_scales(zeros + group * kPanelRows * layout.zero_size, layout.scale_type) * outer_scale;
+  }
+  TSQ_INLINE Floats integer_zero(int64_t group) const { return to_floats(load_bytes(zeros + group * kPanelRows)); }
+
+  // What a zero point adds to each weight, compared with the symmetric reading of its code.
+  TSQ_INLINE Floats offset(const Layout& layout, int64_t group, Floats scale) const {
+    const Floats middle = splat(1 << (layout.bits - 1));
+    if (layout.zero_point == ZeroPoint::kInteger) return scale * (middle - integer_zero(group));
+    return fma(scale, middle, float_zero(layout, group));
+  }
+};
+
+// Calls emit(quad, weights[4]) with the weights of each quad of a chunk, rounded as the format defines.
+template <class Decoder, class Emit>
+TSQ_INLINE void for_each_quad(const Layout& layout, const Decoder& decoder, const ColumnVector& column,
+                              int64_t chunk, Emit emit) {
+  const uint8_t* codes = column.codes + chunk * Decoder::kBits * kLineBytes;
+  constexpr bool is_integer = std::is_same_v<Decoder, IntegerDecoder<Decoder::kBits>>;
+  Floats scale, zero, offset;
+  unroll<8>([&](auto quad) TSQ_LAMBDA {
+    if (quad == 0 || (quad == 4 && layout.splits_chunks())) {
+      const int64_t group = layout.group_of(chunk * kChunkColumns + 4 * quad);
+      const bool has_offset = is_integer && layout.zero_point == ZeroPoint::kFloat;
+      scale = column.scale(layout, group);
+      zero = is_integer && layout.zero_point == ZeroPoint::kInteger
+                 ? column.integer_zero(group)
+                 : splat(has_offset ? 0 : 1 << (Decoder::kBits - 1));
+      offset = has_offset ? column.float_zero(layout, group) : splat(-0.0f);
+    }
+    Floats weights[4];
+    unroll<4>([&](auto index) TSQ_LAMBDA {
+      const Floats value = decoder.template value<value_of<decltype(quad)>, index>(codes);
+      weights[index] = is_integer ? (value - zero) * scale + offset : value * scale;
+    });
+    emit(quad, weights);
+  });
+}

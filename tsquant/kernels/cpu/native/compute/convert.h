@@ -1,0 +1,78 @@
+// Conversions between float32 and the narrower float types.
+#pragma once
+
+constexpr int kVectorBytes = 4 * kLanes;
+constexpr int kPanelVectors = kPanelRows / kLanes;
+constexpr int kChunkVectors = kChunkColumns / kLanes;
+
+template <class Vector>
+TSQ_INLINE Floats to_floats(Vector integers) {
+  return __builtin_convertvector((Ints)integers, Floats);
+}
+
+// The bits of |value|. As integers they order like the floats, with NaN above infinity.
+TSQ_INLINE Ints magnitude_bits(Floats value) { return (Ints)value & 0x7fffffff; }
+
+template <class Vector>
+TSQ_INLINE Vector larger(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+template <class Vector>
+TSQ_INLINE Vector smaller(Vector a, Vector b) {
+  return a < b ? a : b;
+}
+
+TSQ_INLINE Floats load_bfloat16(const void* from) { return (Floats)(load_shorts(from) << 16); }
+
+TSQ_INLINE void store_bfloat16(void* to, Floats value) {
+  const Words bits = (Words)value, rounded = bits + 0x7fff + (bits >> 16 & 1);
+  store(to, __builtin_convertvector((value == value ? rounded : bits | 0x400000) >> 16, NarrowWords));
+}
+
+// The value of the e4m3 code in the top byte of each lane.
+TSQ_INLINE Floats from_e4m3(Words top_byte) {
+  return (Floats)((Words)((Ints)top_byte >> 4) & 0x87f00000) * 0x1p120f;
+}
+
+// The nearest e4m3 value, for magnitudes up to 448. Adding 2^20 times the leading power of two pushes
+// all but three mantissa bits out.
+TSQ_INLINE Floats round_to_e4m3(Floats value) {
+  const Ints exponent = larger((Ints)value & 0x7f800000, Ints{} + (121 << 23));
+  const Floats shifter = (Floats)((Words)exponent + (20 << 23) + (1 << 22));
+  return value + shifter - shifter;
+}
+
+TSQ_INLINE Floats load_floats(const void* from, FloatType type) {
+  if (type == FloatType::kFloat32) return load<Floats>(from);
+  return type == FloatType::kBFloat16 ? load_bfloat16(from) : load_float16(from);
+}
+
+TSQ_INLINE void store_floats(void* to, FloatType type, Floats value) {
+  if (type == FloatType::kFloat32) return store(to, value);
+  type == FloatType::kBFloat16 ? store_bfloat16(to, value) : store_float16(to, value);
+}
+
+// Reads `count` values and fills up with zeros to `padded`, a multiple of kLanes.
+void read_row(const uint8_t* from, FloatType type, int64_t count, float* to, int64_t padded) {
+  const int size = size_of(type);
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load_floats(from + i * size, type));
+  for (; i < padded; i += kLanes) {
+    uint8_t tail[kVectorBytes] = {};
+    if (i < count) __builtin_memcpy(tail, from + i * size, (count - i) * size);
+    store(to + i, load_floats(tail, type));
+  }
+}
+
+// Writes `count` values from a buffer that holds whole vectors.
+TSQ_INLINE void write_row(const float* from, int64_t count, uint8_t* to, FloatType type) {
+  const int size = size_of(type);
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store_floats(to + i * size, type, load<Floats>(from + i));
+  if (i < count) {
+    uint8_t tail[kVectorBytes];
+    store_floats(tail, type, load<Floats>(from + i));
+    __builtin_memcpy(to + i * size, tail, (count - i) * size);
+  }
+}

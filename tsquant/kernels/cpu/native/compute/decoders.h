@@ -1,0 +1,122 @@
+// From the lines of a chunk to operands: one decoder for each kind of element.
+//
+// bytes() gives a quad of columns for integer arithmetic, and value() one column as floats. Both may
+// exceed the element's value by a constant, which the input's sums cancel: see operand_bias().
+#pragma once
+
+// The four codes of a quad, one in each byte.
+template <int kBits, int kQuad>
+TSQ_INLINE Words quad_codes(const uint8_t* chunk) {
+  Words codes{};
+  unroll<4>([&](auto plane) TSQ_LAMBDA {
+    constexpr int width = 8 >> plane;
+    if constexpr (kBits & width) {
+      constexpr PlaneField field = plane_field(kBits, width, kQuad);
+      constexpr uint32_t mask = (((1u << width) - 1) << field.position) * 0x01010101u;
+      const Words line = load<Words>(chunk + field.line * kLineBytes);
+      if constexpr (field.shift >= field.position) codes |= line >> (field.shift - field.position) & mask;
+      else codes |= line << (field.position - field.shift) & mask;
+    }
+  });
+  return codes;
+}
+
+// One column's 4-bit code in the low bits of each lane, under its neighbours' bits.
+template <int kQuad, int kColumn>
+TSQ_INLINE Words unmasked_nibble(const uint8_t* chunk) {
+  constexpr PlaneField field = plane_field(4, 4, kQuad);
+  return load<Words>(chunk + field.line * kLineBytes) >> (8 * kColumn + field.shift);
+}
+
+TSQ_INLINE int operand_bias(const Layout& layout, Math math) {
+  const bool is_full_byte = layout.element != Element::kInteger || layout.bits == 8;
+  if (math == Math::kInt8 && is_full_byte) return kSignedBytes ? 0 : 128;
+  return layout.element == Element::kInteger ? 1 << (layout.bits - 1) : 0;
+}
+
+template <int kCodeBits>
+struct IntegerDecoder {
+  static constexpr int kBits = kCodeBits, kOperandBits = kCodeBits;
+  static constexpr bool kFitsInt8 = true;
+
+  TSQ_INLINE IntegerDecoder(const Layout&, const uint8_t*) {}
+  template <int kQuad>
+  TSQ_INLINE Words bytes(const uint8_t* chunk) const {
+    return quad_codes<kBits, kQuad>(chunk) ^ (kBits == 8 && kSignedBytes ? 0x80808080 : 0);
+  }
+  template <int kQuad, int kColumn>
+  TSQ_INLINE Floats value(const uint8_t* chunk) const {
+    return to_floats(byte_of<kColumn>(quad_codes<kBits, kQuad>(chunk)));
+  }
+};
+
+struct LevelDecoder {
+  static constexpr int kBits = 4, kOperandBits = 8;
+  static constexpr bool kFitsInt8 = true;
+  FloatTable levels;
+  ByteTable operands;
+
+  TSQ_INLINE static ByteTable operand_table(const Layout& layout, const uint8_t* panel) {
+    uint8_t table[16];
+    for (int i = 0; i < 16; i += kLanes) {
+      const Floats level = load<Floats>(panel + 4 * i) * static_cast<float>(layout.level_factor);
+      store_bytes(table + i, round_to_int(smaller(larger(level, splat(-128)), splat(127))));
+    }
+    for (uint8_t& entry : table) entry ^= kSignedBytes ? 0 : 128;
+    return ByteTable(table);
+  }
+  TSQ_INLINE LevelDecoder(const Layout& layout, const uint8_t* panel)
+      : levels(reinterpret_cast<const float*>(panel)), operands(operand_table(layout, panel)) {}
+  template <int kQuad>
+  TSQ_INLINE Words bytes(const uint8_t* chunk) const {
+    return operands[quad_codes<4, kQuad>(chunk)];
+  }
+  template <int kQuad, int kColumn>
+  TSQ_INLINE Floats value(const uint8_t* chunk) const {
+    return levels[unmasked_nibble<kQuad, kColumn>(chunk)];
+  }
+};
+
+struct E4M3Decoder {
+  static constexpr int kBits = 8, kOperandBits = 8;
+  static constexpr bool kFitsInt8 = false;
+
+  TSQ_INLINE E4M3Decoder(const Layout&, const uint8_t*) {}
+  template <int kQuad, int kColumn>
+  TSQ_INLINE Floats value(const uint8_t* chunk) const {
+    return from_e4m3(quad_codes<8, kQuad>(chunk) << (24 - 8 * kColumn));
+  }
+};
+
+#ifdef TSQ_BF16_DOT
+// Any 4-bit element, two columns at a time, for bfloat16 arithmetic.
+struct NibblePairDecoder {
+  static constexpr int kBits = 4;
+  Words table;
+
+  TSQ_INLINE NibblePairDecoder(const Layout& layout, const uint8_t* panel) {
+    const Floats values =
+        layout.element == Element::kLevels ? load<Floats>(panel) : to_floats(BFloat16Math::lane_numbers());
+    table = round_to_bfloat16(values, values);
+  }
+  template <int kQuad, int kStep>
+  TSQ_INLINE Words pair(const uint8_t* chunk) const {
+    return pick_shorts(table, unmasked_nibble<kQuad, kStep>(chunk));
+  }
+};
+#endif
+
+template <class Type>
+struct Tag {
+  using type = Type;
+};
+
+// Calls body(Tag<Decoder>{}) with the decoder of a layout.
+template <class Body>
+TSQ_INLINE void with_decoder(const Layout& layout, Body body) {
+  if (layout.element == Element::kLevels) return body(Tag<LevelDecoder>{});
+  if (layout.element == Element::kE4M3) return body(Tag<E4M3Decoder>{});
+  unroll<7>([&](auto index) TSQ_LAMBDA {
+    if (layout.bits == index + 2) body(Tag<IntegerDecoder<index + 2>>{});
+  });
+}

@@ -1,0 +1,123 @@
+// Chooses how a product is computed, and runs one task of it.
+#pragma once
+
+// Up to this many rows, decoding again for each strip is cheaper than a round trip through the cache.
+constexpr int64_t kMaxStreamedInt8Rows = TSQ_SR, kMaxStreamedFloatRows = kStreamTile.rows;
+// A decoded block of a tile stays in the first-level cache while every strip passes over it.
+constexpr int64_t kDecodedBytes = TSQ_DB;
+
+Math choose_math(const Product& product, bool has_bf16_dot) {
+  const Activations mode = product.layout.activations;
+  if (product.layout.fits_int8() && (mode == Activations::kAuto || mode == Activations::kInt8))
+    return Math::kInt8;
+  const bool may_round = mode == Activations::kAuto || product.input.type == FloatType::kBFloat16;
+  const bool has_decoder = product.rows > kMaxStreamedFloatRows || product.layout.bits == 4;
+  return has_bf16_dot && may_round && has_decoder ? Math::kBFloat16 : Math::kFloat32;
+}
+
+Plan plan_product(const Product& product, bool has_bf16_dot) {
+  const Math math = choose_math(product, has_bf16_dot);
+  const bool is_int8 = math == Math::kInt8;
+  const bool decodes_once = product.rows > (is_int8 ? kMaxStreamedInt8Rows : kMaxStreamedFloatRows);
+  const TileShape tile = !decodes_once ? kStreamTile : is_int8 ? kInt8Tile : kFloatTile;
+  const int rows = least(tile.rows, most(product.rows, 1));
+  // Any int8 record may be followed by one for its rounding error.
+  const int64_t chunk_bytes = is_int8                  ? 2 * record_bytes<int8_t>(rows)
+                              : math == Math::kFloat32 ? record_bytes<float>(rows)
+                                                       : record_bytes<uint16_t>(rows);
+  const int64_t result_bytes = least(product.rows, kMaxTaskStrips * rows) * tile.vectors * kVectorBytes;
+  return {math,
+          decodes_once,
+          rows,
+          tile.vectors / kPanelVectors,
+          product.layout.chunks * chunk_bytes + static_cast<int64_t>(sizeof(RecordHeader)),
+          result_bytes + (decodes_once ? kDecodedBytes : 0)};
+}
+
+// Takes every strip of a task up to `end_chunk`, from where `records` says that each has got to.
+template <int kMaxRows, class Weights>
+void multiply_strips(Weights& weights, const Plan& plan, const Task& task, const uint8_t** records,
+                     int64_t end_chunk, float* results) {
+  for (int64_t row = 0; row < task.rows; row += plan.strip_rows, ++records) {
+    const int64_t rows = least(plan.strip_rows, task.rows - row);
+    unroll<kMaxRows>([&](auto index) TSQ_LAMBDA {
+      if (rows == index + 1)
+        *records = multiply_strip<index + 1>(weights, *records, end_chunk, results + row * Weights::kVectors * kLanes);
+    });
+  }
+}
+
+struct TileJob {
+  const Product& product;
+  const Plan& plan;
+  const Task& task;
+  const uint8_t** records;
+  float* results;
+  Prefetcher prefetcher;
+
+  template <class Kind, class Decoder>
+  void stream() const {
+    PackedWeights<Kind, Decoder> weights(product, task, prefetcher);
+    multiply_strips<kStreamTile.rows>(weights, plan, task, records, product.layout.chunks, results);
+  }
+
+  template <class Kind, bool kSplitsChunks = false>
+  void decode_once() const {
+    using Weights = DecodedWeights<Kind, kSplitsChunks>;
+    constexpr int kVectors = Weights::kVectors;
+    constexpr int64_t kBlockChunks = kDecodedBytes / sizeof(typename Weights::Chunk);
+    const Layout& layout = product.layout;
+    auto* decoded = reinterpret_cast<typename Weights::Chunk*>(results + task.rows * kVectors * kLanes);
+    ColumnVector columns[kVectors];
+    for (int v = 0; v < kVectors; ++v) columns[v] = ColumnVector::in_tile(product, task.first_panel, v);
+
+    const int64_t all_records = layout.chunks * ceil_div(task.rows, plan.strip_rows);
+    Weights weights{decoded, 0, layout.zero_point != ZeroPoint::kNone, prefetcher,
+                    ceil_div(plan.tile_panels * layout.panel_bytes, all_records)};
+    for (; weights.first_chunk < layout.chunks; weights.first_chunk += kBlockChunks) {
+      const int64_t end = least(weights.first_chunk + kBlockChunks, layout.chunks);
+      // The integer kinds differ only in how they add, so one decoding routine serves them all.
+      using Decoded = std::conditional_t<Weights::kIsScaled, Kind, Int8Math<8>>;
+      decode_tile(layout, columns, kVectors, weights.first_chunk, end,
+                  reinterpret_cast<DecodedChunk<Decoded>*>(decoded));
+      multiply_strips<(Weights::kIsScaled ? kFloatTile : kInt8Tile).rows>(weights, plan, task, records, end, results);
+    }
+  }
+
+  void run() const {
+#ifdef TSQ_BF16_DOT
+    if (plan.math == Math::kBFloat16)
+      return plan.decodes_once ? decode_once<BFloat16Math>() : stream<BFloat16Math, NibblePairDecoder>();
+#endif
+    if (plan.math == Math::kFloat32 && plan.decodes_once) return decode_once<Float32Math>();
+    with_decoder(product.layout, [&](auto tag) TSQ_LAMBDA {
+      using Decoder = typename decltype(tag)::type;
+      if (plan.math == Math::kFloat32) return stream<Float32Math, Decoder>();
+      if constexpr (Decoder::kFitsInt8) {
+        using Kind = Int8Math<byte_dot_width(Decoder::kOperandBits)>;
+        if (!plan.decodes_once) return stream<Kind, Decoder>();
+        product.layout.splits_chunks() ? decode_once<Kind, true>() : decode_once<Kind, false>();
+      }
+    });
+  }
+};
+
+void multiply_task(const Product& product, const Plan& plan, const Task& task) {
+  const int64_t width = plan.tile_panels * kPanelRows, first_column = task.first_panel * kPanelRows;
+  const int64_t columns = least(width, product.layout.rows - first_column);
+  const FloatType type = product.output.type;
+
+  float* results = reinterpret_cast<float*>(task.scratch);
+  const uint8_t* bias = product.bias ? product.bias + first_column * size_of(type) : nullptr;
+  read_row(bias, type, bias ? columns : 0, results, width);
+  for (int64_t i = width; i < task.rows * width; i += kLanes) store(results + i, load<Floats>(results + i - width));
+
+  const uint8_t* records[kMaxTaskStrips];
+  for (int64_t strip = 0; strip * plan.strip_rows < task.rows; ++strip)
+    records[strip] = task.strips + strip * task.strip_stride;
+  const uintptr_t upcoming = reinterpret_cast<uintptr_t>(task.upcoming);
+  TileJob{product, plan, task, records, results, {upcoming, upcoming + plan.tile_panels * product.layout.panel_bytes}}.run();
+
+  for (int64_t row = 0; row < task.rows; ++row)
+    write_row(results + row * width, columns, product.output.at(task.first_row + row, first_column), type);
+}

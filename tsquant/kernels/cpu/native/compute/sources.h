@@ -1,0 +1,141 @@
+// Where the tile loop gets its weights: straight from the packed panels, or from a decoded copy.
+#pragma once
+
+// Walks through the tile that comes next while this one is being multiplied.
+struct Prefetcher {
+  uintptr_t next, end;
+
+  template <int kLines>
+  TSQ_INLINE void advance(int64_t bytes) {
+    unroll<kLines>([&](auto line) TSQ_LAMBDA {
+      __builtin_prefetch(reinterpret_cast<const void*>(next + line * kLineBytes), 0, TSQ_LOC);
+    });
+    next = next + bytes < end ? next + bytes : next;
+  }
+};
+
+// Decodes in registers. With few rows, memory sets the pace and decoding costs nothing.
+template <class Kind, class Decoder>
+struct PackedWeights {
+  using Arithmetic = Kind;
+  static constexpr int kVectors = kStreamTile.vectors;
+  static constexpr bool kIsScaled = false;
+
+  const Layout& layout;
+  Decoder decoder;
+  Prefetcher prefetcher;
+  ColumnVector columns[kVectors];
+  int64_t bytes_per_chunk, position = 0;
+
+  TSQ_INLINE PackedWeights(const Product& product, const Task& task, const Prefetcher& prefetcher)
+      : layout(product.layout),
+        decoder(layout, product.packed + task.first_panel * layout.panel_bytes),
+        prefetcher(prefetcher),
+        bytes_per_chunk(kVectors / kPanelVectors * layout.panel_bytes / layout.chunks) {
+    for (int v = 0; v < kVectors; ++v) columns[v] = ColumnVector::in_tile(product, task.first_panel, v);
+  }
+
+  TSQ_INLINE void seek(int64_t chunk) {
+    position = chunk * Decoder::kBits * kLineBytes;
+    prefetcher.advance<kVectors / kPanelVectors * Decoder::kBits + 1>(bytes_per_chunk);
+  }
+  template <int kStep>
+  TSQ_INLINE Words operand(int v) const {
+    const uint8_t* chunk = columns[v].codes + position;
+    if constexpr (Kind::kSteps == 1) return decoder.template bytes<kStep>(chunk);
+    else if constexpr (Kind::kSteps == 2) return decoder.template pair<kStep / 2, kStep % 2>(chunk);
+    else return (Words)decoder.template value<kStep / 4, kStep % 4>(chunk);
+  }
+  TSQ_INLINE bool splits_chunks() const { return layout.splits_chunks(); }
+  TSQ_INLINE bool has_offsets() const { return layout.zero_point != ZeroPoint::kNone; }
+  TSQ_INLINE Floats scale(int v, const RecordHeader& header, int half) const {
+    return columns[v].scale(layout, header.group[half]);
+  }
+  TSQ_INLINE Floats offset(int v, const RecordHeader& header, int half, Floats scale) const {
+    return columns[v].offset(layout, header.group[half], scale);
+  }
+};
+
+// One chunk of a tile, decoded once for many strips.
+template <class Kind>
+struct DecodedChunk {
+  static constexpr int kVectors = kFloatTile.vectors;
+  Words operands[8 * Kind::kSteps][kVectors];
+};
+
+template <int kBits>
+struct DecodedChunk<Int8Math<kBits>> {
+  static constexpr int kVectors = kInt8Tile.vectors;
+  Words operands[8][kVectors];
+  Floats scales[2][kVectors], offsets[2][kVectors];
+};
+
+template <class Kind, bool kSplitsChunks = false>
+struct DecodedWeights {
+  using Arithmetic = Kind;
+  using Chunk = DecodedChunk<Kind>;
+  static constexpr int kVectors = Chunk::kVectors;
+  static constexpr bool kIsScaled = Kind::kSteps > 1;
+
+  const Chunk* chunks;
+  int64_t first_chunk;
+  bool with_offsets;
+  Prefetcher prefetcher;
+  int64_t bytes_per_record;
+  const Chunk* current = nullptr;
+
+  TSQ_INLINE void seek(int64_t chunk) {
+    current = chunks + (chunk - first_chunk);
+    prefetcher.advance<kIsScaled ? 4 : 2>(bytes_per_record);
+  }
+  template <int kStep>
+  TSQ_INLINE Words operand(int v) const {
+    return current->operands[kStep][v];
+  }
+  TSQ_INLINE constexpr bool splits_chunks() const { return kSplitsChunks; }
+  TSQ_INLINE bool has_offsets() const { return with_offsets; }
+  TSQ_INLINE Floats scale(int v, const RecordHeader&, int half) const { return current->scales[half][v]; }
+  TSQ_INLINE Floats offset(int v, const RecordHeader&, int half, Floats) const { return current->offsets[half][v]; }
+};
+
+template <class Decoder, int kBits>
+TSQ_INLINE void decode_chunk(const Layout& layout, const Decoder& decoder, const ColumnVector& column, int v,
+                             int64_t chunk, DecodedChunk<Int8Math<kBits>>& decoded) {
+  const uint8_t* codes = column.codes + chunk * Decoder::kBits * kLineBytes;
+  unroll<8>([&](auto quad) TSQ_LAMBDA { decoded.operands[quad][v] = decoder.template bytes<quad>(codes); });
+  for (int half = 0; half <= layout.splits_chunks(); ++half) {
+    const int64_t group = layout.group_of(chunk * kChunkColumns + half * kChunkColumns / 2);
+    const Floats scale = decoded.scales[half][v] = column.scale(layout, group);
+    if (layout.zero_point != ZeroPoint::kNone) decoded.offsets[half][v] = column.offset(layout, group, scale);
+  }
+}
+
+template <class Decoder, class Kind>
+TSQ_INLINE void decode_chunk(const Layout& layout, const Decoder& decoder, const ColumnVector& column, int v,
+                             int64_t chunk, DecodedChunk<Kind>& decoded) {
+  for_each_quad(layout, decoder, column, chunk, [&](int quad, const Floats(&weights)[4]) TSQ_LAMBDA {
+    unroll<Kind::kSteps>([&](auto step) TSQ_LAMBDA {
+      Words& operand = decoded.operands[quad * Kind::kSteps + step][v];
+      if constexpr (Kind::kSteps == 2) operand = Kind::pair_weights(weights[step], weights[step + 2]);
+      else operand = (Words)weights[step];
+    });
+  });
+}
+
+// Decodes chunks [begin, end) of the first `vectors` vectors of a tile.
+template <class Kind>
+__attribute__((noinline)) void decode_tile(const Layout& given, const ColumnVector* columns, int vectors,
+                                           int64_t begin, int64_t end, DecodedChunk<Kind>* decoded) {
+  const Layout layout = given;  // A copy that the stores below cannot alias.
+  with_decoder(layout, [&](auto tag) TSQ_LAMBDA {
+    using Decoder = typename decltype(tag)::type;
+    if constexpr (Kind::kSteps > 1 || Decoder::kFitsInt8) {
+      const Decoder decoder(layout, columns[0].panel);
+      for (int v = 0; v < vectors; ++v) {
+        const ColumnVector column = columns[v];
+        for (int64_t chunk = begin; chunk < end; ++chunk)
+          decode_chunk(layout, decoder, column, v, chunk, decoded[chunk - begin]);
+      }
+    }
+  });
+}

@@ -1,0 +1,66 @@
+#include "layout.h"
+
+#include "check.h"
+
+namespace tsquant {
+
+namespace {
+
+// Keeps every index of a column in 32 bits and every byte count far from overflow.
+constexpr int64_t kMaxSide = int64_t{1} << 28;
+
+int scale_size(ScaleType type) {
+  if (type == ScaleType::kFloat32) return 4;
+  return type == ScaleType::kFloat16 || type == ScaleType::kBFloat16 ? 2 : 1;
+}
+
+}  // namespace
+
+Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns) {
+  check(rows > 0 && rows <= kMaxSide && columns > 0 && columns <= kMaxSide,
+        "each side of a weight must be between 1 and 2^28");
+  const auto next = [&descriptor](int largest) {
+    const int field = static_cast<int>(descriptor & 31);
+    descriptor >>= 5;
+    check(field <= largest, "the layout descriptor is not valid");
+    return field;
+  };
+
+  Layout layout{};
+  layout.rows = rows;
+  layout.columns = columns;
+  layout.element = static_cast<Element>(next(2));
+  layout.bits = next(8);
+  layout.group_size = 16 * next(16);
+  layout.scale_type = static_cast<ScaleType>(next(5));
+  layout.zero_point = static_cast<ZeroPoint>(next(2));
+  layout.has_outer_scale = next(1);
+  layout.level_factor = next(2);
+  layout.activations = static_cast<Activations>(next(3));
+  layout.backend = next(31);
+
+  const bool is_integer = layout.element == Element::kInteger;
+  const bool has_levels = layout.element == Element::kLevels;
+  check(descriptor == 0 && (is_integer ? layout.bits >= 2 : layout.bits == (has_levels ? 4 : 8)) &&
+            (is_integer || layout.zero_point == ZeroPoint::kNone) &&
+            (has_levels || layout.level_factor == 0),
+        "the layout descriptor is not valid");
+
+  layout.panels = ceil_div(rows, kPanelRows);
+  layout.chunks = ceil_div(columns, kChunkColumns);
+  if (layout.group_size == 0) layout.group_size = layout.chunks * kChunkColumns;
+  layout.groups = ceil_div(columns, layout.group_size);
+  layout.scale_size = scale_size(layout.scale_type);
+  layout.zero_size = layout.zero_point == ZeroPoint::kFloat ? layout.scale_size
+                                                            : layout.zero_point == ZeroPoint::kInteger;
+
+  layout.outer_at = has_levels ? kLineBytes : 0;
+  layout.scales_at = layout.outer_at + (layout.has_outer_scale ? kLineBytes : 0);
+  layout.zeros_at = layout.scales_at + layout.groups * kPanelRows * layout.scale_size;
+  const int64_t zeros_end = layout.zeros_at + layout.groups * kPanelRows * layout.zero_size;
+  layout.codes_at = ceil_div(zeros_end, kLineBytes) * kLineBytes;
+  layout.panel_bytes = layout.codes_at + layout.chunks * layout.bits * kLineBytes;
+  return layout;
+}
+
+}  // namespace tsquant

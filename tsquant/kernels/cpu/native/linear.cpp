@@ -1,0 +1,85 @@
+// Cuts a matrix product into tasks and spreads them over the threads.
+#include "kernels.h"
+
+namespace tsquant {
+
+namespace {
+
+// Multiply-adds and prepared elements, below which waking another thread costs more than it saves.
+constexpr int64_t kProductGrain = 1 << 16;
+constexpr int64_t kPrepareGrain = 1 << 13;
+constexpr int64_t kTasksPerWorker = 8;
+
+struct RowBlock {
+  int64_t first_row, rows, strips;
+};
+
+void prepare_block(const ThreadPool& pool, const Backend& backend, const Product& product,
+                   const Plan& plan, const RowBlock& block, const Scratch& strips) {
+  const Layout& layout = product.layout;
+  const int64_t workers = workers_for(pool, block.strips, block.rows * layout.columns, kPrepareGrain);
+  const Scratch rows(workers, plan.strip_rows * layout.chunks * (kChunkColumns + 1) * sizeof(float));
+  for_each_task(pool, block.strips, workers, [&](int64_t strip, int64_t worker) {
+    backend.prepare_strip(product, plan, block.first_row + strip * plan.strip_rows, strips[strip],
+                          reinterpret_cast<float*>(rows[worker]));
+  });
+}
+
+void multiply_block(const ThreadPool& pool, const Backend& backend, const Product& product,
+                    const Plan& plan, const RowBlock& block, const Scratch& strips) {
+  const Layout& layout = product.layout;
+  const int64_t tiles = ceil_div(layout.panels, plan.tile_panels);
+  // A narrow layer has too few tiles to go round, so its rows are split as well. Each split decodes
+  // the weight again, which is why a task keeps several strips.
+  const int64_t wanted_splits = least(ceil_div(pool.size * kTasksPerWorker, tiles), block.strips / 8);
+  const int64_t task_strips =
+      ceil_div(block.strips, most(wanted_splits, ceil_div(block.strips, kMaxTaskStrips)));
+  const int64_t tasks = tiles * ceil_div(block.strips, task_strips);
+  const int64_t workers =
+      workers_for(pool, tasks, layout.rows * layout.columns * least(block.rows, 64), kProductGrain);
+
+  const Scratch scratch(workers, plan.task_scratch_bytes);
+  TaskQueue queue(tasks, workers);
+  on_workers(pool, workers, [&](int64_t worker) {
+    for (auto run = queue.claim(); !run.empty();) {
+      const int64_t index = run.begin++;
+      if (run.empty()) run = queue.claim();
+      const int64_t upcoming = run.empty() ? index : run.begin;
+      const int64_t first_strip = index / tiles * task_strips;
+      const int64_t first_row = first_strip * plan.strip_rows;
+      backend.multiply(product, plan,
+                       {index % tiles * plan.tile_panels, block.first_row + first_row,
+                        least(task_strips * plan.strip_rows, block.rows - first_row), strips[first_strip],
+                        strips.stride(),
+                        product.packed + upcoming % tiles * plan.tile_panels * layout.panel_bytes,
+                        scratch[worker]});
+    }
+  });
+}
+
+}  // namespace
+
+Plan linear(const ThreadPool& pool, const Product& product) {
+  const BackendChoice& choice = usable_backend(product.layout.backend);
+  const Backend& backend = *choice.backend;
+  const Plan plan = backend.plan(product, choice.has_bf16_dot);
+  if (product.rows == 0) return plan;
+
+  // Rows go through in even blocks, so that the prepared input stays in cache and its size is bounded.
+  const int64_t tiles = ceil_div(product.layout.panels, plan.tile_panels);
+  const int64_t all_strips = ceil_div(product.rows, plan.strip_rows);
+  const int64_t largest_block = kMaxTaskStrips * ceil_div(pool.size * kTasksPerWorker, tiles);
+  const int64_t block_strips = ceil_div(all_strips, ceil_div(all_strips, largest_block));
+  const int64_t block_rows = block_strips * plan.strip_rows;
+
+  const Scratch strips(block_strips, plan.strip_bytes);
+  for (int64_t first_row = 0; first_row < product.rows; first_row += block_rows) {
+    const int64_t rows = least(block_rows, product.rows - first_row);
+    const RowBlock block{first_row, rows, ceil_div(rows, plan.strip_rows)};
+    prepare_block(pool, backend, product, plan, block, strips);
+    multiply_block(pool, backend, product, plan, block, strips);
+  }
+  return plan;
+}
+
+}  // namespace tsquant

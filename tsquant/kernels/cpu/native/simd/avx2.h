@@ -1,0 +1,85 @@
+// The vocabulary of AVX2 with FMA and F16C. portable.h says what each word means.
+#pragma once
+
+constexpr int kLanes = 8;
+#include "types.h"
+
+constexpr TileShape kStreamTile{3, 2}, kInt8Tile{4, 2}, kFloatTile{6, 2};
+constexpr bool kSignedBytes = true;
+constexpr int byte_dot_width(int bits) { return bits <= 4 ? 4 : bits <= 7 ? 7 : 8; }
+
+TSQ_INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
+TSQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+TSQ_INLINE Ints round_to_int(Floats value) { return (Ints)_mm256_cvtps_epi32(value); }
+
+template <class Vector, class Combine>
+TSQ_INLINE auto fold_lanes(Vector value, Combine combine) {
+  value = combine(value, (Vector)_mm256_permute2x128_si256((__m256i)value, (__m256i)value, 1));
+  value = combine(value, (Vector)_mm256_shuffle_epi32((__m256i)value, 0x4e));
+  return combine(value, (Vector)_mm256_shuffle_epi32((__m256i)value, 0xb1))[0];
+}
+template <class Vector>
+TSQ_INLINE auto sum_lanes(Vector value) {
+  return fold_lanes(value, [](Vector a, Vector b) { return a + b; });
+}
+TSQ_INLINE int32_t max_lane(Ints value) {
+  return fold_lanes(value, [](Ints a, Ints b) { return a > b ? a : b; });
+}
+
+TSQ_INLINE Words load_bytes(const void* from) {
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+}
+TSQ_INLINE Words load_shorts(const void* from) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from)); }
+TSQ_INLINE Floats load_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+TSQ_INLINE void store_bytes(void* to, Ints value) {
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value), _mm256_extracti128_si256((__m256i)value, 1));
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+TSQ_INLINE void store_float16(void* to, Floats value) {
+  store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC));
+}
+
+template <int kByte>
+TSQ_INLINE Words byte_of(Words word) {
+  return word >> 8 * kByte & 255;
+}
+
+struct ByteTable {
+  __m256i entries;
+  TSQ_INLINE explicit ByteTable(const uint8_t* from)
+      : entries(_mm256_broadcastsi128_si256(load<__m128i>(from))) {}
+  TSQ_INLINE Words operator[](Words indices) const {
+    return (Words)_mm256_shuffle_epi8(entries, (__m256i)indices);
+  }
+};
+
+struct FloatTable {
+  Floats low, high;
+  TSQ_INLINE explicit FloatTable(const float* from) : low(load<Floats>(from)), high(load<Floats>(from + 8)) {}
+  TSQ_INLINE Floats operator[](Words indices) const {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, (__m256i)indices),
+                            _mm256_permutevar8x32_ps(high, (__m256i)indices), (Floats)(indices << 28));
+  }
+};
+
+// vpmaddubsw adds two products into 16 bits, with saturation. A whole chunk of 4-bit products fits
+// there, a pair of 7-bit ones does, and 8-bit weights fit once their sign has moved to the input.
+template <int kBits>
+struct ByteDot {
+  static constexpr bool kSumsShorts = kBits <= 4;
+
+  TSQ_INLINE static __m256i widen(__m256i shorts) { return _mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
+  TSQ_INLINE static Ints start(int32_t initial) { return Ints{} + (kSumsShorts || kBits == 8 ? 0 : initial); }
+  TSQ_INLINE static Ints add(Ints sum, Words weights, Words inputs) {
+    const __m256i w = (__m256i)weights, x = (__m256i)inputs;
+    const __m256i pairs = kBits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w))
+                                     : _mm256_maddubs_epi16(w, x);
+    sum = kSumsShorts ? (Ints)_mm256_add_epi16((__m256i)sum, pairs) : sum + (Ints)widen(pairs);
+    asm("" : "+x"(sum));  // Or the compiler regroups the additions and runs out of registers.
+    return sum;
+  }
+  TSQ_INLINE static Ints finish(Ints sum, int32_t initial) {
+    return kSumsShorts ? (Ints)widen((__m256i)sum) + initial : sum;
+  }
+};

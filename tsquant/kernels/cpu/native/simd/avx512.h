@@ -1,0 +1,76 @@
+// The vocabulary of AVX-512 with VNNI. portable.h says what each word means.
+#pragma once
+
+constexpr int kLanes = 16;
+#include "types.h"
+
+constexpr TileShape kStreamTile{4, 2}, kInt8Tile{6, 2}, kFloatTile{6, 4};
+constexpr bool kSignedBytes = false;
+constexpr int byte_dot_width(int) { return 8; }
+#define TSQ_BF16_DOT 1
+
+TSQ_INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
+TSQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+TSQ_INLINE Ints round_to_int(Floats value) { return (Ints)_mm512_cvtps_epi32(value); }
+TSQ_INLINE int32_t sum_lanes(Ints value) { return _mm512_reduce_add_epi32((__m512i)value); }
+TSQ_INLINE float sum_lanes(Floats value) { return _mm512_reduce_add_ps(value); }
+TSQ_INLINE int32_t max_lane(Ints value) { return _mm512_reduce_max_epi32((__m512i)value); }
+
+TSQ_INLINE Words load_bytes(const void* from) { return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from)); }
+TSQ_INLINE Words load_shorts(const void* from) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(from)); }
+TSQ_INLINE Floats load_float16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+TSQ_INLINE void store_bytes(void* to, Ints value) { store(to, _mm512_cvtepi32_epi8((__m512i)value)); }
+TSQ_INLINE void store_float16(void* to, Floats value) {
+  store(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC));
+}
+
+template <int kByte>
+TSQ_INLINE Words byte_of(Words word) {
+  if constexpr (kByte == 0) return word & 255;
+  constexpr int first = static_cast<int>(0x80808000 + kByte);
+  return (Words)_mm512_shuffle_epi8((__m512i)word, _mm512_set4_epi32(first + 12, first + 8, first + 4, first));
+}
+
+struct ByteTable {
+  __m512i entries;
+  TSQ_INLINE explicit ByteTable(const uint8_t* from) : entries(_mm512_broadcast_i32x4(load<__m128i>(from))) {}
+  TSQ_INLINE Words operator[](Words indices) const {
+    return (Words)_mm512_shuffle_epi8(entries, (__m512i)indices);
+  }
+};
+
+struct FloatTable {
+  Floats entries;
+  TSQ_INLINE explicit FloatTable(const float* from) : entries(load<Floats>(from)) {}
+  TSQ_INLINE Floats operator[](Words indices) const { return _mm512_permutexvar_ps((__m512i)indices, entries); }
+};
+
+// The dot products are assembly because GCC copies the accumulator around their intrinsics, and so
+// that processors with and without the bfloat16 extension can share this file.
+template <int kBits>
+struct ByteDot {
+  TSQ_INLINE static Ints start(int32_t initial) { return Ints{} + initial; }
+  TSQ_INLINE static Ints add(Ints sum, Words weights, Words inputs) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+    return sum;
+  }
+  TSQ_INLINE static Ints finish(Ints sum, int32_t) { return sum; }
+};
+
+// Adds the products of the two bfloat16 values in each lane.
+TSQ_INLINE Floats pair_dot(Floats sum, Words weights, Words inputs) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+  return sum;
+}
+
+// Entry i of the result is entry indices[i] % 32 of the table, all 16 bits wide.
+TSQ_INLINE Words pick_shorts(Words table, Words indices) {
+  return (Words)_mm512_permutexvar_epi16((__m512i)indices, (__m512i)table);
+}
+
+// Rounds 32 floats to bfloat16: first those of `low`, then those of `high`.
+TSQ_INLINE Words round_to_bfloat16(Floats low, Floats high) {
+  Words rounded;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(rounded) : "v"(low), "v"(high));
+  return rounded;
+}

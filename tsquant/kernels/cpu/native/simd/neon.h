@@ -1,0 +1,57 @@
+// The vocabulary of Arm NEON with the dot-product extension. portable.h says what each word means.
+#pragma once
+
+constexpr int kLanes = 4;
+#include "types.h"
+
+constexpr TileShape kStreamTile{2, 4}, kInt8Tile{3, 4}, kFloatTile{6, 4};
+constexpr bool kSignedBytes = true;
+constexpr int byte_dot_width(int) { return 8; }
+
+TSQ_INLINE Floats splat(float value) { return (Floats)vdupq_n_f32(value); }
+TSQ_INLINE Floats fma(Floats a, Floats b, Floats c) {
+  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+TSQ_INLINE Ints round_to_int(Floats value) { return (Ints)vcvtnq_s32_f32((float32x4_t)value); }
+TSQ_INLINE int32_t sum_lanes(Ints value) { return vaddvq_s32((int32x4_t)value); }
+TSQ_INLINE float sum_lanes(Floats value) { return vaddvq_f32((float32x4_t)value); }
+TSQ_INLINE int32_t max_lane(Ints value) { return vmaxvq_s32((int32x4_t)value); }
+
+TSQ_INLINE Words load_bytes(const void* from) {
+  return (Words)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from)))));
+}
+TSQ_INLINE Words load_shorts(const void* from) { return (Words)vmovl_u16(load<uint16x4_t>(from)); }
+TSQ_INLINE Floats load_float16(const void* from) { return (Floats)vcvt_f32_f16(load<float16x4_t>(from)); }
+TSQ_INLINE void store_bytes(void* to, Ints value) {
+  const int16x4_t shorts = vmovn_s32((int32x4_t)value);
+  store(to, vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
+}
+TSQ_INLINE void store_float16(void* to, Floats value) { store(to, vcvt_f16_f32((float32x4_t)value)); }
+
+template <int kByte>
+TSQ_INLINE Words byte_of(Words word) {
+  return word >> 8 * kByte & 255;
+}
+
+struct ByteTable {
+  uint8x16_t entries;
+  TSQ_INLINE explicit ByteTable(const uint8_t* from) : entries(vld1q_u8(from)) {}
+  TSQ_INLINE Words operator[](Words indices) const { return (Words)vqtbl1q_u8(entries, (uint8x16_t)indices); }
+};
+
+struct FloatTable {
+  uint8x16x4_t entries;
+  TSQ_INLINE explicit FloatTable(const float* from) : entries(load<uint8x16x4_t>(from)) {}
+  TSQ_INLINE Floats operator[](Words indices) const {
+    return (Floats)vqtbl4q_u8(entries, (uint8x16_t)((indices & 15) * 0x04040404 + 0x03020100));
+  }
+};
+
+template <int kBits>
+struct ByteDot {
+  TSQ_INLINE static Ints start(int32_t initial) { return Ints{} + initial; }
+  TSQ_INLINE static Ints add(Ints sum, Words weights, Words inputs) {
+    return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
+  }
+  TSQ_INLINE static Ints finish(Ints sum, int32_t) { return sum; }
+};

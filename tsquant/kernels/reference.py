@@ -1,0 +1,89 @@
+"""The pure-torch kernel: the oracle for all others, and the fallback on any device."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tsquant.formats import Activations, Components, Format, decode
+from tsquant.formats.format import E4M3_MAX
+from tsquant.formats.scales import from_e4m3, to_e4m3
+from tsquant.formats.stored import take_rows
+from tsquant.kernels.base import Kernel, Linear, Packed
+
+# Bounds the float temporaries, which would otherwise be several times the size of a large layer.
+_BLOCK_ELEMENTS = 1 << 22
+
+
+def round_activations(input: Tensor, mode: Activations) -> Tensor:
+    """Per-token dynamic quantization, scaled back to float32. Other modes change nothing."""
+    if mode not in ("int8", "fp8"):
+        return input
+    values = input.float()
+    step = values.abs().amax(-1, keepdim=True) / (127 if mode == "int8" else E4M3_MAX)
+    scaled = values / torch.where(step == 0, 1, step)
+    return step * (scaled.round().clamp(-127, 127) if mode == "int8" else from_e4m3(to_e4m3(scaled)))
+
+
+def _decode_rows(weight: Packed, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:
+    components = take_rows(weight.parts, weight.format, rows)
+    return decode(components, weight.format, weight.columns).to(dtype).contiguous()
+
+
+def _row_blocks(weight: Packed) -> Iterator[slice]:
+    height = max(1, _BLOCK_ELEMENTS // weight.columns)
+    return (slice(first, first + height) for first in range(0, weight.rows, height))
+
+
+def _linear(weight: Packed, input: Tensor, bias: Tensor | None) -> Tensor:
+    rounded = round_activations(input, weight.format.activations).to(input.dtype)
+    outputs = [
+        F.linear(
+            rounded,
+            _decode_rows(weight, rows, input.dtype),
+            None if bias is None else bias[rows],
+        )
+        for rows in _row_blocks(weight)
+    ]
+    return torch.cat(outputs, -1)
+
+
+class ReferenceKernel(Kernel):
+    """Its layout is the stored one."""
+
+    name = "reference"
+
+    def supports(self, format: Format, device: torch.device, dtype: torch.dtype) -> bool:
+        return True
+
+    def pack(self, components: Components, format: Format, rows: int, columns: int) -> Packed:
+        # A copy, because components may be views of a file or of another weight.
+        parts = {
+            name: tensor.clone(memory_format=torch.contiguous_format)
+            for name, tensor in components.items()
+        }
+        return Packed(parts, format, rows, columns)
+
+    def unpack(self, weight: Packed) -> Components:
+        return dict(weight.parts)
+
+    def linear(self, weight: Packed) -> Linear:
+        return partial(_linear, weight)
+
+    def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
+        output = input.new_zeros(input.shape[0], experts.rows)
+        for index, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+            if start < end:
+                output[start:end] = _linear(experts.expert(index), input[start:end], None)
+        return output
+
+    def lookup(self, indices: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
+        # Plain indexing would let a negative index wrap around, where F.embedding raises.
+        checked = torch.arange(weight.rows, device=indices.device).index_select(0, indices.flatten())
+        return _decode_rows(weight, checked, dtype).view(*indices.shape, weight.columns)
+
+    def dequantize(self, weight: Packed, dtype: torch.dtype) -> Tensor:
+        return torch.cat([_decode_rows(weight, rows, dtype) for rows in _row_blocks(weight)])
