@@ -1,0 +1,164 @@
+"""The search for each group's scale and zero point.
+
+Every search tries a few candidates, rounds the group with each, and keeps the one that leaves the
+least importance-weighted squared error.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tsquant.formats import Format
+from tsquant.formats.codec import decode_groups, encode_groups, split_groups
+from tsquant.formats.scales import decode_scales, encode_scales
+from tsquant.kernels import find_kernel
+from tsquant.kernels.cpu import CpuKernel
+
+
+class Fit(NamedTuple):
+    """Float32 values for each group."""
+
+    scale: Tensor
+    zero: Tensor | None = None
+
+
+def _spread(low: float, high: float, count: int) -> list[float]:
+    return [low + (high - low) * step / (count - 1) for step in range(count)]
+
+
+def _stretches(format: Format, columns: int) -> list[float]:
+    """How far a group's peak may reach, as a multiple of the largest element. Above 1 it clips."""
+    reach = format.midpoint
+    # Wide groups of few bits do best when they clip hard. This is the best step for Gaussian
+    # weights, and their expected peak, in standard deviations.
+    best_step = 3.1 * 0.57**format.bits
+    expected_peak = math.sqrt(2 * math.log(max(format.group_width(columns), 2))) - 0.25
+    lowest = 1 - min(max(reach / 8, 0.5), 4) / reach
+    highest = max(reach + 1, 1.25 * expected_peak / best_step) / reach
+    steps_above = 5 if highest <= 1.15 else 9
+    return _spread(1, lowest, 5) + _spread(1, highest, steps_above)[1:]
+
+
+def _targets(format: Format, columns: int) -> list[float]:
+    """The unrounded elements to which a symmetric group's signed peak may be mapped."""
+    # A scale may be negative, so the peak can always take the longer side of the range.
+    ends = (min(format.levels), max(format.levels)) if format.levels else (-format.midpoint,)
+    return [end * stretch for end in ends for stretch in _stretches(format, columns)]
+
+
+def _refit(elements: Tensor, groups: Tensor, importance: Tensor) -> Tensor:
+    weighted = elements * importance
+    overlap = (weighted * groups).sum(-1, keepdim=True)
+    return (overlap / (weighted * elements).sum(-1, keepdim=True)).nan_to_num_(0, 0, 0)
+
+
+def _elements(groups: Tensor, format: Format, fit: Fit) -> Tensor:
+    codes = encode_groups(groups, format, *fit)
+    zero = fit.zero if format.zero_point == "int" else None
+    if format.zero_point == "float":
+        return codes.float()
+    return decode_groups(codes, format, torch.ones_like(fit.scale), zero)
+
+
+def _symmetric_fits(
+    groups: Tensor, format: Format, importance: Tensor, columns: int
+) -> Iterator[tuple[Fit, Tensor]]:
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    peak = torch.where(high > -low, high, low)
+    for target in _targets(format, columns):
+        elements = _elements(groups, format, Fit(peak / target))
+        scale = _refit(elements, groups, importance)
+        yield Fit(scale), elements.mul_(scale)
+
+
+def _zero_point_fits(
+    groups: Tensor, format: Format, importance: Tensor, columns: int
+) -> Iterator[tuple[Fit, Tensor]]:
+    top = 2**format.bits - 1
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    if format.zero_point == "int":
+        low, high = low.clamp(max=0), high.clamp(min=0)
+
+    def mean(values: Tensor) -> Tensor:
+        return (values * importance).sum(-1, keepdim=True) / importance.sum(-1, keepdim=True)
+
+    centre = mean(groups)
+    for stretch in _stretches(format, columns):
+        step = (high - low) / (top * stretch)
+        # Clipping moves both ends towards the bulk of the group, which may lie off its middle.
+        start = centre + (low - centre) / stretch if stretch > 1 else low
+        if format.zero_point == "int":
+            zero = (-start / step).nan_to_num_(0).round_().clamp_(0, top)
+            elements = _elements(groups, format, Fit(step, zero))
+            scale = _refit(elements, groups, importance)
+            yield Fit(scale, zero), elements.mul_(scale)
+        else:
+            codes = _elements(groups, format, Fit(step, start))
+            mean_code = mean(codes)
+            scale = _refit(codes.sub_(mean_code), groups - centre, importance)
+            yield Fit(scale, centre - scale * mean_code), codes.mul_(scale).add_(centre)
+
+
+def _best(candidates: Iterator[tuple[Fit, Tensor]], groups: Tensor, importance: Tensor) -> Fit:
+    """Each candidate comes with the values that it rounds `groups` to."""
+    best = least_error = None
+    for fit, rounded in candidates:
+        error = rounded.sub_(groups).square_().mul_(importance).sum(-1, keepdim=True)
+        if best is None or least_error is None:
+            best, least_error = fit, error
+            continue
+        is_better = error < least_error
+        least_error = torch.where(is_better, error, least_error)
+        zero = None if fit.zero is None or best.zero is None else fit.zero.where(is_better, best.zero)
+        best = Fit(fit.scale.where(is_better, best.scale), zero)
+    assert best is not None
+    return best
+
+
+def _coarse_fits(
+    groups: Tensor, format: Format, unit: Tensor, outer_scale: Tensor
+) -> Iterator[tuple[Fit, Tensor]]:
+    """Scales of eight bits are too coarse to refit, so stored values near the peak's are tried."""
+    stretches = (1, 2) if format.scale_type == "e8m0" else (1, 1.15, 1.07, 0.92, 0.83, 0.75, 0.67)
+    for stretch in stretches:
+        stored = encode_scales(unit / outer_scale / format.largest_magnitude / stretch, format.scale_type)
+        scale = decode_scales(stored, format.scale_type) * outer_scale / unit
+        yield Fit(scale), _elements(groups, format, Fit(scale)).mul_(scale)
+
+
+def search(block: Tensor, format: Format, importance: Tensor, outer_scale: Tensor) -> Fit:
+    """Finds values for `[rows, columns]`, shaped `[rows, groups]`."""
+    columns = block.shape[1]
+    is_coarse = format.scale_type in ("e4m3", "e8m0")
+    if not is_coarse and format.element != "e4m3" and not format.zero_point:
+        kernel = find_kernel(format, block.device, block.dtype)
+        if isinstance(kernel, CpuKernel):
+            return Fit(kernel.search_scales(block, format, importance, _targets(format, columns)))
+
+    # A short last group repeats its final value, which leaves its range as it is.
+    filler = block[:, -1:].expand(-1, -columns % format.group_width(columns))
+    groups = split_groups(torch.cat([block, filler], 1), format)
+    importance = split_groups(importance, format)
+    peak = groups.abs().amax(-1, keepdim=True)
+    if format.element == "e4m3" and not is_coarse:
+        # A float element has the same relative precision under any scale.
+        return Fit(peak[..., 0] / format.largest_magnitude)
+
+    # In units of the peak, squared errors neither overflow nor vanish.
+    unit = torch.where(peak > 0, peak, 1)
+    groups = groups / unit
+    if is_coarse:
+        candidates = _coarse_fits(groups, format, unit, outer_scale)
+    else:
+        fits = _zero_point_fits if format.zero_point else _symmetric_fits
+        candidates = fits(groups, format, importance, columns)
+    scale, zero = _best(candidates, groups, importance)
+    if is_coarse:
+        # Undoes the rounding of the division by `unit`, which must not tip a power of two upwards.
+        scale = scale * (1 - 2**-20)
+    if zero is not None and format.zero_point == "float":
+        zero = zero * unit
+    return Fit((scale * peak)[..., 0], None if zero is None else zero[..., 0])
