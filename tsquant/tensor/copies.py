@@ -1,0 +1,83 @@
+"""Ops that copy, move, overwrite or compare a whole weight."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tsquant.kernels import choose_kernel
+from tsquant.tensor import packing
+from tsquant.tensor.fallback import overwrite
+from tsquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
+from tsquant.tensor.table import implements
+
+
+def _strides_of_copy(weight: Tensor, memory_format: torch.memory_format | None) -> tuple[int, ...]:
+    outline = torch.empty_strided(weight.shape, weight.stride(), device="meta")
+    return torch.empty_like(outline, memory_format=memory_format or torch.preserve_format).stride()
+
+
+@implements("aten::clone", "aten::_to_copy")
+def _copy(
+    weight: QuantizedTensor,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    memory_format: torch.memory_format | None = None,
+    non_blocking: bool = False,
+    **other_options: Any,
+) -> Any:
+    dtype, device = dtype or weight.dtype, device or weight.device
+    if dtype not in FLOAT_DTYPES:
+        return NotImplemented
+    kernel = choose_kernel(weight.format, device, dtype)
+    if kernel is weight._kernel:
+        parts = {name: part.to(device, copy=True) for name, part in weight._packed.parts.items()}
+    else:
+        components = {name: part.to(device) for name, part in weight._components().items()}
+        parts = packing.pack(kernel, components, weight.format, weight._stored_shape).parts
+    spec = weight._spec._replace(kernel=kernel.name, dtype=dtype, read_only=False)
+    return weight._wrap(parts, spec, weight.shape, _strides_of_copy(weight, memory_format))
+
+
+@implements("aten::dequantize.self")
+def _dequantize(weight: QuantizedTensor) -> Tensor:
+    return weight._dequantize()
+
+
+@implements("aten::copy_")
+def _copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if isinstance(destination, QuantizedTensor):
+        overwrite(destination, source, "copy_")
+        return destination
+    assert isinstance(source, QuantizedTensor)
+    return destination.copy_(source._dequantize(), non_blocking)
+
+
+@implements("aten::equal")
+def _equal(left: Tensor, right: Tensor) -> bool:
+    def values(tensor: Tensor) -> Tensor:
+        return tensor._dequantize() if isinstance(tensor, QuantizedTensor) else tensor
+
+    return left is right or values(left).equal(values(right))
+
+
+@implements("aten::_has_compatible_shallow_copy_type")
+def _has_compatible_shallow_copy_type(left: Tensor, right: Tensor) -> bool:
+    return type(left) is type(right)
+
+
+def _implement_factory(name: str) -> None:
+    """These read only the shape, dtype and device, and give a float tensor."""
+
+    @implements(f"aten::{name}")
+    def factory(weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        outline = torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
+        return getattr(torch.ops.aten, name).default(outline, *args, **kwargs)
+
+
+for _kind in ("empty", "zeros", "ones", "full"):
+    _implement_factory(f"{_kind}_like")
+    _implement_factory(f"new_{_kind}")
+for _name in ("rand_like", "randn_like", "new_empty_strided"):
+    _implement_factory(_name)

@@ -1,0 +1,39 @@
+"""Runs a kernel's single-matrix methods over a matrix or a stack of experts."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from tsquant.formats import Components, Format
+from tsquant.kernels import Kernel, Packed
+
+
+def _for_each_matrix(
+    convert: Callable[[Packed], dict[str, Tensor]], weight: Packed, stacked: bool
+) -> dict[str, Tensor]:
+    if not stacked:
+        return convert(weight)
+    # Filled one expert at a time, because torch.stack would hold everything twice.
+    count = next(iter(weight.parts.values())).shape[0]
+    results: dict[str, Tensor] = {}
+    for index in range(count):
+        for name, tensor in convert(weight.expert(index)).items():
+            if index == 0:
+                results[name] = tensor.new_empty(count, *tensor.shape)
+            results[name][index] = tensor
+    return results
+
+
+def pack(kernel: Kernel, components: Components, format: Format, shape: Sequence[int]) -> Packed:
+    stored = Packed(components, format, shape[-2], shape[-1])
+    parts = _for_each_matrix(lambda matrix: kernel.pack(*matrix).parts, stored, len(shape) == 3)
+    return stored._replace(parts=parts)
+
+
+def unpack(kernel: Kernel, weight: Packed, stacked: bool) -> Components:
+    return _for_each_matrix(kernel.unpack, weight, stacked)
+
+
+def dequantize(kernel: Kernel, weight: Packed, stacked: bool, dtype: torch.dtype) -> Tensor:
+    return _for_each_matrix(lambda m: {"": kernel.dequantize(m, dtype)}, weight, stacked)[""]

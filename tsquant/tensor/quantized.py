@@ -1,0 +1,302 @@
+"""The one tensor subclass."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from tsquant.algorithms import quantize_nearest
+from tsquant.errors import CheckpointError, naming, warn_once
+from tsquant.formats import Components, Format
+from tsquant.formats.validation import check_components, check_shape
+from tsquant.kernels import KERNELS, Kernel, Packed, choose_kernel
+from tsquant.kernels.base import Linear
+from tsquant.tensor import packing
+from tsquant.tensor.table import dispatch
+from tsquant.tensor.wrapper import make_wrapper
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# The inner tensor that says which experts `weight[indices]` picked. It saves copying them.
+SELECTION = "selection"
+
+_LINEAR = torch.nn.functional.linear
+_AUTOCAST_PRODUCTS = (_LINEAR, torch.addmm, torch.mm, torch.bmm, torch.matmul, Tensor.matmul)
+
+
+class Spec(NamedTuple):
+    """All that a tensor is, beyond its inner tensors and its outer shape."""
+
+    format: Format
+    kernel: str
+    dtype: torch.dtype
+    rows: int
+    columns: int
+    part_names: tuple[str, ...]
+    # The last two axes are `columns, rows`.
+    transposed: bool = False
+    # The first axis runs over experts. Otherwise any leading axes repeat one matrix.
+    stacked: bool = False
+    # Writing would not reach the tensor that this one was cut from.
+    read_only: bool = False
+
+
+class QuantizedTensor(Tensor):
+    """A quantized weight, with the shape and dtype of the float weight that it stands for.
+
+    Make one with `tsquant.quantize`.
+    """
+
+    _spec: Spec
+    _linear: Linear | None
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+        # The form in which accelerate rebuilds a parameter that it has moved.
+        return torch.nn.Parameter(data, requires_grad)
+
+    def __init__(self, data: Tensor, requires_grad: bool = False) -> None:
+        pass
+
+    @classmethod
+    def _wrap(
+        cls,
+        parts: dict[str, Tensor],
+        spec: Spec,
+        shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+    ) -> Self:
+        self = make_wrapper(cls, shape, strides, spec.dtype, next(iter(parts.values())).device)
+        self._spec = spec._replace(part_names=tuple(parts))
+        self._linear = None
+        for name, part in parts.items():
+            setattr(self, f"_{name}", part)
+        return self
+
+    @classmethod
+    def _from_components(
+        cls,
+        components: Components,
+        format: Format,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        transposed: bool = False,
+    ) -> Self:
+        """Packs trusted components. `shape` is `[experts,] out, in`, whatever `transposed` says."""
+        *experts, rows, columns = shape
+        kernel = choose_kernel(format, components["qdata"].device, dtype)
+        parts = packing.pack(kernel, components, format, shape).parts
+        spec = Spec(format, kernel.name, dtype, rows, columns, (), transposed, bool(experts))
+        return cls._wrap(parts, spec, (*experts, columns, rows) if transposed else shape)
+
+    @classmethod
+    def _from_float(cls, weight: Tensor, format: Format, transposed: bool = False) -> Self:
+        """Groups run along the last axis, or along the one before it if `transposed`."""
+        if weight.is_meta:
+            raise ValueError("the weight is on the meta device, so it has no values")
+        if weight.dtype not in FLOAT_DTYPES:
+            raise ValueError(f"only floating-point weights can be quantized, not {weight.dtype}")
+        check_shape(tuple(weight.shape))
+        oriented = weight.detach().mT if transposed else weight.detach()
+        components, format = quantize_nearest(oriented, format)
+        return cls._from_components(components, format, oriented.shape, weight.dtype, transposed)
+
+    @property
+    def format(self) -> Format:
+        return self._spec.format
+
+    @property
+    def kernel(self) -> str:
+        """The name of the kernel that this weight is packed for."""
+        return self._spec.kernel
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The memory that the weight really takes."""
+        return sum(part.nbytes for part in self._parts.values())
+
+    def dequantize(self) -> Tensor:
+        """The float tensor that this one stands for."""
+        if torch.compiler.is_dynamo_compiling():
+            return torch.ops.aten.dequantize.self(self)
+        return self._dequantize()
+
+    def _dequantize(self) -> Tensor:
+        weight = packing.dequantize(self._kernel, self._packed, self._spec.stacked, self.dtype)
+        return (weight.mT if self._spec.transposed else weight).expand(self.shape).contiguous()
+
+    @property
+    def _kernel(self) -> Kernel:
+        return KERNELS[self._spec.kernel]
+
+    @property
+    def _parts(self) -> dict[str, Tensor]:
+        return {name: getattr(self, f"_{name}") for name in self._spec.part_names}
+
+    @property
+    def _packed(self) -> Packed:
+        parts, spec = self._parts, self._spec
+        if (selection := parts.pop(SELECTION, None)) is not None:
+            parts = {name: part[selection] for name, part in parts.items()}
+        return Packed(parts, spec.format, spec.rows, spec.columns)
+
+    @property
+    def _stored_shape(self) -> tuple[int, ...]:
+        return (*self.shape[: self._spec.stacked], self._spec.rows, self._spec.columns)
+
+    def _components(self) -> Components:
+        return packing.unpack(self._kernel, self._packed, self._spec.stacked)
+
+    def _alias(self, **changes: Any) -> Self:
+        """Shares this tensor's memory."""
+        return self._wrap(self._parts, self._spec._replace(**changes), self.shape, self.stride())
+
+    def _bound_linear(self) -> Linear:
+        if self._linear is None:
+            self._linear = self._kernel.linear(self._packed)
+        return self._linear
+
+    def data_ptr(self) -> int:
+        # accelerate tells tied weights apart by this, and every wrapper's own pointer is null.
+        return next(iter(self._parts.values())).data_ptr()
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """torch would swap only the outer shape, and leave the old values in place."""
+        if not isinstance(value, QuantizedTensor):
+            value = requantize(value, self, "assigning to .data")
+        with torch._C.DisableTorchFunctionSubclass():
+            torch._C.TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
+        for name in self._spec.part_names:
+            delattr(self, f"_{name}")
+        vars(self).update({f"_{name}": part for name, part in value._parts.items()})
+        self._spec, self._linear = value._spec, None
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.dequantize().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"QuantizedTensor({self.format}, shape={tuple(self.shape)}, dtype={self.dtype}, "
+            f"device={self.device}, kernel={self.kernel})"
+        )
+
+    def _foreign_attributes(self) -> dict[str, Any]:
+        own = {"_spec", "_linear", *(f"_{name}" for name in self._spec.part_names)}
+        return {name: value for name, value in vars(self).items() if name not in own}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        result = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(result).update(copy.deepcopy(self._foreign_attributes(), memo))
+        return result
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # The stored layout, so that the pickle opens under any kernel.
+        spec = self._spec
+        stored = (self._components(), spec.format.to_dict(), self._stored_shape, spec.dtype)
+        outer = (spec.transposed, tuple(self.shape), self.requires_grad, self._foreign_attributes())
+        return _rebuild_v1, stored + outer
+
+    def __tensor_flatten__(self) -> tuple[list[str], Spec]:
+        return [f"_{name}" for name in self._spec.part_names], self._spec
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, inner: dict[str, Tensor], spec: Spec, shape: Sequence[int], strides: Sequence[int]
+    ) -> Self:
+        parts = {name: inner[f"_{name}"] for name in spec.part_names}
+        return cls._wrap(parts, spec, shape, strides)
+
+    def _stable_hash_for_caching(self) -> str:
+        parts = [(part.shape, part.stride()) for part in self._parts.values()]
+        return repr((self._spec, self.shape, self.stride(), self.device, self.requires_grad, parts))
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """Only shortcuts: `__torch_dispatch__` gives the same results without them."""
+        with torch._C.DisableTorchFunctionSubclass():
+            if not torch.compiler.is_compiling():
+                if func in _AUTOCAST_PRODUCTS and torch._C._is_any_autocast_enabled():
+                    args = tuple(map(_cast_for_autocast, args))
+                elif func is _LINEAR and not kwargs and (output := _direct_linear(*args)) is not None:
+                    return output
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return dispatch(func, args, kwargs or {})
+
+
+def _direct_linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
+    """Skips the dispatcher's detour through `t` and `mm`, unless autograd has to see it."""
+    if type(weight) is not QuantizedTensor or type(input) is not Tensor:
+        return None
+    spec = weight._spec
+    if spec.transposed or weight.ndim != 2 or input.dtype != spec.dtype:
+        return None
+    if bias is not None and (type(bias) not in (Tensor, torch.nn.Parameter) or bias.shape != (spec.rows,)):
+        return None
+    if torch.is_grad_enabled() and (
+        input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        return None
+    return (weight._linear or weight._bound_linear())(input, bias)
+
+
+def _cast_for_autocast(value: Any) -> Any:
+    """Autocast would copy the whole weight on every call, only to change its outer dtype."""
+    if (
+        isinstance(value, QuantizedTensor)
+        and not value.requires_grad
+        and value.dtype != torch.float64
+        and torch.is_autocast_enabled(value.device.type)
+    ):
+        return value._alias(dtype=torch.get_autocast_dtype(value.device.type))
+    return value
+
+
+def requantize(values: Tensor, like: QuantizedTensor, cause: str) -> QuantizedTensor:
+    warn_once(
+        ("requantize", cause),
+        f"{cause} rounds a quantized weight again, which loses any change smaller than its step. "
+        "Call tsquant.dequantize_(model) first to keep the change exactly.",
+    )
+    return QuantizedTensor._from_float(values, like.format, like._spec.transposed)
+
+
+def _rebuild_v1(
+    components: Components,
+    format_fields: dict[str, Any],
+    stored_shape: Sequence[int],
+    dtype: torch.dtype,
+    transposed: bool,
+    shape: Sequence[int],
+    requires_grad: bool,
+    attributes: dict[str, Any],
+) -> Tensor:
+    """Pickles name this function, so its path and arguments stay as they are."""
+    with naming("a pickled QuantizedTensor", CheckpointError):
+        format, stored_shape = Format.from_dict(format_fields), check_shape(stored_shape)
+        check_components(components, format, stored_shape)
+    weight = QuantizedTensor._from_components(components, format, stored_shape, dtype, transposed)
+    if weight.shape != tuple(shape):
+        weight = weight.expand(*shape).detach()  # type: ignore[assignment]
+    vars(weight).update(attributes | vars(weight))
+    return weight.requires_grad_(requires_grad)
+
+
+torch.serialization.add_safe_globals([_rebuild_v1])
