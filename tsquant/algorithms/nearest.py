@@ -77,7 +77,7 @@ def _quantize_matrix(
 def quantize_nearest(weight: Tensor, format: Format) -> tuple[Components, Format]:
     """Quantizes `[experts,] out, in`, a few rows at a time, so that temporaries stay small.
 
-    The returned format has bfloat16 scales in place of float16 ones if those cannot hold the weight.
+    The returned format has bfloat16 scales if float16 ones cannot hold the weight.
     """
     if format.column_scale or format.permutation or format.scale_type == "int8":
         raise ValueError(f"{format!r} can be loaded, but weights cannot be rounded to it")

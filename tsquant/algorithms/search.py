@@ -112,7 +112,9 @@ def _best(candidates: Iterator[tuple[Fit, Tensor]], groups: Tensor, importance: 
             continue
         is_better = error < least_error
         least_error = torch.where(is_better, error, least_error)
-        zero = None if fit.zero is None or best.zero is None else fit.zero.where(is_better, best.zero)
+        zero = (
+            None if fit.zero is None or best.zero is None else fit.zero.where(is_better, best.zero)
+        )
         best = Fit(fit.scale.where(is_better, best.scale), zero)
     assert best is not None
     return best
@@ -124,7 +126,9 @@ def _coarse_fits(
     """Scales of eight bits are too coarse to refit, so stored values near the peak's are tried."""
     stretches = (1, 2) if format.scale_type == "e8m0" else (1, 1.15, 1.07, 0.92, 0.83, 0.75, 0.67)
     for stretch in stretches:
-        stored = encode_scales(unit / outer_scale / format.largest_magnitude / stretch, format.scale_type)
+        stored = encode_scales(
+            unit / outer_scale / format.largest_magnitude / stretch, format.scale_type
+        )
         scale = decode_scales(stored, format.scale_type) * outer_scale / unit
         yield Fit(scale), _elements(groups, format, Fit(scale)).mul_(scale)
 

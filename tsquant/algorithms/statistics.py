@@ -24,6 +24,8 @@ def row_blocks(matrix: Tensor) -> Iterator[slice]:
 
 
 def require_finite(weight: Tensor) -> None:
+    if weight.is_meta:
+        raise ValueError("the weight is on the meta device, so it has no values")
     # Scales are float32 at most, so a float64 weight must be finite there too.
     if not (weight.amin().float().isfinite() and weight.amax().float().isfinite()):
         raise ValueError("the weight holds NaN or infinite values")
@@ -37,7 +39,7 @@ class Statistics:
 
 
 def measure(matrix: Tensor, format: Format) -> Statistics:
-    """Training keeps weights small where inputs are large, so a quiet column is an important one."""
+    """Training keeps weights small where inputs are large, so a quiet column is important."""
     peaks = []
     energy = torch.zeros(matrix.shape[1], dtype=torch.float32, device=matrix.device)
     for rows in row_blocks(matrix):

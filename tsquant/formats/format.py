@@ -79,8 +79,9 @@ class Format:
         names = {field.name for field in fields(cls)}
         if not isinstance(values, dict) or values.keys() != names:
             raise ValueError(f"a format must have exactly the fields {', '.join(sorted(names))}")
-        levels = values["levels"]
-        return cls(**values | {"levels": tuple(levels) if isinstance(levels, list) else levels})
+        if isinstance(values["levels"], list):
+            values = values | {"levels": tuple(values["levels"])}
+        return cls(**values)
 
     @property
     def midpoint(self) -> int:

@@ -50,8 +50,12 @@ def check_components(components: Components, format: Format, shape: Sequence[int
         return
     for name, tensor in components.items():
         if name == "scale" or (name == "zero_point" and format.zero_point == "float"):
-            tensor = tensor if tensor.is_floating_point() else decode_scales(tensor, format.scale_type)
-        if tensor.is_floating_point() and not (tensor.amin().isfinite() and tensor.amax().isfinite()):
+            tensor = (
+                tensor if tensor.is_floating_point() else decode_scales(tensor, format.scale_type)
+            )
+        if tensor.is_floating_point() and not (
+            tensor.amin().isfinite() and tensor.amax().isfinite()
+        ):
             raise ValueError(f"its component {name!r} holds NaN or infinite values")
     if format.element == "e4m3" and (components["qdata"] | 0x80).amax() == 0xFF:
         raise ValueError("its component 'qdata' holds the NaN code of e4m3")

@@ -25,7 +25,9 @@ def round_activations(input: Tensor, mode: Activations) -> Tensor:
     values = input.float()
     step = values.abs().amax(-1, keepdim=True) / (127 if mode == "int8" else E4M3_MAX)
     scaled = values / torch.where(step == 0, 1, step)
-    return step * (scaled.round().clamp(-127, 127) if mode == "int8" else from_e4m3(to_e4m3(scaled)))
+    return step * (
+        scaled.round().clamp(-127, 127) if mode == "int8" else from_e4m3(to_e4m3(scaled))
+    )
 
 
 def _decode_rows(weight: Packed, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:
@@ -82,7 +84,9 @@ class ReferenceKernel(Kernel):
 
     def lookup(self, indices: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
         # Plain indexing would let a negative index wrap around, where F.embedding raises.
-        checked = torch.arange(weight.rows, device=indices.device).index_select(0, indices.flatten())
+        checked = torch.arange(weight.rows, device=indices.device).index_select(
+            0, indices.flatten()
+        )
         return _decode_rows(weight, checked, dtype).view(*indices.shape, weight.columns)
 
     def dequantize(self, weight: Packed, dtype: torch.dtype) -> Tensor:

@@ -21,45 +21,47 @@ _CANNOT_WRITE = (
 
 def _written_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     parameters = op._schema.arguments
-    given = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | kwargs
+    given = {
+        parameter.name: value for parameter, value in zip(parameters, args, strict=False)
+    } | kwargs
     written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
     return tree_leaves(written)
 
 
 class ReadOnlyCopy(Tensor):
-    """Float values where torch promises a view. It refuses writes, which would otherwise be lost."""
+    """Float values where torch promises a view. It refuses writes, which would be lost."""
 
-    _values: Tensor
+    _floats: Tensor
 
     @classmethod
     def of(cls, values: Tensor) -> Self:
         self = make_wrapper(cls, values.shape, values.stride(), values.dtype, values.device)
-        self._values = values
+        self._floats = values
         return self
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["_values"], None
+        return ["_floats"], None
 
     @classmethod
     def __tensor_unflatten__(
         cls, inner: dict[str, Tensor], context: None, shape: Sequence[int], strides: Sequence[int]
     ) -> Self:
-        return cls.of(inner["_values"])
+        return cls.of(inner["_floats"])
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._values)
+        return repr(self._floats)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._values.clone().__reduce_ex__(protocol)
+        return self._floats.clone().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self._values.clone()
+        return self._floats.clone()
 
     def tolist(self) -> Any:
-        return self._values.tolist()
+        return self._floats.tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self._values.numpy(force=force)
+        array = self._floats.numpy(force=force)
         array.flags.writeable = False
         return array
 
@@ -73,7 +75,7 @@ class ReadOnlyCopy(Tensor):
             raise RuntimeError(_CANNOT_WRITE.format(func))
         if (result := _decompose(func, args, kwargs or {})) is not NotImplemented:
             return result
-        args, kwargs = tree_map_only(cls, lambda copy: copy._values, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda copy: copy._floats, (args, kwargs or {}))
         result = func(*args, **kwargs)
         return tree_map_only(Tensor, cls.of, result) if func.is_view else result
 
@@ -104,11 +106,13 @@ def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
     if not is_same_kind:
         if isinstance(source, QuantizedTensor):
             source = source._dequantize()
-        source = requantize(source.to(weight.device, weight.dtype).expand(weight.shape), weight, cause)
+        source = requantize(
+            source.to(weight.device, weight.dtype).expand(weight.shape), weight, cause
+        )
     assert isinstance(source, QuantizedTensor)
     if source.format != weight.format:
         raise RuntimeError(
-            f"{cause} gave values too large or too small for the {spec.format.scale_type} scales of "
+            f"{cause} gave values out of range for the {spec.format.scale_type} scales of "
             "this quantized weight. Assign them to its .data, which may change the scale type."
         )
     packed = source._packed
@@ -133,7 +137,9 @@ def _run_on_floats(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return result
     written = [t for t in _written_tensors(op, args, kwargs) if isinstance(t, QuantizedTensor)]
     if written and torch.Tag.inplace_view in op.tags:
-        raise RuntimeError(f"{op} cannot change the shape or storage of a quantized weight in place")
+        raise RuntimeError(
+            f"{op} cannot change the shape or storage of a quantized weight in place"
+        )
     floats = {id(weight): weight._dequantize() for weight in written}
 
     def as_float(weight: QuantizedTensor) -> Tensor:

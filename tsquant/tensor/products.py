@@ -50,13 +50,23 @@ def _batched_product(input: Tensor, weight: QuantizedTensor) -> Tensor:
     return output.unflatten(0, (batch, rows))[order.argsort()]
 
 
+def _in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _for_product_across_groups(weight: QuantizedTensor) -> Tensor:
+    """The input's gradient needs this. The float copy lives only for one product."""
+    if _in_backward_pass():
+        return weight._dequantize()
+    return dequantized(weight, "a product that sums over a weight's output axis")
+
+
 def _product(input: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight + bias`, where `bias` has one value for each output."""
     input = dequantized(input, "a product of two quantized tensors")
     _check_operands(input, weight)
     if not weight._spec.transposed:
-        # Across the groups, as in the input's gradient. The float copy lives only for this call.
-        output = input @ weight._dequantize()
+        output = input @ _for_product_across_groups(weight)
     elif weight._spec.stacked:
         output = _batched_product(input, weight)
     else:
@@ -67,7 +77,9 @@ def _product(input: Tensor, weight: QuantizedTensor, bias: Tensor | None = None)
 @implements("aten::mm", "aten::bmm")
 def _mm(left: Tensor, right: Tensor) -> Tensor:
     if left.shape[:-2] != right.shape[:-2]:
-        raise RuntimeError(f"shapes {tuple(left.shape)} and {tuple(right.shape)} cannot be multiplied")
+        raise RuntimeError(
+            f"shapes {tuple(left.shape)} and {tuple(right.shape)} cannot be multiplied"
+        )
     if isinstance(right, QuantizedTensor):
         return _product(left, right)
     assert isinstance(left, QuantizedTensor)
@@ -80,7 +92,9 @@ def _mv(matrix: Tensor, vector: Tensor) -> Tensor:
 
 
 @implements("aten::addmm", "aten::baddbmm")
-def _addmm(addend: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+def _addmm(
+    addend: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Any:
     if isinstance(addend, QuantizedTensor):
         return NotImplemented
     is_bias = addend.shape == right.shape[-1:] and beta == 1 and alpha == 1
@@ -109,11 +123,16 @@ def _grouped_mm(
     out_dtype: torch.dtype | None = None,
 ) -> Any:
     is_usual = input.ndim == 2 and bias is None and out_dtype in (None, input.dtype)
-    if not (is_usual and isinstance(weight, QuantizedTensor) and weight._spec.stacked) or offs is None:
+    if (
+        not (is_usual and isinstance(weight, QuantizedTensor) and weight._spec.stacked)
+        or offs is None
+    ):
         return NotImplemented
     _check_operands(input, weight)
     if weight._spec.transposed:
         return weight._kernel.grouped_linear(input, weight._packed, offs)
+    if not _in_backward_pass():
+        return NotImplemented
     # The input's gradient: only the experts that have rows are decoded, one at a time.
     if torch.compiler.is_compiling():
         return torch._grouped_mm(input, weight._dequantize(), offs)
@@ -121,7 +140,9 @@ def _grouped_mm(
     packed, start = weight._packed, 0
     for index, end in enumerate(offs.tolist()):
         if start < end:
-            output[start:end] = input[start:end] @ weight._kernel.dequantize(packed.expert(index), weight.dtype)
+            output[start:end] = input[start:end] @ weight._kernel.dequantize(
+                packed.expert(index), weight.dtype
+            )
         start = end
     return output
 

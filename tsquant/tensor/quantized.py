@@ -92,8 +92,6 @@ class QuantizedTensor(Tensor):
     @classmethod
     def _from_float(cls, weight: Tensor, format: Format, transposed: bool = False) -> Self:
         """Groups run along the last axis, or along the one before it if `transposed`."""
-        if weight.is_meta:
-            raise ValueError("the weight is on the meta device, so it has no values")
         if weight.dtype not in FLOAT_DTYPES:
             raise ValueError(f"only floating-point weights can be quantized, not {weight.dtype}")
         check_shape(tuple(weight.shape))
@@ -229,7 +227,9 @@ class QuantizedTensor(Tensor):
             if not torch.compiler.is_compiling():
                 if func in _AUTOCAST_PRODUCTS and torch._C._is_any_autocast_enabled():
                     args = tuple(map(_cast_for_autocast, args))
-                elif func is _LINEAR and not kwargs and (output := _direct_linear(*args)) is not None:
+                elif (
+                    func is _LINEAR and not kwargs and (output := _direct_linear(*args)) is not None
+                ):
                     return output
             return func(*args, **(kwargs or {}))
 
@@ -248,7 +248,9 @@ def _direct_linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
     spec = weight._spec
     if spec.transposed or weight.ndim != 2 or input.dtype != spec.dtype:
         return None
-    if bias is not None and (type(bias) not in (Tensor, torch.nn.Parameter) or bias.shape != (spec.rows,)):
+    if bias is not None and (
+        type(bias) not in (Tensor, torch.nn.Parameter) or bias.shape != (spec.rows,)
+    ):
         return None
     if torch.is_grad_enabled() and (
         input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)

@@ -17,7 +17,7 @@ def make_wrapper(
     device: torch.device,
 ) -> Wrapper:
     if torch.is_inference_mode_enabled():
-        # A view of a normal tensor must not be an inference tensor: torch gives it a version counter.
+        # A view of a normal tensor gets a version counter, which no inference tensor may have.
         with torch.inference_mode(False):
             return make_wrapper(cls, shape, strides, dtype, device)
-    return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)  # type: ignore[return-value]
+    return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)

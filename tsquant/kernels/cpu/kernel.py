@@ -67,7 +67,9 @@ class CpuKernel(Kernel):
         return lambda input, bias: op(input, panels, bias, descriptor, rows, columns)
 
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
-        return ops.grouped_linear(input, experts.parts["panels"], ends.long(), *self._layout(experts))
+        return ops.grouped_linear(
+            input, experts.parts["panels"], ends.long(), *self._layout(experts)
+        )
 
     def lookup(self, indices: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
         float_type = ops.FLOAT_TYPES.index(dtype)

@@ -61,10 +61,12 @@ struct ScaleSearch {
 struct Backend {
   Plan (*plan)(const Product&, bool has_bf16_dot);
   // `scratch` has room for 33 floats for each chunk of each row of the strip.
-  void (*prepare_strip)(const Product&, const Plan&, int64_t first_row, uint8_t* strip, float* scratch);
+  void (*prepare_strip)(const Product&, const Plan&, int64_t first_row, uint8_t* strip,
+                        float* scratch);
   void (*multiply)(const Product&, const Plan&, const Task&);
   // Writes `count` rows of a panel, from `first` on, to consecutive rows of `output`.
-  void (*decode_rows)(const Layout&, const uint8_t* panel, int first, int count, const Matrix& output);
+  void (*decode_rows)(const Layout&, const uint8_t* panel, int first, int count,
+                      const Matrix& output);
   // `scratch` has room for 17 rows of whole chunks, as floats.
   void (*search_panel)(const ScaleSearch&, int64_t panel, float* scratch);
 };
@@ -79,7 +81,8 @@ struct BackendChoice {
 // The backends of this build, fastest first. The last runs everywhere. Null past the end.
 const BackendChoice* backend_choice(int index);
 
-// The first supported backend from `index` on, so that an exported graph runs on an older processor.
+// The first supported backend from `index` on, so that an exported graph runs on an older
+// processor.
 const BackendChoice& usable_backend(int index);
 
 }  // namespace tsquant

@@ -40,7 +40,8 @@ bool has_dot_product() {
 
 const BackendChoice kChoices[] = {
 #if defined(__x86_64__)
-    {"avx512-bf16", &backend_avx512, true, has_avx512_vnni() && __builtin_cpu_supports("avx512bf16")},
+    {"avx512-bf16", &backend_avx512, true,
+     has_avx512_vnni() && __builtin_cpu_supports("avx512bf16")},
     {"avx512-vnni", &backend_avx512, false, has_avx512_vnni()},
     {"avx2", &backend_avx2, false, has_avx2()},
 #elif defined(__aarch64__)

@@ -12,7 +12,8 @@ constexpr int64_t kGrain = 1 << 14;
 
 }  // namespace
 
-void dequantize(const ThreadPool& pool, const Layout& layout, const uint8_t* packed, const Matrix& output) {
+void dequantize(const ThreadPool& pool, const Layout& layout, const uint8_t* packed,
+                const Matrix& output) {
   const Backend& backend = *usable_backend(layout.backend).backend;
   const int64_t workers = workers_for(pool, layout.panels, layout.rows * layout.columns, kGrain);
   for_each_task(pool, layout.panels, workers, [&](int64_t panel, int64_t) {
@@ -22,13 +23,13 @@ void dequantize(const ThreadPool& pool, const Layout& layout, const uint8_t* pac
   });
 }
 
-void lookup(const ThreadPool& pool, const Layout& layout, const uint8_t* packed, const int64_t* indices,
-            int64_t count, const Matrix& output) {
+void lookup(const ThreadPool& pool, const Layout& layout, const uint8_t* packed,
+            const int64_t* indices, int64_t count, const Matrix& output) {
   for (int64_t i = 0; i < count; ++i)
     if (indices[i] < 0 || indices[i] >= layout.rows)
       throw std::out_of_range("tsquant: index " + std::to_string(indices[i]) +
-                              " is out of range for an embedding of " + std::to_string(layout.rows) +
-                              " rows");
+                              " is out of range for an embedding of " +
+                              std::to_string(layout.rows) + " rows");
   const Backend& backend = *usable_backend(layout.backend).backend;
   const int64_t workers = workers_for(pool, count, count * layout.columns, kGrain);
   for_each_task(pool, count, workers, [&](int64_t i, int64_t) {

@@ -51,8 +51,9 @@ Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns) {
   if (layout.group_size == 0) layout.group_size = layout.chunks * kChunkColumns;
   layout.groups = ceil_div(columns, layout.group_size);
   layout.scale_size = scale_size(layout.scale_type);
-  layout.zero_size = layout.zero_point == ZeroPoint::kFloat ? layout.scale_size
-                                                            : layout.zero_point == ZeroPoint::kInteger;
+  layout.zero_size = layout.zero_point == ZeroPoint::kFloat
+                         ? layout.scale_size
+                         : layout.zero_point == ZeroPoint::kInteger;
 
   layout.outer_at = has_levels ? kLineBytes : 0;
   layout.scales_at = layout.outer_at + (layout.has_outer_scale ? kLineBytes : 0);

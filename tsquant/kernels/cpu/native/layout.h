@@ -49,14 +49,17 @@ struct Layout {
   TSQ_INLINE bool fits_int8() const { return element == Element::kInteger || level_factor != 0; }
   // Whether a group can end in the middle of a chunk.
   TSQ_INLINE bool splits_chunks() const { return group_size % kChunkColumns != 0; }
-  TSQ_INLINE int64_t group_of(int64_t column) const { return least(column / group_size, groups - 1); }
+  TSQ_INLINE int64_t group_of(int64_t column) const {
+    return least(column / group_size, groups - 1);
+  }
 };
 
 // Throws std::invalid_argument unless the arguments describe a weight that the kernels can run.
 Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns);
 
-// A code is split into planes of 8, 4, 2 and 1 bits, so that no field crosses a byte. A quad is four
-// neighbouring columns: they sit in the four bytes of one word, ready for a dot-product instruction.
+// A code is split into planes of 8, 4, 2 and 1 bits, so that no field crosses a byte. A quad is
+// four neighbouring columns: they sit in the four bytes of one word, ready for a dot-product
+// instruction.
 struct PlaneField {
   int line;      // Within the chunk.
   int shift;     // Of the field within each byte.

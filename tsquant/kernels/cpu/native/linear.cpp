@@ -17,8 +17,10 @@ struct RowBlock {
 void prepare_block(const ThreadPool& pool, const Backend& backend, const Product& product,
                    const Plan& plan, const RowBlock& block, const Scratch& strips) {
   const Layout& layout = product.layout;
-  const int64_t workers = workers_for(pool, block.strips, block.rows * layout.columns, kPrepareGrain);
-  const Scratch rows(workers, plan.strip_rows * layout.chunks * (kChunkColumns + 1) * sizeof(float));
+  const int64_t workers =
+      workers_for(pool, block.strips, block.rows * layout.columns, kPrepareGrain);
+  const Scratch rows(workers,
+                     plan.strip_rows * layout.chunks * (kChunkColumns + 1) * sizeof(float));
   for_each_task(pool, block.strips, workers, [&](int64_t strip, int64_t worker) {
     backend.prepare_strip(product, plan, block.first_row + strip * plan.strip_rows, strips[strip],
                           reinterpret_cast<float*>(rows[worker]));
@@ -31,7 +33,8 @@ void multiply_block(const ThreadPool& pool, const Backend& backend, const Produc
   const int64_t tiles = ceil_div(layout.panels, plan.tile_panels);
   // A narrow layer has too few tiles to go round, so its rows are split as well. Each split decodes
   // the weight again, which is why a task keeps several strips.
-  const int64_t wanted_splits = least(ceil_div(pool.size * kTasksPerWorker, tiles), block.strips / 8);
+  const int64_t wanted_splits =
+      least(ceil_div(pool.size * kTasksPerWorker, tiles), block.strips / 8);
   const int64_t task_strips =
       ceil_div(block.strips, most(wanted_splits, ceil_div(block.strips, kMaxTaskStrips)));
   const int64_t tasks = tiles * ceil_div(block.strips, task_strips);
@@ -49,8 +52,8 @@ void multiply_block(const ThreadPool& pool, const Backend& backend, const Produc
       const int64_t first_row = first_strip * plan.strip_rows;
       backend.multiply(product, plan,
                        {index % tiles * plan.tile_panels, block.first_row + first_row,
-                        least(task_strips * plan.strip_rows, block.rows - first_row), strips[first_strip],
-                        strips.stride(),
+                        least(task_strips * plan.strip_rows, block.rows - first_row),
+                        strips[first_strip], strips.stride(),
                         product.packed + upcoming % tiles * plan.tile_panels * layout.panel_bytes,
                         scratch[worker]});
     }
@@ -65,7 +68,8 @@ Plan linear(const ThreadPool& pool, const Product& product) {
   const Plan plan = backend.plan(product, choice.has_bf16_dot);
   if (product.rows == 0) return plan;
 
-  // Rows go through in even blocks, so that the prepared input stays in cache and its size is bounded.
+  // Rows go through in even blocks, so that the prepared input stays in cache and its size is
+  // bounded.
   const int64_t tiles = ceil_div(product.layout.panels, plan.tile_panels);
   const int64_t all_strips = ceil_div(product.rows, plan.strip_rows);
   const int64_t largest_block = kMaxTaskStrips * ceil_div(pool.size * kTasksPerWorker, tiles);

@@ -1,5 +1,5 @@
-// The CPU implementations of the ops that kernels/cpu/ops.py declares, and the library's C entry points.
-// Every size and type is checked here, before a kernel sees a pointer.
+// The CPU implementations of the ops that kernels/cpu/ops.py declares, and the library's C entry
+// points. Every size and type is checked here, before a kernel sees a pointer.
 #include <cstdio>
 #include <cstring>
 #include <vector>
@@ -40,18 +40,21 @@ FloatType float_type(DType dtype) {
 
 // Arguments name a float type by its position in FloatType.
 DType requested_dtype(Slot slot) {
-  check(slot <= static_cast<Slot>(DType::kFloat16), "the CPU kernel gives float32, bfloat16 or float16");
+  check(slot <= static_cast<Slot>(DType::kFloat16),
+        "the CPU kernel gives float32, bfloat16 or float16");
   return static_cast<DType>(slot);
 }
 
-void check_matrix(const Tensor& tensor, DType dtype, int64_t rows, int64_t columns, const char* message) {
+void check_matrix(const Tensor& tensor, DType dtype, int64_t rows, int64_t columns,
+                  const char* message) {
   check(tensor && tensor.dtype() == dtype && tensor.rank() == 2 && tensor.sizes()[0] == rows &&
             tensor.sizes()[1] == columns,
         message);
 }
 
 const uint8_t* packed_data(Tensor& packed, const Layout& layout, int rank = 2) {
-  check(packed.dtype() == DType::kUInt8 && packed.rank() == rank && packed.sizes()[rank - 2] == layout.panels &&
+  check(packed.dtype() == DType::kUInt8 && packed.rank() == rank &&
+            packed.sizes()[rank - 2] == layout.panels &&
             packed.sizes()[rank - 1] == layout.panel_bytes,
         "the packed weight does not have the size that its format needs");
   const uint8_t* data = packed.contiguous_data();
@@ -64,7 +67,9 @@ Tensor empty_matrix(int64_t rows, int64_t columns, DType dtype) {
   return Tensor::empty(sizes, 2, dtype);
 }
 
-const float* floats_in(Tensor& tensor) { return reinterpret_cast<const float*>(tensor.contiguous_data()); }
+const float* floats_in(Tensor& tensor) {
+  return reinterpret_cast<const float*>(tensor.contiguous_data());
+}
 
 const float* level_table(Tensor& levels, const Layout& layout) {
   const bool has_levels = layout.element == Element::kLevels;
@@ -94,7 +99,8 @@ void pack_op(Slot* stack, uint64_t, uint64_t) {
     check_matrix(parts[i], DType::kUInt8, layout.rows, StoredWidths(layout).of[i],
                  "a component does not have the size that its format needs");
   Tensor packed = empty_matrix(layout.panels, layout.panel_bytes, DType::kUInt8);
-  pack(torch::thread_pool(), layout, components_in(parts, level_table(levels, layout)), packed.data());
+  pack(torch::thread_pool(), layout, components_in(parts, level_table(levels, layout)),
+       packed.data());
   stack[0] = packed.release();
 }
 
@@ -102,7 +108,9 @@ void unpack_op(Slot* stack, uint64_t, uint64_t) {
   Tensor packed(stack[0]);
   const Layout layout = layout_at(stack + 1);
   const uint8_t* data = packed_data(packed, layout);
-  const auto part = [&](int i) { return empty_matrix(layout.rows, StoredWidths(layout).of[i], DType::kUInt8); };
+  const auto part = [&](int i) {
+    return empty_matrix(layout.rows, StoredWidths(layout).of[i], DType::kUInt8);
+  };
   Tensor parts[] = {part(0), part(1), part(2), part(3)};
   unpack(torch::thread_pool(), layout, data, components_in(parts, nullptr));
   for (int i = 0; i < 4; ++i) stack[i] = parts[i].release();
@@ -114,15 +122,20 @@ void linear_op(Slot* stack, uint64_t, uint64_t) {
   const DType dtype = input.dtype();
   const FloatType type = float_type(dtype);
   std::vector<int64_t> sizes(input.sizes(), input.sizes() + input.rank());
-  check(!sizes.empty() && sizes.back() == layout.columns, "the input's last size is not the weight's width");
+  check(!sizes.empty() && sizes.back() == layout.columns,
+        "the input's last size is not the weight's width");
   check(!bias || (bias.dtype() == dtype && bias.rank() == 1 && bias.numel() == layout.rows),
         "the bias must have the input's dtype and one value for each output");
   const uint8_t* weight = packed_data(packed, layout);
 
   sizes.back() = layout.rows;
   Tensor output = Tensor::empty(sizes.data(), sizes.size(), dtype);
-  run_product({layout, weight, {input.contiguous_data(), type, layout.columns}, {output.data(), type, layout.rows},
-               bias ? bias.contiguous_data() : nullptr, input.numel() / layout.columns});
+  run_product({layout,
+               weight,
+               {input.contiguous_data(), type, layout.columns},
+               {output.data(), type, layout.rows},
+               bias ? bias.contiguous_data() : nullptr,
+               input.numel() / layout.columns});
   stack[0] = output.release();
 }
 
@@ -131,18 +144,23 @@ void grouped_linear_op(Slot* stack, uint64_t, uint64_t) {
   Tensor input(stack[0]), packed(stack[1]), ends(stack[2]);
   const Layout layout = layout_at(stack + 3);
   const FloatType type = float_type(input.dtype());
-  check(input.rank() == 2 && input.sizes()[1] == layout.columns, "the input must be a matrix of the weight's width");
-  check(ends.dtype() == DType::kInt64 && ends.rank() == 1, "the ends of the groups must be an int64 vector");
+  check(input.rank() == 2 && input.sizes()[1] == layout.columns,
+        "the input must be a matrix of the weight's width");
+  check(ends.dtype() == DType::kInt64 && ends.rank() == 1,
+        "the ends of the groups must be an int64 vector");
   const int64_t rows = input.sizes()[0], experts = ends.numel();
-  check(packed.rank() == 3 && packed.sizes()[0] == experts, "each expert needs exactly one group of rows");
+  check(packed.rank() == 3 && packed.sizes()[0] == experts,
+        "each expert needs exactly one group of rows");
   const uint8_t* weights = packed_data(packed, layout, 3);
   const int64_t* end = reinterpret_cast<const int64_t*>(ends.contiguous_data());
 
   Tensor result = empty_matrix(rows, layout.rows, input.dtype());
-  const Matrix from{input.contiguous_data(), type, layout.columns}, to{result.data(), type, layout.rows};
+  const Matrix from{input.contiguous_data(), type, layout.columns},
+      to{result.data(), type, layout.rows};
   int64_t done = 0;
   for (int64_t expert = 0; expert < experts; done = end[expert++]) {
-    check(done <= end[expert] && end[expert] <= rows, "the ends of the groups must ascend within the input");
+    check(done <= end[expert] && end[expert] <= rows,
+          "the ends of the groups must ascend within the input");
     if (done == end[expert]) continue;
     run_product({layout, weights + expert * layout.panels * layout.panel_bytes, from.from_row(done),
                  to.from_row(done), nullptr, end[expert] - done});
@@ -157,7 +175,8 @@ void dequantize_op(Slot* stack, uint64_t, uint64_t) {
   const Layout layout = layout_at(stack + 2);
   const uint8_t* weight = packed_data(packed, layout);
   Tensor output = empty_matrix(layout.rows, layout.columns, dtype);
-  dequantize(torch::thread_pool(), layout, weight, {output.data(), float_type(dtype), layout.columns});
+  dequantize(torch::thread_pool(), layout, weight,
+             {output.data(), float_type(dtype), layout.columns});
   stack[0] = output.release();
 }
 
@@ -170,8 +189,9 @@ void lookup_op(Slot* stack, uint64_t, uint64_t) {
   std::vector<int64_t> sizes(indices.sizes(), indices.sizes() + indices.rank());
   sizes.push_back(layout.columns);
   Tensor output = Tensor::empty(sizes.data(), sizes.size(), dtype);
-  lookup(torch::thread_pool(), layout, weight, reinterpret_cast<const int64_t*>(indices.contiguous_data()),
-         indices.numel(), {output.data(), float_type(dtype), layout.columns});
+  lookup(torch::thread_pool(), layout, weight,
+         reinterpret_cast<const int64_t*>(indices.contiguous_data()), indices.numel(),
+         {output.data(), float_type(dtype), layout.columns});
   stack[0] = output.release();
 }
 
@@ -179,8 +199,10 @@ void search_op(Slot* stack, uint64_t, uint64_t) {
   Tensor weight(stack[0]), importance(stack[1]), levels(stack[2]), targets(stack[3]);
   const Layout layout = layout_at(stack + 4);
   check(layout.element != Element::kE4M3, "the scale search takes integers or levels");
-  check_matrix(weight, weight.dtype(), layout.rows, layout.columns, "the weight does not have the stated size");
-  check_matrix(importance, DType::kFloat32, 1, layout.columns, "each column needs one float32 importance");
+  check_matrix(weight, weight.dtype(), layout.rows, layout.columns,
+               "the weight does not have the stated size");
+  check_matrix(importance, DType::kFloat32, 1, layout.columns,
+               "each column needs one float32 importance");
   check_matrix(targets, DType::kFloat32, 1, targets.numel(), "targets must be one float32 row");
   const FloatType type = float_type(weight.dtype());
   Tensor scales = empty_matrix(layout.rows, layout.groups, DType::kFloat32);
@@ -228,7 +250,8 @@ TSQ_EXPORT const char* tsquant_take_last_product() {
   thread_local char text[64];
   if (!last_backend) return nullptr;
   const char* const maths[] = {"int8", "float32", "bfloat16"};
-  std::snprintf(text, sizeof text, "%s %s %s", last_backend, maths[static_cast<int>(last_plan.math)],
+  std::snprintf(text, sizeof text, "%s %s %s", last_backend,
+                maths[static_cast<int>(last_plan.math)],
                 last_plan.decodes_once ? "tiled" : "streamed");
   last_backend = nullptr;
   return text;

@@ -14,7 +14,8 @@ namespace {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "both layouts are little-endian");
 
-typedef uint32_t Line __attribute__((vector_size(kLineBytes)));  // One word for each row of a panel.
+typedef uint32_t Line
+    __attribute__((vector_size(kLineBytes)));  // One word for each row of a panel.
 
 // Rearranges one chunk between a dense stream of codes and bit planes.
 template <int kBits, bool kPacking>
@@ -34,8 +35,10 @@ TSQ_INLINE void rearrange(const Line (&from)[kBits], Line (&to)[kBits]) {
         constexpr PlaneField field = plane_field(kBits, width, value_of<decltype(column)> / 4);
         constexpr int at = value_of<decltype(column)> % 4 * 8 + field.shift;
         constexpr uint32_t mask = (1 << width) - 1;
-        if constexpr (kPacking) to[field.line] |= (code >> field.position & mask) << at;
-        else code |= (from[field.line] >> at & mask) << field.position;
+        if constexpr (kPacking)
+          to[field.line] |= (code >> field.position & mask) << at;
+        else
+          code |= (from[field.line] >> at & mask) << field.position;
       }
     });
     if constexpr (!kPacking) {
@@ -68,7 +71,8 @@ void move_codes(const Layout& layout, uint8_t* packed, uint8_t* stored, int rows
         for (int word = 0; word < kBits; ++word)
           copy<kPacking>(lane + word * kLineBytes, source + 4 * word, 4);
       } else {
-        for (int i = 0; i < bytes; ++i) copy<kPacking>(lane + i / 4 * kLineBytes + i % 4, source + i, 1);
+        for (int i = 0; i < bytes; ++i)
+          copy<kPacking>(lane + i / 4 * kLineBytes + i % 4, source + i, 1);
       }
     }
     if constexpr (kPacking) {
@@ -101,11 +105,13 @@ void move_panel(const Layout& layout, uint8_t* panel, const Components& stored, 
   }
   if (layout.has_outer_scale)
     copy<kPacking>(panel + layout.outer_at, stored.outer_scales + 4 * first_row, 4 * rows);
-  move_group_values<kPacking>(panel + layout.scales_at, stored.scales + first_group * layout.scale_size,
-                              layout.groups, rows, layout.scale_size);
+  move_group_values<kPacking>(panel + layout.scales_at,
+                              stored.scales + first_group * layout.scale_size, layout.groups, rows,
+                              layout.scale_size);
   if (layout.zero_size)
-    move_group_values<kPacking>(panel + layout.zeros_at, stored.zeros + first_group * layout.zero_size,
-                                layout.groups, rows, layout.zero_size);
+    move_group_values<kPacking>(panel + layout.zeros_at,
+                                stored.zeros + first_group * layout.zero_size, layout.groups, rows,
+                                layout.zero_size);
   uint8_t* codes = stored.codes + first_row * ceil_div(layout.columns * layout.bits, 8);
   unroll<7>([&](auto index) TSQ_LAMBDA {
     if (layout.bits == index + 2)
@@ -114,14 +120,16 @@ void move_panel(const Layout& layout, uint8_t* panel, const Components& stored, 
 }
 
 template <bool kPacking>
-void move_panels(const ThreadPool& pool, const Layout& layout, uint8_t* packed, const Components& stored) {
+void move_panels(const ThreadPool& pool, const Layout& layout, uint8_t* packed,
+                 const Components& stored) {
   const int64_t workers = workers_for(pool, layout.panels, layout.rows * layout.columns, 1 << 16);
   for_each_task(pool, layout.panels, workers, [&](int64_t panel, int64_t) {
     move_panel<kPacking>(layout, packed + panel * layout.panel_bytes, stored, panel * kPanelRows);
   });
 }
 
-// Decoding reads every weight once for each token, which with small pages means a TLB miss every 4 KiB.
+// Decoding reads every weight once for each token, which with small pages means a TLB miss every 4
+// KiB.
 void prefer_huge_pages([[maybe_unused]] uint8_t* memory, [[maybe_unused]] int64_t bytes) {
 #if defined(MADV_HUGEPAGE)
   constexpr int64_t kHugePage = 2 << 20;
@@ -138,7 +146,8 @@ void pack(const ThreadPool& pool, const Layout& layout, const Components& stored
   move_panels<true>(pool, layout, packed, stored);
 }
 
-void unpack(const ThreadPool& pool, const Layout& layout, const uint8_t* packed, const Components& stored) {
+void unpack(const ThreadPool& pool, const Layout& layout, const uint8_t* packed,
+            const Components& stored) {
   move_panels<false>(pool, layout, const_cast<uint8_t*>(packed), stored);
 }
 

@@ -28,8 +28,8 @@ void on_workers(const ThreadPool& pool, int64_t workers, Work work) {
       &work);
 }
 
-// Hands out runs of consecutive tasks. Runs shrink as the work drains, so that memory is read in long
-// streams and a stalled core still delays nobody for long.
+// Hands out runs of consecutive tasks. Runs shrink as the work drains, so that memory is read in
+// long streams and a stalled core still delays nobody for long.
 class TaskQueue {
  public:
   struct Run {

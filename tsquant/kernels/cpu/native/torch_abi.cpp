@@ -21,7 +21,8 @@ struct {
   Status (*thread_count)(uint32_t*);
   Status (*delete_tensor)(Handle);
   Status (*delete_slot)(Slot*);  // From torch 2.13 on.
-  Status (*empty_strided)(int64_t, const int64_t*, const int64_t*, int32_t, int32_t, int32_t, Handle*);
+  Status (*empty_strided)(int64_t, const int64_t*, const int64_t*, int32_t, int32_t, int32_t,
+                          Handle*);
   Status (*copy)(Handle, Handle, int32_t);
   Status (*rank)(Handle, int64_t*);
   Status (*sizes)(Handle, int64_t**);
@@ -58,9 +59,11 @@ Value ask(Status (*getter)(Handle, Value*), Handle tensor) {
 
 Tensor allocate(const int64_t* sizes, int64_t rank, int32_t dtype) {
   std::vector<int64_t> strides(rank, 1);
-  for (int64_t axis = rank - 1; axis > 0; --axis) strides[axis - 1] = strides[axis] * most(sizes[axis], 1);
+  for (int64_t axis = rank - 1; axis > 0; --axis)
+    strides[axis - 1] = strides[axis] * most(sizes[axis], 1);
   Handle handle;
-  if (api.empty_strided(rank, sizes, strides.data(), dtype, api.cpu, 0, &handle) != 0) throw std::bad_alloc();
+  if (api.empty_strided(rank, sizes, strides.data(), dtype, api.cpu, 0, &handle) != 0)
+    throw std::bad_alloc();
   return Tensor(reinterpret_cast<Slot>(handle));
 }
 
@@ -82,7 +85,8 @@ void connect(const char* library_path) {
   find(library, "aoti_torch_get_dtype", api.dtype);
   find(library, "aoti_torch_is_contiguous", api.is_contiguous);
   find(library, "aoti_torch_get_data_ptr", api.data);
-  api.delete_slot = reinterpret_cast<Status (*)(Slot*)>(dlsym(library, "torch_delete_stable_ivalue"));
+  api.delete_slot =
+      reinterpret_cast<Status (*)(Slot*)>(dlsym(library, "torch_delete_stable_ivalue"));
   api.cpu = constant(library, "aoti_torch_device_type_cpu");
   int32_t* dtype = api.dtypes;
   for (const char* name : {"float32", "bfloat16", "float16", "uint8", "int64"})
@@ -90,12 +94,15 @@ void connect(const char* library_path) {
   require(api.init_impl("tsquant", "CPU", "torch_abi.cpp", __LINE__, &api.library));
 }
 
-void register_cpu_kernel(const char* name, BoxedKernel kernel) { require(api.impl(api.library, name, kernel)); }
+void register_cpu_kernel(const char* name, BoxedKernel kernel) {
+  require(api.impl(api.library, name, kernel));
+}
 
 ThreadPool thread_pool() {
   uint32_t threads;
   require(api.thread_count(&threads));
-  return {most(threads, 1), [](int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
+  return {most(threads, 1),
+          [](int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
             require(api.parallel_for(0, count, 1, body, context));
           }};
 }
@@ -104,8 +111,10 @@ Tensor Tensor::from_optional(Slot slot) noexcept {
   Slot* boxed = reinterpret_cast<Slot*>(slot);
   if (!boxed) return Tensor(0);
   Tensor tensor(*boxed);
-  if (api.delete_slot) api.delete_slot(boxed);
-  else delete boxed;
+  if (api.delete_slot)
+    api.delete_slot(boxed);
+  else
+    delete boxed;
   return tensor;
 }
 

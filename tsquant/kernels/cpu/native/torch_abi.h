@@ -1,5 +1,5 @@
-// The part of torch's stable C interface that this library uses. It is looked up at run time, so the
-// build needs no torch and one binary serves every release from 2.10 on.
+// The part of torch's stable C interface that this library uses. It is looked up at run time, so
+// the build needs no torch and one binary serves every release from 2.10 on.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,8 @@ using Handle = void*;
 using Slot = uint64_t;  // One argument or result on the dispatcher's stack.
 using BoxedKernel = void (*)(Slot* stack, uint64_t arguments, uint64_t results);
 
-// Looks the interface up in the libtorch_cpu that the process has loaded. Throws if a part is missing.
+// Looks the interface up in the libtorch_cpu that the process has loaded. Throws if a part is
+// missing.
 void connect(const char* library_path);
 void register_cpu_kernel(const char* name, BoxedKernel kernel);
 ThreadPool thread_pool();

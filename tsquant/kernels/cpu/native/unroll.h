@@ -1,4 +1,5 @@
-// Loops whose index is a compile-time constant: shifts become immediates and arrays stay in registers.
+// Loops whose index is a compile-time constant: shifts become immediates and arrays stay in
+// registers.
 #pragma once
 
 #include <type_traits>

@@ -34,14 +34,19 @@ struct Float32Math : FloatSums {
 };
 
 #ifdef TSQ_BF16_DOT
-// Step 0 takes columns 0 and 2 of a quad and step 1 the others: that is how its bytes lie in 16-bit lanes.
+// Step 0 takes columns 0 and 2 of a quad and step 1 the others: that is how its bytes lie in 16-bit
+// lanes.
 struct BFloat16Math : FloatSums {
   using Input = uint16_t;
   static constexpr int kSteps = 2;
 
-  TSQ_INLINE static Sum add(Sum sum, Words weights, Words inputs) { return pair_dot(sum, weights, inputs); }
+  TSQ_INLINE static Sum add(Sum sum, Words weights, Words inputs) {
+    return pair_dot(sum, weights, inputs);
+  }
 
-  TSQ_INLINE static Words lane_numbers() { return Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
+  TSQ_INLINE static Words lane_numbers() {
+    return Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  }
   TSQ_INLINE static Words pair_weights(Floats first, Floats second) {
     return pick_shorts(round_to_bfloat16(first, second), lane_numbers() * 0x10001 + (16 << 16));
   }

@@ -1,6 +1,6 @@
-// Compiled once for each instruction set: TSQ_VOCABULARY names its header and TSQ_BACKEND its table.
-// The headers below are parts of this file. They land in an unnamed namespace, so that no function
-// built for one instruction set can be linked into another.
+// Compiled once for each instruction set: TSQ_VOCABULARY names its header and TSQ_BACKEND its
+// table. The headers below are parts of this file. They land in an unnamed namespace, so that no
+// function built for one instruction set can be linked into another.
 #include "../backend.h"
 
 #include <type_traits>
@@ -32,6 +32,7 @@ namespace {
 
 }  // namespace
 
-extern const Backend TSQ_BACKEND{plan_product, prepare_strip, multiply_task, decode_rows, search_panel};
+extern const Backend TSQ_BACKEND{plan_product, prepare_strip, multiply_task, decode_rows,
+                                 search_panel};
 
 }  // namespace tsquant

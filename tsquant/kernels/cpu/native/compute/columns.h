@@ -1,4 +1,5 @@
-// Reads the codes, scales and zero points of kLanes neighbouring weight rows: a vector of output columns.
+// Reads the codes, scales and zero points of kLanes neighbouring weight rows: a vector of output
+// columns.
 #pragma once
 
 TSQ_INLINE Floats load_scales(const uint8_t* from, ScaleType type) {
@@ -20,7 +21,8 @@ struct ColumnVector {
         codes(panel + layout.codes_at + 4 * lane),
         scales(panel + layout.scales_at + layout.scale_size * lane),
         zeros(panel + layout.zeros_at + layout.zero_size * lane),
-        outer_scale(layout.has_outer_scale ? load<Floats>(panel + layout.outer_at + 4 * lane) : splat(1)) {}
+        outer_scale(layout.has_outer_scale ? load<Floats>(panel + layout.outer_at + 4 * lane)
+                                           : splat(1)) {}
 
   // Vector `index` of the tile at `first_panel`. Past the last panel it repeats that one.
   TSQ_INLINE static ColumnVector in_tile(const Product& product, int64_t first_panel, int index) {
@@ -30,12 +32,16 @@ struct ColumnVector {
   }
 
   TSQ_INLINE Floats scale(const Layout& layout, int64_t group) const {
-    return load_scales(scales + group * kPanelRows * layout.scale_size, layout.scale_type) * outer_scale;
+    return load_scales(scales + group * kPanelRows * layout.scale_size, layout.scale_type) *
+           outer_scale;
   }
   TSQ_INLINE Floats float_zero(const Layout& layout, int64_t group) const {
-    return load_scales(zeros + group * kPanelRows * layout.zero_size, layout.scale_type) * outer_scale;
+    return load_scales(zeros + group * kPanelRows * layout.zero_size, layout.scale_type) *
+           outer_scale;
   }
-  TSQ_INLINE Floats integer_zero(int64_t group) const { return to_floats(load_bytes(zeros + group * kPanelRows)); }
+  TSQ_INLINE Floats integer_zero(int64_t group) const {
+    return to_floats(load_bytes(zeros + group * kPanelRows));
+  }
 
   // What a zero point adds to each weight, compared with the symmetric reading of its code.
   TSQ_INLINE Floats offset(const Layout& layout, int64_t group, Floats scale) const {
@@ -45,10 +51,11 @@ struct ColumnVector {
   }
 };
 
-// Calls emit(quad, weights[4]) with the weights of each quad of a chunk, rounded as the format defines.
+// Calls emit(quad, weights[4]) with the weights of each quad of a chunk, rounded as the format
+// defines.
 template <class Decoder, class Emit>
-TSQ_INLINE void for_each_quad(const Layout& layout, const Decoder& decoder, const ColumnVector& column,
-                              int64_t chunk, Emit emit) {
+TSQ_INLINE void for_each_quad(const Layout& layout, const Decoder& decoder,
+                              const ColumnVector& column, int64_t chunk, Emit emit) {
   const uint8_t* codes = column.codes + chunk * Decoder::kBits * kLineBytes;
   constexpr bool is_integer = std::is_same_v<Decoder, IntegerDecoder<Decoder::kBits>>;
   Floats scale, zero, offset;

@@ -27,7 +27,8 @@ TSQ_INLINE Floats load_bfloat16(const void* from) { return (Floats)(load_shorts(
 
 TSQ_INLINE void store_bfloat16(void* to, Floats value) {
   const Words bits = (Words)value, rounded = bits + 0x7fff + (bits >> 16 & 1);
-  store(to, __builtin_convertvector((value == value ? rounded : bits | 0x400000) >> 16, NarrowWords));
+  store(to,
+        __builtin_convertvector((value == value ? rounded : bits | 0x400000) >> 16, NarrowWords));
 }
 
 // The value of the e4m3 code in the top byte of each lane.
@@ -35,8 +36,8 @@ TSQ_INLINE Floats from_e4m3(Words top_byte) {
   return (Floats)((Words)((Ints)top_byte >> 4) & 0x87f00000) * 0x1p120f;
 }
 
-// The nearest e4m3 value, for magnitudes up to 448. Adding 2^20 times the leading power of two pushes
-// all but three mantissa bits out.
+// The nearest e4m3 value, for magnitudes up to 448. Adding 2^20 times the leading power of two
+// pushes all but three mantissa bits out.
 TSQ_INLINE Floats round_to_e4m3(Floats value) {
   const Ints exponent = larger((Ints)value & 0x7f800000, Ints{} + (121 << 23));
   const Floats shifter = (Floats)((Words)exponent + (20 << 23) + (1 << 22));
@@ -69,7 +70,8 @@ void read_row(const uint8_t* from, FloatType type, int64_t count, float* to, int
 TSQ_INLINE void write_row(const float* from, int64_t count, uint8_t* to, FloatType type) {
   const int size = size_of(type);
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store_floats(to + i * size, type, load<Floats>(from + i));
+  for (; i + kLanes <= count; i += kLanes)
+    store_floats(to + i * size, type, load<Floats>(from + i));
   if (i < count) {
     uint8_t tail[kVectorBytes];
     store_floats(tail, type, load<Floats>(from + i));

@@ -1,7 +1,7 @@
 // From the lines of a chunk to operands: one decoder for each kind of element.
 //
-// bytes() gives a quad of columns for integer arithmetic, and value() one column as floats. Both may
-// exceed the element's value by a constant, which the input's sums cancel: see operand_bias().
+// bytes() gives a quad of columns for integer arithmetic, and value() one column as floats. Both
+// may exceed the element's value by a constant, which the input's sums cancel: see operand_bias().
 #pragma once
 
 // The four codes of a quad, one in each byte.
@@ -14,8 +14,10 @@ TSQ_INLINE Words quad_codes(const uint8_t* chunk) {
       constexpr PlaneField field = plane_field(kBits, width, kQuad);
       constexpr uint32_t mask = (((1u << width) - 1) << field.position) * 0x01010101u;
       const Words line = load<Words>(chunk + field.line * kLineBytes);
-      if constexpr (field.shift >= field.position) codes |= line >> (field.shift - field.position) & mask;
-      else codes |= line << (field.position - field.shift) & mask;
+      if constexpr (field.shift >= field.position)
+        codes |= line >> (field.shift - field.position) & mask;
+      else
+        codes |= line << (field.position - field.shift) & mask;
     }
   });
   return codes;
@@ -95,8 +97,9 @@ struct NibblePairDecoder {
   Words table;
 
   TSQ_INLINE NibblePairDecoder(const Layout& layout, const uint8_t* panel) {
-    const Floats values =
-        layout.element == Element::kLevels ? load<Floats>(panel) : to_floats(BFloat16Math::lane_numbers());
+    const Floats values = layout.element == Element::kLevels
+                              ? load<Floats>(panel)
+                              : to_floats(BFloat16Math::lane_numbers());
     table = round_to_bfloat16(values, values);
   }
   template <int kQuad, int kStep>

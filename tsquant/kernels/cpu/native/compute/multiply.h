@@ -1,10 +1,11 @@
 // Chooses how a product is computed, and runs one task of it.
 #pragma once
 
-// Up to this many rows, decoding again for each strip is cheaper than a round trip through the cache.
-constexpr int64_t kMaxStreamedInt8Rows = TSQ_SR, kMaxStreamedFloatRows = kStreamTile.rows;
+// Up to this many rows, decoding again for each strip is cheaper than a round trip through the
+// cache.
+constexpr int64_t kMaxStreamedInt8Rows = 8, kMaxStreamedFloatRows = kStreamTile.rows;
 // A decoded block of a tile stays in the first-level cache while every strip passes over it.
-constexpr int64_t kDecodedBytes = TSQ_DB;
+constexpr int64_t kDecodedBytes = 24576;
 
 Math choose_math(const Product& product, bool has_bf16_dot) {
   const Activations mode = product.layout.activations;
@@ -25,7 +26,8 @@ Plan plan_product(const Product& product, bool has_bf16_dot) {
   const int64_t chunk_bytes = is_int8                  ? 2 * record_bytes<int8_t>(rows)
                               : math == Math::kFloat32 ? record_bytes<float>(rows)
                                                        : record_bytes<uint16_t>(rows);
-  const int64_t result_bytes = least(product.rows, kMaxTaskStrips * rows) * tile.vectors * kVectorBytes;
+  const int64_t result_bytes =
+      least(product.rows, kMaxTaskStrips * rows) * tile.vectors * kVectorBytes;
   return {math,
           decodes_once,
           rows,
@@ -42,7 +44,8 @@ void multiply_strips(Weights& weights, const Plan& plan, const Task& task, const
     const int64_t rows = least(plan.strip_rows, task.rows - row);
     unroll<kMaxRows>([&](auto index) TSQ_LAMBDA {
       if (rows == index + 1)
-        *records = multiply_strip<index + 1>(weights, *records, end_chunk, results + row * Weights::kVectors * kLanes);
+        *records = multiply_strip<index + 1>(weights, *records, end_chunk,
+                                             results + row * Weights::kVectors * kLanes);
     });
   }
 }
@@ -67,9 +70,11 @@ struct TileJob {
     constexpr int kVectors = Weights::kVectors;
     constexpr int64_t kBlockChunks = kDecodedBytes / sizeof(typename Weights::Chunk);
     const Layout& layout = product.layout;
-    auto* decoded = reinterpret_cast<typename Weights::Chunk*>(results + task.rows * kVectors * kLanes);
+    auto* decoded =
+        reinterpret_cast<typename Weights::Chunk*>(results + task.rows * kVectors * kLanes);
     ColumnVector columns[kVectors];
-    for (int v = 0; v < kVectors; ++v) columns[v] = ColumnVector::in_tile(product, task.first_panel, v);
+    for (int v = 0; v < kVectors; ++v)
+      columns[v] = ColumnVector::in_tile(product, task.first_panel, v);
 
     const int64_t all_records = layout.chunks * ceil_div(task.rows, plan.strip_rows);
     Weights weights{decoded, 0, layout.zero_point != ZeroPoint::kNone, prefetcher,
@@ -80,14 +85,16 @@ struct TileJob {
       using Decoded = std::conditional_t<Weights::kIsScaled, Kind, Int8Math<8>>;
       decode_tile(layout, columns, kVectors, weights.first_chunk, end,
                   reinterpret_cast<DecodedChunk<Decoded>*>(decoded));
-      multiply_strips<(Weights::kIsScaled ? kFloatTile : kInt8Tile).rows>(weights, plan, task, records, end, results);
+      multiply_strips<(Weights::kIsScaled ? kFloatTile : kInt8Tile).rows>(weights, plan, task,
+                                                                          records, end, results);
     }
   }
 
   void run() const {
 #ifdef TSQ_BF16_DOT
     if (plan.math == Math::kBFloat16)
-      return plan.decodes_once ? decode_once<BFloat16Math>() : stream<BFloat16Math, NibblePairDecoder>();
+      return plan.decodes_once ? decode_once<BFloat16Math>()
+                               : stream<BFloat16Math, NibblePairDecoder>();
 #endif
     if (plan.math == Math::kFloat32 && plan.decodes_once) return decode_once<Float32Math>();
     with_decoder(product.layout, [&](auto tag) TSQ_LAMBDA {
@@ -110,14 +117,18 @@ void multiply_task(const Product& product, const Plan& plan, const Task& task) {
   float* results = reinterpret_cast<float*>(task.scratch);
   const uint8_t* bias = product.bias ? product.bias + first_column * size_of(type) : nullptr;
   read_row(bias, type, bias ? columns : 0, results, width);
-  for (int64_t i = width; i < task.rows * width; i += kLanes) store(results + i, load<Floats>(results + i - width));
+  for (int64_t i = width; i < task.rows * width; i += kLanes)
+    store(results + i, load<Floats>(results + i - width));
 
   const uint8_t* records[kMaxTaskStrips];
   for (int64_t strip = 0; strip * plan.strip_rows < task.rows; ++strip)
     records[strip] = task.strips + strip * task.strip_stride;
   const uintptr_t upcoming = reinterpret_cast<uintptr_t>(task.upcoming);
-  TileJob{product, plan, task, records, results, {upcoming, upcoming + plan.tile_panels * product.layout.panel_bytes}}.run();
+  TileJob{product, plan,    task,
+          records, results, {upcoming, upcoming + plan.tile_panels * product.layout.panel_bytes}}
+      .run();
 
   for (int64_t row = 0; row < task.rows; ++row)
-    write_row(results + row * width, columns, product.output.at(task.first_row + row, first_column), type);
+    write_row(results + row * width, columns, product.output.at(task.first_row + row, first_column),
+              type);
 }

@@ -12,13 +12,14 @@ struct NearestLevel {
   FloatTable levels, lower_edges;
   TSQ_INLINE Floats operator()(Floats value) const {
     Words index{};
-    for (int stride = 8; stride; stride /= 2) index = value > lower_edges[index + stride] ? index + stride : index;
+    for (int stride = 8; stride; stride /= 2)
+      index = value > lower_edges[index + stride] ? index + stride : index;
     return levels[index];
   }
 };
 
-// Tries each target as the element that the group's peak maps to, refits the scale by weighted least
-// squares, and keeps the fit that leaves the least error.
+// Tries each target as the element that the group's peak maps to, refits the scale by weighted
+// least squares, and keeps the fit that leaves the least error.
 template <class Nearest>
 Floats best_scale(const ScaleSearch& search, Floats* values, const float* importance, int64_t count,
                   const Nearest& nearest) {
@@ -34,7 +35,8 @@ Floats best_scale(const ScaleSearch& search, Floats* values, const float* import
   for (int64_t t = 0; t < search.target_count; ++t) {
     Floats overlap{}, norm{};
     for (int64_t i = 0; i < count; ++i) {
-      const Floats element = nearest(values[i] * search.targets[t]), weighted = element * importance[i];
+      const Floats element = nearest(values[i] * search.targets[t]),
+                   weighted = element * importance[i];
       overlap = fma(weighted, values[i], overlap);
       norm = fma(weighted, element, norm);
     }
@@ -46,20 +48,24 @@ Floats best_scale(const ScaleSearch& search, Floats* values, const float* import
 }
 
 template <class Nearest>
-void search_rows(const ScaleSearch& search, int64_t first_row, float* scratch, const Nearest& nearest) {
+void search_rows(const ScaleSearch& search, int64_t first_row, float* scratch,
+                 const Nearest& nearest) {
   const Layout& layout = search.layout;
   const int64_t padded = layout.chunks * kChunkColumns;
   const int rows = least(kLanes, layout.rows - first_row);
   float* interleaved = scratch + padded;
   for (int lane = 0; lane < kLanes; ++lane) {
-    read_row(search.weight.at(first_row + least(lane, rows - 1), 0), search.weight.type, layout.columns, scratch, padded);
+    read_row(search.weight.at(first_row + least(lane, rows - 1), 0), search.weight.type,
+             layout.columns, scratch, padded);
     for (int64_t i = 0; i < layout.columns; ++i) interleaved[i * kLanes + lane] = scratch[i];
   }
   for (int64_t group = 0; group < layout.groups; ++group) {
     const int64_t first = group * layout.group_size;
-    const Floats scales = best_scale(search, reinterpret_cast<Floats*>(interleaved) + first, search.importance + first,
+    const Floats scales = best_scale(search, reinterpret_cast<Floats*>(interleaved) + first,
+                                     search.importance + first,
                                      least(layout.group_size, layout.columns - first), nearest);
-    for (int lane = 0; lane < rows; ++lane) search.scales[(first_row + lane) * layout.groups + group] = scales[lane];
+    for (int lane = 0; lane < rows; ++lane)
+      search.scales[(first_row + lane) * layout.groups + group] = scales[lane];
   }
 }
 

@@ -8,7 +8,7 @@ struct Prefetcher {
   template <int kLines>
   TSQ_INLINE void advance(int64_t bytes) {
     unroll<kLines>([&](auto line) TSQ_LAMBDA {
-      __builtin_prefetch(reinterpret_cast<const void*>(next + line * kLineBytes), 0, TSQ_LOC);
+      __builtin_prefetch(reinterpret_cast<const void*>(next + line * kLineBytes), 0, 2);
     });
     next = next + bytes < end ? next + bytes : next;
   }
@@ -32,7 +32,8 @@ struct PackedWeights {
         decoder(layout, product.packed + task.first_panel * layout.panel_bytes),
         prefetcher(prefetcher),
         bytes_per_chunk(kVectors / kPanelVectors * layout.panel_bytes / layout.chunks) {
-    for (int v = 0; v < kVectors; ++v) columns[v] = ColumnVector::in_tile(product, task.first_panel, v);
+    for (int v = 0; v < kVectors; ++v)
+      columns[v] = ColumnVector::in_tile(product, task.first_panel, v);
   }
 
   TSQ_INLINE void seek(int64_t chunk) {
@@ -42,9 +43,12 @@ struct PackedWeights {
   template <int kStep>
   TSQ_INLINE Words operand(int v) const {
     const uint8_t* chunk = columns[v].codes + position;
-    if constexpr (Kind::kSteps == 1) return decoder.template bytes<kStep>(chunk);
-    else if constexpr (Kind::kSteps == 2) return decoder.template pair<kStep / 2, kStep % 2>(chunk);
-    else return (Words)decoder.template value<kStep / 4, kStep % 4>(chunk);
+    if constexpr (Kind::kSteps == 1)
+      return decoder.template bytes<kStep>(chunk);
+    else if constexpr (Kind::kSteps == 2)
+      return decoder.template pair<kStep / 2, kStep % 2>(chunk);
+    else
+      return (Words)decoder.template value<kStep / 4, kStep % 4>(chunk);
   }
   TSQ_INLINE bool splits_chunks() const { return layout.splits_chunks(); }
   TSQ_INLINE bool has_offsets() const { return layout.zero_point != ZeroPoint::kNone; }
@@ -94,38 +98,50 @@ struct DecodedWeights {
   }
   TSQ_INLINE constexpr bool splits_chunks() const { return kSplitsChunks; }
   TSQ_INLINE bool has_offsets() const { return with_offsets; }
-  TSQ_INLINE Floats scale(int v, const RecordHeader&, int half) const { return current->scales[half][v]; }
-  TSQ_INLINE Floats offset(int v, const RecordHeader&, int half, Floats) const { return current->offsets[half][v]; }
+  TSQ_INLINE Floats scale(int v, const RecordHeader&, int half) const {
+    return current->scales[half][v];
+  }
+  TSQ_INLINE Floats offset(int v, const RecordHeader&, int half, Floats) const {
+    return current->offsets[half][v];
+  }
 };
 
 template <class Decoder, int kBits>
-TSQ_INLINE void decode_chunk(const Layout& layout, const Decoder& decoder, const ColumnVector& column, int v,
-                             int64_t chunk, DecodedChunk<Int8Math<kBits>>& decoded) {
+TSQ_INLINE void decode_chunk(const Layout& layout, const Decoder& decoder,
+                             const ColumnVector& column, int v, int64_t chunk,
+                             DecodedChunk<Int8Math<kBits>>& decoded) {
   const uint8_t* codes = column.codes + chunk * Decoder::kBits * kLineBytes;
-  unroll<8>([&](auto quad) TSQ_LAMBDA { decoded.operands[quad][v] = decoder.template bytes<quad>(codes); });
+  unroll<8>([&](auto quad)
+                TSQ_LAMBDA { decoded.operands[quad][v] = decoder.template bytes<quad>(codes); });
   for (int half = 0; half <= layout.splits_chunks(); ++half) {
     const int64_t group = layout.group_of(chunk * kChunkColumns + half * kChunkColumns / 2);
     const Floats scale = decoded.scales[half][v] = column.scale(layout, group);
-    if (layout.zero_point != ZeroPoint::kNone) decoded.offsets[half][v] = column.offset(layout, group, scale);
+    if (layout.zero_point != ZeroPoint::kNone)
+      decoded.offsets[half][v] = column.offset(layout, group, scale);
   }
 }
 
 template <class Decoder, class Kind>
-TSQ_INLINE void decode_chunk(const Layout& layout, const Decoder& decoder, const ColumnVector& column, int v,
-                             int64_t chunk, DecodedChunk<Kind>& decoded) {
-  for_each_quad(layout, decoder, column, chunk, [&](int quad, const Floats(&weights)[4]) TSQ_LAMBDA {
-    unroll<Kind::kSteps>([&](auto step) TSQ_LAMBDA {
-      Words& operand = decoded.operands[quad * Kind::kSteps + step][v];
-      if constexpr (Kind::kSteps == 2) operand = Kind::pair_weights(weights[step], weights[step + 2]);
-      else operand = (Words)weights[step];
-    });
-  });
+TSQ_INLINE void decode_chunk(const Layout& layout, const Decoder& decoder,
+                             const ColumnVector& column, int v, int64_t chunk,
+                             DecodedChunk<Kind>& decoded) {
+  for_each_quad(layout, decoder, column, chunk,
+                [&](int quad, const Floats(&weights)[4]) TSQ_LAMBDA {
+                  unroll<Kind::kSteps>([&](auto step) TSQ_LAMBDA {
+                    Words& operand = decoded.operands[quad * Kind::kSteps + step][v];
+                    if constexpr (Kind::kSteps == 2)
+                      operand = Kind::pair_weights(weights[step], weights[step + 2]);
+                    else
+                      operand = (Words)weights[step];
+                  });
+                });
 }
 
 // Decodes chunks [begin, end) of the first `vectors` vectors of a tile.
 template <class Kind>
-__attribute__((noinline)) void decode_tile(const Layout& given, const ColumnVector* columns, int vectors,
-                                           int64_t begin, int64_t end, DecodedChunk<Kind>* decoded) {
+__attribute__((noinline)) void decode_tile(const Layout& given, const ColumnVector* columns,
+                                           int vectors, int64_t begin, int64_t end,
+                                           DecodedChunk<Kind>* decoded) {
   const Layout layout = given;  // A copy that the stores below cannot alias.
   with_decoder(layout, [&](auto tag) TSQ_LAMBDA {
     using Decoder = typename decltype(tag)::type;

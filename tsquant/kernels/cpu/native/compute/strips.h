@@ -1,7 +1,7 @@
 // Input rows, converted and interleaved in the order that the tile loop reads them.
 //
-// A strip is a list of records that ends with a header of chunk kEndOfStrip. A record is a header and
-// then one Block for each row.
+// A strip is a list of records that ends with a header of chunk kEndOfStrip. A record is a header
+// and then one Block for each row.
 #pragma once
 
 constexpr int32_t kEndOfStrip = INT32_MAX;
@@ -38,7 +38,8 @@ TSQ_INLINE void write_header(const Layout& layout, int64_t chunk, uint8_t* recor
 }
 
 template <class Vector, class Total>
-TSQ_INLINE void sum_halves(const Vector (&vectors)[kChunkVectors], bool separately, Total (&totals)[2]) {
+TSQ_INLINE void sum_halves(const Vector (&vectors)[kChunkVectors], bool separately,
+                           Total (&totals)[2]) {
   Vector halves[2] = {};
   unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA { halves[2 * i / kChunkVectors] += vectors[i]; });
   totals[0] = sum_lanes(separately ? halves[0] : halves[0] + halves[1]);
@@ -48,13 +49,14 @@ TSQ_INLINE void sum_halves(const Vector (&vectors)[kChunkVectors], bool separate
 // NaN if any value is NaN.
 TSQ_INLINE float largest_magnitude(const float* values, int64_t count) {
   Ints peak{};
-  for (int64_t i = 0; i < count; i += kLanes) peak = larger(peak, magnitude_bits(load<Floats>(values + i)));
+  for (int64_t i = 0; i < count; i += kLanes)
+    peak = larger(peak, magnitude_bits(load<Floats>(values + i)));
   const int32_t bits = max_lane(peak);
   return load<float>(&bits);
 }
 
-// values / step, within +-limit. A step that is zero, infinite or NaN gives finite results: it is the
-// multiplication by the step, later, that carries a NaN to the output.
+// values / step, within +-limit. A step that is zero, infinite or NaN gives finite results: it is
+// the multiplication by the step, later, that carries a NaN to the output.
 TSQ_INLINE Floats in_steps(Floats values, float step, float limit) {
   if (!(step > 0)) return Floats{};
   return smaller(larger(values / step, splat(-limit)), splat(limit));
@@ -78,9 +80,9 @@ TSQ_INLINE void round_block(const Layout& layout, float* values, float step, Blo
   }
 }
 
-// Language and vision models have a few channels far larger than the rest. Those coarsen the step of
-// their whole chunk, and such chunks cause most of the rounding error. A chunk whose step exceeds the
-// value returned here therefore gets a second record, which holds its rounding error.
+// Language and vision models have a few channels far larger than the rest. Those coarsen the step
+// of their whole chunk, and such chunks cause most of the rounding error. A chunk whose step
+// exceeds the value returned here therefore gets a second record, which holds its rounding error.
 float outlier_step(const float* steps, int64_t chunks) {
   constexpr float kOutlierRatio = 3;
   float limit = __builtin_inff();
@@ -108,11 +110,13 @@ struct FloatRows {
   TSQ_INLINE float* steps(int row) const { return values(row, chunks); }
 };
 
-uint8_t* write_int8_records(const Layout& layout, const FloatRows& input, int rows, uint8_t* record) {
+uint8_t* write_int8_records(const Layout& layout, const FloatRows& input, int rows,
+                            uint8_t* record) {
   float limits[kMaxStripRows];
   for (int row = 0; row < rows; ++row) {
     const bool per_token = layout.activations == Activations::kInt8;
-    const float row_peak = per_token ? largest_magnitude(input.values(row), layout.chunks * kChunkColumns) : 0;
+    const float row_peak =
+        per_token ? largest_magnitude(input.values(row), layout.chunks * kChunkColumns) : 0;
     for (int64_t chunk = 0; chunk < layout.chunks; ++chunk)
       input.steps(row)[chunk] =
           (per_token ? row_peak : largest_magnitude(input.values(row, chunk), kChunkColumns)) / 127;
@@ -123,7 +127,8 @@ uint8_t* write_int8_records(const Layout& layout, const FloatRows& input, int ro
     bool has_outlier = false;
     write_header(layout, chunk, record);
     for (int row = 0; row < rows; ++row) {
-      round_block(layout, input.values(row, chunk), input.steps(row)[chunk], blocks_of<int8_t>(record)[row]);
+      round_block(layout, input.values(row, chunk), input.steps(row)[chunk],
+                  blocks_of<int8_t>(record)[row]);
       has_outlier |= input.steps(row)[chunk] > limits[row];
     }
     record += record_bytes<int8_t>(rows);
@@ -146,13 +151,14 @@ void round_token(Activations mode, float* values, int64_t count) {
   const float step = largest_magnitude(values, count) / limit;
   for (int64_t i = 0; i < count; i += kLanes) {
     const Floats scaled = in_steps(load<Floats>(values + i), step, limit);
-    store(values + i, step * (mode == Activations::kInt8 ? to_floats(round_to_int(scaled)) : round_to_e4m3(scaled)));
+    store(values + i, step * (mode == Activations::kInt8 ? to_floats(round_to_int(scaled))
+                                                         : round_to_e4m3(scaled)));
   }
 }
 
 template <class Input>
-uint8_t* write_float_records(const Layout& layout, const Plan& plan, const FloatRows& input, int rows,
-                             uint8_t* record) {
+uint8_t* write_float_records(const Layout& layout, const Plan& plan, const FloatRows& input,
+                             int rows, uint8_t* record) {
   if (layout.activations == Activations::kInt8 || layout.activations == Activations::kFp8)
     for (int row = 0; row < rows; ++row)
       round_token(layout.activations, input.values(row), layout.chunks * kChunkColumns);
@@ -163,33 +169,38 @@ uint8_t* write_float_records(const Layout& layout, const Plan& plan, const Float
       Block<Input>& block = blocks_of<Input>(record)[row];
       Floats values[kChunkVectors];
       __builtin_memcpy(values, input.values(row, chunk), sizeof values);
-      if constexpr (std::is_same_v<Input, float>) __builtin_memcpy(block.values, values, sizeof values);
+      if constexpr (std::is_same_v<Input, float>)
+        __builtin_memcpy(block.values, values, sizeof values);
 #ifdef TSQ_BF16_DOT
       if constexpr (std::is_same_v<Input, uint16_t>) {
         const Words pairs = BFloat16Math::pair_inputs(values[0], values[1]);
         store(block.values, pairs);
         // The sums cancel a bias only if they are sums of the rounded values.
-        for (int half = 0; half < 2; ++half) values[half] = load_bfloat16(block.values + half * kLanes);
+        for (int half = 0; half < 2; ++half)
+          values[half] = load_bfloat16(block.values + half * kLanes);
       }
 #endif
       if (plan.decodes_once) continue;
       sum_halves(values, layout.splits_chunks(), block.sum);
       const int bias = operand_bias(layout, plan.math);
-      for (int half = 0; half < 2; ++half) store(&block.initial[half], bias ? -bias * block.sum[half] : 0.0f);
+      for (int half = 0; half < 2; ++half)
+        store(&block.initial[half], bias ? -bias * block.sum[half] : 0.0f);
     }
   }
   return record;
 }
 
-void prepare_strip(const Product& product, const Plan& plan, int64_t first_row, uint8_t* strip, float* scratch) {
+void prepare_strip(const Product& product, const Plan& plan, int64_t first_row, uint8_t* strip,
+                   float* scratch) {
   const Layout layout = product.layout;
   const int rows = least(plan.strip_rows, product.rows - first_row);
   const FloatRows input{scratch, layout.chunks};
   for (int row = 0; row < rows; ++row)
-    read_row(product.input.at(first_row + row, 0), product.input.type, layout.columns, input.values(row),
-             layout.chunks * kChunkColumns);
-  uint8_t* end = plan.math == Math::kInt8      ? write_int8_records(layout, input, rows, strip)
-                 : plan.math == Math::kFloat32 ? write_float_records<float>(layout, plan, input, rows, strip)
-                                               : write_float_records<uint16_t>(layout, plan, input, rows, strip);
+    read_row(product.input.at(first_row + row, 0), product.input.type, layout.columns,
+             input.values(row), layout.chunks * kChunkColumns);
+  uint8_t* end = plan.math == Math::kInt8 ? write_int8_records(layout, input, rows, strip)
+                 : plan.math == Math::kFloat32
+                     ? write_float_records<float>(layout, plan, input, rows, strip)
+                     : write_float_records<uint16_t>(layout, plan, input, rows, strip);
   store(end, RecordHeader{kEndOfStrip, {}});
 }

@@ -4,7 +4,8 @@
 // (kIsScaled), or are bare codes whose sums are scaled after each chunk, or each half of one.
 #pragma once
 
-// Adds the records before `end_chunk` to `results`, which is [kRows][kVectors]. Returns the next record.
+// Adds the records before `end_chunk` to `results`, which is [kRows][kVectors]. Returns the next
+// record.
 template <int kRows, class Weights>
 __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const uint8_t* record,
                                                         int64_t end_chunk, float* results) {
@@ -18,7 +19,9 @@ __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const u
   Weights weights = source;  // A local copy lives in registers.
   Floats totals[kRows][kVectors];
   typename Arithmetic::Sum sums[kRows][kVectors];
-  for_each_cell([&](int row, int v) TSQ_LAMBDA { totals[row][v] = load<Floats>(results + (row * kVectors + v) * kLanes); });
+  for_each_cell([&](int row, int v) TSQ_LAMBDA {
+    totals[row][v] = load<Floats>(results + (row * kVectors + v) * kLanes);
+  });
 
   for (;; record += record_bytes<Input>(kRows)) {
     const RecordHeader& header = *reinterpret_cast<const RecordHeader*>(record);
@@ -27,18 +30,23 @@ __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const u
     weights.seek(header.chunk);
 
     const auto start_sums = [&](int half) TSQ_LAMBDA {
-      for_each_cell([&](int row, int v) TSQ_LAMBDA { sums[row][v] = Arithmetic::start(blocks[row].initial[half]); });
+      for_each_cell([&](int row, int v) TSQ_LAMBDA {
+        sums[row][v] = Arithmetic::start(blocks[row].initial[half]);
+      });
     };
     const auto scale_sums = [&](int half) TSQ_LAMBDA {
       if constexpr (!Weights::kIsScaled) {
         Floats scales[kVectors];
         unroll<kVectors>([&](auto v) TSQ_LAMBDA { scales[v] = weights.scale(v, header, half); });
         for_each_cell([&](int row, int v) TSQ_LAMBDA {
-          const Floats scale = std::is_same_v<Input, int8_t> ? scales[v] * blocks[row].scale : scales[v];
-          totals[row][v] = fma(Arithmetic::finish(sums[row][v], blocks[row].initial[half]), scale, totals[row][v]);
+          const Floats scale =
+              std::is_same_v<Input, int8_t> ? scales[v] * blocks[row].scale : scales[v];
+          totals[row][v] = fma(Arithmetic::finish(sums[row][v], blocks[row].initial[half]), scale,
+                               totals[row][v]);
         });
         if (!weights.has_offsets()) return;
-        unroll<kVectors>([&](auto v) TSQ_LAMBDA { scales[v] = weights.offset(v, header, half, scales[v]); });
+        unroll<kVectors>(
+            [&](auto v) TSQ_LAMBDA { scales[v] = weights.offset(v, header, half, scales[v]); });
         for_each_cell([&](int row, int v) TSQ_LAMBDA {
           totals[row][v] = fma(scales[v], splat(blocks[row].sum[half]), totals[row][v]);
         });
@@ -54,17 +62,24 @@ __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const u
         }
       }
       Words operands[kVectors];
-      unroll<kVectors>([&](auto v) TSQ_LAMBDA { operands[v] = weights.template operand<value_of<decltype(step)>>(v); });
+      unroll<kVectors>([&](auto v) TSQ_LAMBDA {
+        operands[v] = weights.template operand<value_of<decltype(step)>>(v);
+      });
       for_each_cell([&](int row, int v) TSQ_LAMBDA {
-        const Words inputs = Words{} + load<uint32_t>(reinterpret_cast<const uint8_t*>(blocks[row].values) + 4 * step);
-        if constexpr (Weights::kIsScaled) totals[row][v] = Arithmetic::add(totals[row][v], operands[v], inputs);
-        else sums[row][v] = Arithmetic::add(sums[row][v], operands[v], inputs);
+        const Words inputs =
+            Words{} +
+            load<uint32_t>(reinterpret_cast<const uint8_t*>(blocks[row].values) + 4 * step);
+        if constexpr (Weights::kIsScaled)
+          totals[row][v] = Arithmetic::add(totals[row][v], operands[v], inputs);
+        else
+          sums[row][v] = Arithmetic::add(sums[row][v], operands[v], inputs);
       });
     });
     if constexpr (!Weights::kIsScaled) scale_sums(weights.splits_chunks());
   }
 
-  for_each_cell([&](int row, int v) TSQ_LAMBDA { store(results + (row * kVectors + v) * kLanes, totals[row][v]); });
+  for_each_cell([&](int row, int v)
+                    TSQ_LAMBDA { store(results + (row * kVectors + v) * kLanes, totals[row][v]); });
   source.prefetcher = weights.prefetcher;
   return record;
 }

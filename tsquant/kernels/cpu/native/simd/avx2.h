@@ -29,11 +29,13 @@ TSQ_INLINE int32_t max_lane(Ints value) {
 TSQ_INLINE Words load_bytes(const void* from) {
   return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
 }
-TSQ_INLINE Words load_shorts(const void* from) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from)); }
+TSQ_INLINE Words load_shorts(const void* from) {
+  return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from));
+}
 TSQ_INLINE Floats load_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 TSQ_INLINE void store_bytes(void* to, Ints value) {
-  const __m128i shorts =
-      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value), _mm256_extracti128_si256((__m256i)value, 1));
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value),
+                                         _mm256_extracti128_si256((__m256i)value, 1));
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 TSQ_INLINE void store_float16(void* to, Floats value) {
@@ -56,10 +58,12 @@ struct ByteTable {
 
 struct FloatTable {
   Floats low, high;
-  TSQ_INLINE explicit FloatTable(const float* from) : low(load<Floats>(from)), high(load<Floats>(from + 8)) {}
+  TSQ_INLINE explicit FloatTable(const float* from)
+      : low(load<Floats>(from)), high(load<Floats>(from + 8)) {}
   TSQ_INLINE Floats operator[](Words indices) const {
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, (__m256i)indices),
-                            _mm256_permutevar8x32_ps(high, (__m256i)indices), (Floats)(indices << 28));
+                            _mm256_permutevar8x32_ps(high, (__m256i)indices),
+                            (Floats)(indices << 28));
   }
 };
 
@@ -69,12 +73,17 @@ template <int kBits>
 struct ByteDot {
   static constexpr bool kSumsShorts = kBits <= 4;
 
-  TSQ_INLINE static __m256i widen(__m256i shorts) { return _mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
-  TSQ_INLINE static Ints start(int32_t initial) { return Ints{} + (kSumsShorts || kBits == 8 ? 0 : initial); }
+  TSQ_INLINE static __m256i widen(__m256i shorts) {
+    return _mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
+  }
+  TSQ_INLINE static Ints start(int32_t initial) {
+    return Ints{} + (kSumsShorts || kBits == 8 ? 0 : initial);
+  }
   TSQ_INLINE static Ints add(Ints sum, Words weights, Words inputs) {
     const __m256i w = (__m256i)weights, x = (__m256i)inputs;
-    const __m256i pairs = kBits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w))
-                                     : _mm256_maddubs_epi16(w, x);
+    const __m256i pairs = kBits == 8
+                              ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w))
+                              : _mm256_maddubs_epi16(w, x);
     sum = kSumsShorts ? (Ints)_mm256_add_epi16((__m256i)sum, pairs) : sum + (Ints)widen(pairs);
     asm("" : "+x"(sum));  // Or the compiler regroups the additions and runs out of registers.
     return sum;

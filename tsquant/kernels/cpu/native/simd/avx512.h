@@ -16,10 +16,16 @@ TSQ_INLINE int32_t sum_lanes(Ints value) { return _mm512_reduce_add_epi32((__m51
 TSQ_INLINE float sum_lanes(Floats value) { return _mm512_reduce_add_ps(value); }
 TSQ_INLINE int32_t max_lane(Ints value) { return _mm512_reduce_max_epi32((__m512i)value); }
 
-TSQ_INLINE Words load_bytes(const void* from) { return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from)); }
-TSQ_INLINE Words load_shorts(const void* from) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(from)); }
+TSQ_INLINE Words load_bytes(const void* from) {
+  return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from));
+}
+TSQ_INLINE Words load_shorts(const void* from) {
+  return (Words)_mm512_cvtepu16_epi32(load<__m256i>(from));
+}
 TSQ_INLINE Floats load_float16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-TSQ_INLINE void store_bytes(void* to, Ints value) { store(to, _mm512_cvtepi32_epi8((__m512i)value)); }
+TSQ_INLINE void store_bytes(void* to, Ints value) {
+  store(to, _mm512_cvtepi32_epi8((__m512i)value));
+}
 TSQ_INLINE void store_float16(void* to, Floats value) {
   store(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC));
 }
@@ -28,12 +34,14 @@ template <int kByte>
 TSQ_INLINE Words byte_of(Words word) {
   if constexpr (kByte == 0) return word & 255;
   constexpr int first = static_cast<int>(0x80808000 + kByte);
-  return (Words)_mm512_shuffle_epi8((__m512i)word, _mm512_set4_epi32(first + 12, first + 8, first + 4, first));
+  return (Words)_mm512_shuffle_epi8((__m512i)word,
+                                    _mm512_set4_epi32(first + 12, first + 8, first + 4, first));
 }
 
 struct ByteTable {
   __m512i entries;
-  TSQ_INLINE explicit ByteTable(const uint8_t* from) : entries(_mm512_broadcast_i32x4(load<__m128i>(from))) {}
+  TSQ_INLINE explicit ByteTable(const uint8_t* from)
+      : entries(_mm512_broadcast_i32x4(load<__m128i>(from))) {}
   TSQ_INLINE Words operator[](Words indices) const {
     return (Words)_mm512_shuffle_epi8(entries, (__m512i)indices);
   }
@@ -42,7 +50,9 @@ struct ByteTable {
 struct FloatTable {
   Floats entries;
   TSQ_INLINE explicit FloatTable(const float* from) : entries(load<Floats>(from)) {}
-  TSQ_INLINE Floats operator[](Words indices) const { return _mm512_permutexvar_ps((__m512i)indices, entries); }
+  TSQ_INLINE Floats operator[](Words indices) const {
+    return _mm512_permutexvar_ps((__m512i)indices, entries);
+  }
 };
 
 // The dot products are assembly because GCC copies the accumulator around their intrinsics, and so

@@ -21,12 +21,16 @@ TSQ_INLINE Words load_bytes(const void* from) {
   return (Words)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from)))));
 }
 TSQ_INLINE Words load_shorts(const void* from) { return (Words)vmovl_u16(load<uint16x4_t>(from)); }
-TSQ_INLINE Floats load_float16(const void* from) { return (Floats)vcvt_f32_f16(load<float16x4_t>(from)); }
+TSQ_INLINE Floats load_float16(const void* from) {
+  return (Floats)vcvt_f32_f16(load<float16x4_t>(from));
+}
 TSQ_INLINE void store_bytes(void* to, Ints value) {
   const int16x4_t shorts = vmovn_s32((int32x4_t)value);
   store(to, vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
-TSQ_INLINE void store_float16(void* to, Floats value) { store(to, vcvt_f16_f32((float32x4_t)value)); }
+TSQ_INLINE void store_float16(void* to, Floats value) {
+  store(to, vcvt_f16_f32((float32x4_t)value));
+}
 
 template <int kByte>
 TSQ_INLINE Words byte_of(Words word) {
@@ -36,7 +40,9 @@ TSQ_INLINE Words byte_of(Words word) {
 struct ByteTable {
   uint8x16_t entries;
   TSQ_INLINE explicit ByteTable(const uint8_t* from) : entries(vld1q_u8(from)) {}
-  TSQ_INLINE Words operator[](Words indices) const { return (Words)vqtbl1q_u8(entries, (uint8x16_t)indices); }
+  TSQ_INLINE Words operator[](Words indices) const {
+    return (Words)vqtbl1q_u8(entries, (uint8x16_t)indices);
+  }
 };
 
 struct FloatTable {

@@ -20,19 +20,29 @@ template <class Vector>
 TSQ_INLINE auto sum_lanes(Vector value) {
   return value[0] + value[1] + value[2] + value[3];
 }
-TSQ_INLINE int32_t max_lane(Ints value) { return most(most(value[0], value[1]), most(value[2], value[3])); }
+TSQ_INLINE int32_t max_lane(Ints value) {
+  return most(most(value[0], value[1]), most(value[2], value[3]));
+}
 
 // Loads widen kLanes values to 32 bits, and stores narrow them.
 typedef uint8_t NarrowBytes __attribute__((vector_size(kLanes)));
-TSQ_INLINE Words load_bytes(const void* from) { return __builtin_convertvector(load<NarrowBytes>(from), Words); }
-TSQ_INLINE Words load_shorts(const void* from) { return __builtin_convertvector(load<NarrowWords>(from), Words); }
-TSQ_INLINE void store_bytes(void* to, Ints value) { store(to, __builtin_convertvector(value, NarrowBytes)); }
+TSQ_INLINE Words load_bytes(const void* from) {
+  return __builtin_convertvector(load<NarrowBytes>(from), Words);
+}
+TSQ_INLINE Words load_shorts(const void* from) {
+  return __builtin_convertvector(load<NarrowWords>(from), Words);
+}
+TSQ_INLINE void store_bytes(void* to, Ints value) {
+  store(to, __builtin_convertvector(value, NarrowBytes));
+}
 
 TSQ_INLINE Floats load_float16(const void* from) {
   const Words half = load_shorts(from), magnitude = half & 0x7fff;
   const Words subnormal = (Words)(__builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f);
   const Words normal = (magnitude << 13) + (112 << 23);
-  const Words bits = magnitude < 0x400 ? subnormal : magnitude < 0x7c00 ? normal : normal | 0x7f800000;
+  const Words bits = magnitude < 0x400    ? subnormal
+                     : magnitude < 0x7c00 ? normal
+                                          : normal | 0x7f800000;
   return (Floats)(bits | (half & 0x8000) << 16);
 }
 
@@ -41,7 +51,9 @@ TSQ_INLINE void store_float16(void* to, Floats value) {
   const Words subnormal = (Words)((Floats)magnitude + 0.5f) - 0x3f000000;
   const Words normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
   const Words beyond = magnitude > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
-  const Words half = magnitude < (113 << 23) ? subnormal : magnitude < (143 << 23) ? normal : beyond;
+  const Words half = magnitude < (113 << 23)   ? subnormal
+                     : magnitude < (143 << 23) ? normal
+                                               : beyond;
   store(to, __builtin_convertvector(half | ((Words)value >> 16 & 0x8000), NarrowWords));
 }
 
@@ -53,7 +65,9 @@ TSQ_INLINE Words byte_of(Words word) {
 // Replaces every byte, which is below 16, by its entry.
 struct ByteTable {
   uint8_t entries[16];
-  TSQ_INLINE explicit ByteTable(const uint8_t* from) { __builtin_memcpy(entries, from, sizeof entries); }
+  TSQ_INLINE explicit ByteTable(const uint8_t* from) {
+    __builtin_memcpy(entries, from, sizeof entries);
+  }
   Words operator[](Words indices) const {
     uint8_t bytes[sizeof indices];
     store(bytes, indices);
@@ -65,14 +79,18 @@ struct ByteTable {
 // Replaces every lane by the entry that its low four bits name.
 struct FloatTable {
   float entries[16];
-  TSQ_INLINE explicit FloatTable(const float* from) { __builtin_memcpy(entries, from, sizeof entries); }
+  TSQ_INLINE explicit FloatTable(const float* from) {
+    __builtin_memcpy(entries, from, sizeof entries);
+  }
   TSQ_INLINE Floats operator[](Words indices) const {
     indices &= 15;
-    return Floats{entries[indices[0]], entries[indices[1]], entries[indices[2]], entries[indices[3]]};
+    return Floats{entries[indices[0]], entries[indices[1]], entries[indices[2]],
+                  entries[indices[3]]};
   }
 };
 
-// In each lane, `initial` plus up to eight dot products of four kBits-bit weights and four int8 inputs.
+// In each lane, `initial` plus up to eight dot products of four kBits-bit weights and four int8
+// inputs.
 template <int kBits>
 struct ByteDot {
   typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
@@ -80,8 +98,8 @@ struct ByteDot {
   TSQ_INLINE static Shorts odd_bytes(Words word) { return (Shorts)word >> 8; }
   TSQ_INLINE static Ints start(int32_t initial) { return Ints{} + initial; }
   TSQ_INLINE static Ints add(Ints sum, Words weights, Words inputs) {
-    const Words pairs =
-        (Words)(odd_bytes(weights) * odd_bytes(inputs) + odd_bytes(weights << 8) * odd_bytes(inputs << 8));
+    const Words pairs = (Words)(odd_bytes(weights) * odd_bytes(inputs) +
+                                odd_bytes(weights << 8) * odd_bytes(inputs << 8));
     return sum + ((Ints)pairs >> 16) + ((Ints)(pairs << 16) >> 16);
   }
   TSQ_INLINE static Ints finish(Ints sum, int32_t) { return sum; }
