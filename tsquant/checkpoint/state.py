@@ -1,0 +1,80 @@
+"""Between a model's tensors and the plain tensors that a file can hold."""
+
+from collections.abc import Hashable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from tsquant.checkpoint.manifest import Kind, Manifest, PlainRecord, QuantizedRecord
+from tsquant.errors import CheckpointError, naming
+from tsquant.formats import Components
+from tsquant.formats.validation import check_components
+from tsquant.tensor import QuantizedTensor
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for tied tensors, even where each has its own Python object."""
+    is_known = type(tensor) in (Tensor, nn.Parameter, QuantizedTensor)
+    if not is_known or tensor.is_meta or tensor.layout != torch.strided or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _group_ties(state: Mapping[str, Tensor]) -> list[list[str]]:
+    groups: dict[Hashable, list[str]] = {}
+    for name, tensor in state.items():
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"{name} is a {type(tensor).__name__}, and only tensors can be saved")
+        if tensor.is_meta:
+            raise ValueError(f"{name} is on the meta device, so it has no values to save")
+        groups.setdefault(identity(tensor), []).append(name)
+    return list(groups.values())
+
+
+def store(
+    state: Mapping[str, Tensor],
+    reasons: Mapping[str, str],
+    transient: Mapping[str, Tensor] | None = None,
+) -> tuple[dict[str, Tensor], Manifest]:
+    """Takes `state_dict(keep_vars=True)`. A tie is stored once, under its first name."""
+    tensors: dict[str, Tensor] = {}
+    manifest = Manifest({}, {})
+    storages: set[int] = set()
+
+    def add(key: str, tensor: Tensor) -> None:
+        if key in tensors:
+            raise ValueError(f"the model's own {key} has the name of a stored component")
+        # safetensors takes neither strided nor overlapping tensors.
+        if not tensor.is_contiguous() or tensor.untyped_storage().data_ptr() in storages:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        storages.add(tensor.untyped_storage().data_ptr())
+        tensors[key] = tensor
+
+    for source in (state, transient or {}):
+        for name, *aliases in _group_ties(source):
+            tensor = source[name]
+            if not isinstance(tensor, QuantizedTensor):
+                kind: Kind = "parameter" if isinstance(tensor, nn.Parameter) else "buffer"
+                kind = kind if source is state else "transient"
+                manifest.plain[name] = PlainRecord(kind, tuple(aliases), reasons.get(name))
+                add(name, tensor.detach())
+                continue
+            shape, transposed = tensor._stored_shape, tensor._spec.transposed
+            record = QuantizedRecord(tensor.format, shape, tensor.dtype, transposed, tuple(aliases))
+            manifest.quantized[name] = record
+            keys = record.component_keys(name)
+            for part, component in tensor._components().items():
+                add(keys[part], component)
+            # Its wrong shape makes a load without tsquant fail, and not give a random layer.
+            tensors[name] = torch.empty(0, dtype=torch.int8, device="cpu")
+    return tensors, manifest
+
+
+def rebuild(
+    name: str, record: QuantizedRecord, components: Components, dtype: torch.dtype
+) -> QuantizedTensor:
+    with naming(repr(name), CheckpointError):
+        check_components(components, record.format, record.shape)
+    return QuantizedTensor._from_components(
+        components, record.format, record.shape, dtype, record.transposed
+    )
