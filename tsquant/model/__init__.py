@@ -1,0 +1,1 @@
+"""Whole models: which weights to quantize, replacing them, storing them and reporting on them."""

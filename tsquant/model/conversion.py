@@ -1,0 +1,75 @@
+"""Replaces a model's weights in place."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from torch import nn
+
+from tsquant.algorithms import require_finite
+from tsquant.errors import naming, warn
+from tsquant.model.display import update_labels
+from tsquant.model.options import Options
+from tsquant.model.selection import Decision, Filter, select
+from tsquant.model.weights import find_weights
+from tsquant.tensor import QuantizedTensor
+
+# Less than about a second of work needs no progress bar.
+_PROGRESS_ELEMENTS = 1 << 25
+
+
+def has_quantized_weights(model: nn.Module) -> bool:
+    return any(isinstance(parameter, QuantizedTensor) for parameter in model.parameters())
+
+
+def plan_quantization(
+    model: nn.Module, options: Options, filter_fn: Filter | None
+) -> list[Decision]:
+    """Finds every error that the options or the weights can cause, before anything changes."""
+    decisions = select(model, find_weights(model), options, filter_fn)
+    pending = [d for d in decisions if not isinstance(d.weight.value, QuantizedTensor)]
+    for weight in (decision.weight for decision in pending if decision.format):
+        with naming(weight.name):
+            require_finite(weight.value.detach())
+    if done := len(decisions) - len(pending):
+        warn(
+            f"{done} of the weights are already quantized, and keep their format. To change it, "
+            "start again from the float model: rounding twice adds up both errors."
+        )
+    return pending
+
+
+def _with_progress(decisions: Sequence[Decision]) -> Iterator[Decision]:
+    sizes = [decision.weight.value.numel() if decision.format else 0 for decision in decisions]
+    console = Console(stderr=True)
+    is_shown = sum(sizes) >= _PROGRESS_ELEMENTS and (console.is_terminal or console.is_jupyter)
+    with Progress(console=console, transient=True, disable=not is_shown) as progress:
+        task = progress.add_task("Quantizing", total=sum(sizes))
+        for decision, size in zip(decisions, sizes, strict=True):
+            yield decision
+            progress.advance(task, size)
+
+
+def quantize_weights(model: nn.Module, decisions: Sequence[Decision]) -> None:
+    """One weight at a time, so memory never grows by much and an interrupted model still runs."""
+    try:
+        with closing(_with_progress(decisions)) as steps:  # type: ignore[type-var]
+            for weight, format, transposed, reason in steps:
+                weight.note_reason(reason)
+                if format:
+                    quantized = QuantizedTensor._from_float(weight.value, format, transposed)
+                    weight.assign(quantized, requires_grad=False)
+    finally:
+        update_labels(model)
+
+
+def dequantize_weights(model: nn.Module) -> None:
+    # The new weights must be trainable later, wherever this is called.
+    with torch.inference_mode(False), torch.no_grad():
+        for weight in find_weights(model):
+            weight.note_reason(None)
+            if isinstance(weight.value, QuantizedTensor):
+                weight.assign(weight.value.dequantize(), requires_grad=True)
+    update_labels(model)

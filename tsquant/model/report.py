@@ -1,0 +1,149 @@
+"""What a model or a checkpoint holds, weight by weight."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from tsquant.checkpoint import Checkpoint
+from tsquant.formats import Format, stored_nbytes
+from tsquant.model.roles import why_impossible, why_not_by_default
+from tsquant.model.tables import collapse_names, format_bytes, render_table
+from tsquant.model.weights import Weight, find_weights
+from tsquant.tensor import QuantizedTensor
+
+
+@dataclass(frozen=True)
+class Row:
+    """One parameter. A tie is one row, with its other names in `aliases`."""
+
+    name: str
+    aliases: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+    format: Format | None = None  # None if it is float.
+    kernel: str | None = None  # None if it is float, or still in a file.
+    reason: str | None = None  # Why it is float.
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The size and format of every parameter. It prints as a table."""
+
+    rows: tuple[Row, ...]
+    buffer_nbytes: int = 0  # Of the buffers that `state_dict` holds.
+
+    @property
+    def nbytes(self) -> int:
+        """Of all parameters and stored buffers, float ones included and ties counted once."""
+        return sum(row.nbytes for row in self.rows) + self.buffer_nbytes
+
+    @property
+    def bits_per_weight(self) -> float:
+        return _bits(self.nbytes, sum(row.numel for row in self.rows))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, ready for JSON."""
+        rows = [vars(row) | {"format": row.format and row.format.to_dict()} for row in self.rows]
+        return {"nbytes": self.nbytes, "bits_per_weight": self.bits_per_weight, "rows": rows}
+
+    def _lines(self) -> list[list[str]]:
+        matrices = [row for row in self.rows if len(row.shape) > 1]
+        lines = []
+        for name, rows in collapse_names(matrices, lambda row: (row.name, _description(row))):
+            shape, format, note = _description(rows[0])
+            lines.append([name, str(len(rows)), shape, format, *_size(rows), note])
+        if vectors := [row for row in self.rows if len(row.shape) < 2]:
+            dtypes = ", ".join(sorted({row.dtype for row in vectors}))
+            lines.append(
+                ["biases, norms", str(len(vectors)), "", dtypes, *_size(vectors), "not matrices"]
+            )
+        if self.buffer_nbytes:
+            lines.append(["buffers", "", "", "", "", format_bytes(self.buffer_nbytes), ""])
+        return lines
+
+    def __repr__(self) -> str:
+        columns = ("Weight", ">Count", "Shape", "Format", ">Bits", ">Size", "Note")
+        quantized = [row for row in self.rows if row.format]
+        kernels = sorted({row.kernel for row in quantized if row.kernel})
+        return (
+            f"{render_table(columns, self._lines())}\n"
+            f"{format_bytes(self.nbytes)} at {self.bits_per_weight:.2f} bits per weight; "
+            f"{len(quantized)} of {len(self.rows)} parameters quantized"
+            + (f"; kernel {', '.join(kernels)}" if kernels else "")
+        )
+
+
+def _bits(nbytes: int, numel: int) -> float:
+    return 8 * nbytes / numel if numel else 0.0
+
+
+def _size(rows: list[Row]) -> tuple[str, str]:
+    nbytes = sum(row.nbytes for row in rows)
+    return f"{_bits(nbytes, sum(row.numel for row in rows)):.2f}", format_bytes(nbytes)
+
+
+def _description(row: Row) -> tuple[str, str, str]:
+    notes = [row.reason, row.aliases and f"tied to {', '.join(row.aliases)}"]
+    note = "; ".join(text for text in notes if text)
+    return "x".join(map(str, row.shape)), str(row.format or row.dtype), note
+
+
+def _dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def why_float(weight: Weight) -> str | None:
+    if isinstance(weight.value, QuantizedTensor):
+        return None
+    return (
+        weight.noted_reason
+        or why_impossible(weight)
+        or why_not_by_default(weight)
+        or "not quantized"
+    )
+
+
+def _row(weight: Weight) -> Row:
+    value = weight.value
+    aliases = tuple(place.name for place in weight.places[1:])
+    common = (weight.name, aliases, tuple(value.shape), _dtype_name(value.dtype))
+    if isinstance(value, QuantizedTensor):
+        return Row(*common, value.nbytes, value.format, value.kernel)
+    return Row(*common, value.numel() * value.element_size(), reason=why_float(weight))
+
+
+def report_on_model(model: nn.Module) -> Report:
+    rows = tuple(map(_row, find_weights(model)))
+    stored = model.state_dict(keep_vars=True)
+    return Report(rows, sum(b.nbytes for name, b in model.named_buffers() if name in stored))
+
+
+def report_on_checkpoint(checkpoint: Checkpoint) -> Report:
+    """Sizes are those in the file, without a kernel's padding."""
+    rows = [
+        Row(
+            name,
+            r.aliases,
+            r.outer_shape,
+            _dtype_name(r.dtype),
+            stored_nbytes(r.format, r.shape),
+            r.format,
+        )
+        for name, r in checkpoint.manifest.quantized.items()
+    ]
+    buffer_nbytes = 0
+    for name, record in checkpoint.manifest.plain.items():
+        tensor = checkpoint.tensors[name]
+        if record.kind == "parameter":
+            common = (name, record.aliases, tuple(tensor.shape), _dtype_name(tensor.dtype))
+            rows.append(Row(*common, tensor.nbytes, reason=record.reason or "not a matrix"))
+        elif record.kind == "buffer":
+            buffer_nbytes += tensor.nbytes
+    return Report(tuple(rows), buffer_nbytes)

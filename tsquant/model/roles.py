@@ -1,0 +1,127 @@
+"""What a parameter does in its model. Other libraries' layers are known by their attributes."""
+
+import re
+from itertools import pairwise
+from typing import NamedTuple
+
+from torch import nn
+
+from tsquant.model.weights import Place, Weight
+from tsquant.tensor import QuantizedTensor
+from tsquant.tensor.quantized import FLOAT_DTYPES
+
+# Below this, padding outweighs the saving, and such layers (class heads, gates) are sensitive.
+_SMALLEST_SIDE = 16
+_ATTENTION_LEAVES = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+_ADAPTER_NAME = re.compile(r"(^|\.)(lora_\w+|adapters?|modules_to_save|prompt_encoder)(\.|$)")
+_ROUTER_NAME = re.compile(r"(^|[._])router(_gate)?(\.|$)")
+_CONVOLUTIONS = nn.modules.conv._ConvNd
+
+
+class Role(NamedTuple):
+    # Used in a product or a lookup that a fused kernel serves.
+    is_known: bool = False
+    # An embedding or the output head.
+    is_embedding: bool = False
+    # Its inputs run along the axis before the last.
+    transposed: bool = False
+
+
+def _is_output_head(place: Place) -> bool:
+    def output_head(module: nn.Module) -> object:
+        try:
+            return module.get_output_embeddings()  # type: ignore[operator]
+        except (AttributeError, NotImplementedError):
+            return None
+
+    return place.module_name.rpartition(".")[2] == "lm_head" or any(
+        output_head(ancestor) is place.module for _, ancestor in place.lineage
+    )
+
+
+def _are_experts_transposed(module: nn.Module) -> bool:
+    if hasattr(module, "is_transposed"):
+        return bool(module.is_transposed)
+    up, down = (module._parameters.get(leaf) for leaf in ("gate_up_proj", "down_proj"))
+    if up is not None and down is not None:
+        return up.shape[-1] == 2 * down.shape[-2]
+    sides = (getattr(module, "in_features", None), getattr(module, "out_features", None))
+    return any(weight.shape[1:] == sides for weight in module.parameters(recurse=False))
+
+
+def _role_at(place: Place) -> Role:
+    module, rank = place.module, getattr(place.module, place.leaf).ndim
+    if rank == 3 and not isinstance(module, _CONVOLUTIONS) and "bias" not in place.leaf:
+        is_expert = "expert" in f"{type(module).__name__} {place.name}".lower()
+        return Role(is_expert, transposed=is_expert and _are_experts_transposed(module))
+    if isinstance(module, nn.MultiheadAttention):
+        return Role(place.leaf in _ATTENTION_LEAVES)
+    if rank != 2 or place.leaf != "weight":
+        return Role()
+    if isinstance(module, nn.Embedding):
+        return Role(True, is_embedding=True)
+    if any(cls.__name__ == "Conv1D" for cls in type(module).__mro__) and hasattr(module, "nf"):
+        return Role(True, transposed=True)
+    return Role(True, _is_output_head(place)) if isinstance(module, nn.Linear) else Role()
+
+
+def role_of(weight: Weight) -> Role:
+    return Role(*map(any, zip(*map(_role_at, weight.places), strict=True)))
+
+
+def why_impossible(weight: Weight) -> str | None:
+    """What no option can overrule."""
+    value = weight.value
+    if value.ndim < 2:
+        return "not a matrix"
+    if any(isinstance(place.module, _CONVOLUTIONS) for place in weight.places):
+        return "convolution"
+    if value.ndim > 3 or not value.numel():
+        return "not a matrix"
+    if value.dtype not in FLOAT_DTYPES:
+        return f"has dtype {value.dtype}"
+    if type(value) not in (nn.Parameter, QuantizedTensor):
+        return f"is a {type(value).__name__}"
+    if value.is_sparse:
+        return "sparse"
+    if any(getattr(place.module, "max_norm", None) is not None for place in weight.places):
+        return "max_norm rewrites it"
+    if len({role.transposed for role in map(_role_at, weight.places) if role.is_known}) > 1:
+        return "tied to its own transpose"
+    return None
+
+
+def _is_adapter(place: Place) -> bool:
+    return bool(_ADAPTER_NAME.search(place.name)) or any(
+        child.rpartition(".")[2] in getattr(parent, "adapter_layer_names", ())
+        for (_, parent), (child, _) in pairwise(place.lineage)
+    )
+
+
+def _is_router(place: Place) -> bool:
+    return bool(_ROUTER_NAME.search(place.name)) or any(
+        child.rpartition(".")[2] == "gate" and hasattr(parent, "experts")
+        for (_, parent), (child, _) in pairwise(place.lineage)
+    )
+
+
+def _is_kept_in_float32(place: Place) -> bool:
+    return any(
+        f".{kept}." in f".{place.name}."
+        for _, ancestor in place.lineage
+        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+        for kept in getattr(ancestor, attribute, None) or ()
+    )
+
+
+def why_not_by_default(weight: Weight) -> str | None:
+    for reason, applies in (
+        ("adapter", _is_adapter),
+        ("router", _is_router),
+        ("the model keeps it in float32", _is_kept_in_float32),
+    ):
+        if any(map(applies, weight.places)):
+            return reason
+    if not role_of(weight).is_known:
+        return f"unknown use in {type(weight.places[0].module).__name__}"
+    return "tiny" if min(weight.value.shape[-2:]) < _SMALLEST_SIDE else None

@@ -1,0 +1,105 @@
+"""Gives each weight a format, or a reason to stay float."""
+
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import nn
+
+from tsquant.formats import Format
+from tsquant.model.options import Choice, Options
+from tsquant.model.roles import role_of, why_impossible, why_not_by_default
+from tsquant.model.weights import Place, Weight
+from tsquant.tensor import QuantizedTensor
+
+Filter = Callable[[nn.Module, str], bool]
+
+
+class Decision(NamedTuple):
+    weight: Weight
+    format: Format | None = None
+    transposed: bool = False
+    # Only where the options are the cause. Other reasons can be read off the model.
+    reason: str | None = None
+
+
+def _names(place: Place) -> list[str]:
+    return [*(name for name, _ in place.lineage if name), place.name]
+
+
+def _matches(pattern: str, place: Place) -> bool:
+    return any(fnmatchcase(name, pattern) for name in _names(place))
+
+
+def _singles_out(pattern: str, place: Place) -> bool:
+    """Asks for this very weight, and not for all that lies under some module."""
+    own_names = (place.name, place.module_name)
+    return not pattern.endswith("*") and any(fnmatchcase(name, pattern) for name in own_names)
+
+
+def _check_patterns(option: str, patterns: Sequence[str], names: set[str], subject: str) -> None:
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            nested = any(fnmatchcase(name, f"*.{pattern}") for name in names)
+            close = [f"*.{pattern}"] if nested else get_close_matches(pattern, names, 1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise ValueError(f"the pattern {pattern!r} in {option} matches no {subject}{hint}")
+
+
+def _format_of(weight: Weight, options: Options) -> Format:
+    is_embedding = role_of(weight).is_embedding
+    formats: dict[Format, str] = {}
+    for place in weight.places:
+        choices: list[Choice] = [c for pattern, c in options.overrides if _matches(pattern, place)]
+        if choices:
+            formats[options.resolve(is_embedding, choices[-1])] = place.name
+    if len(formats) > 1:
+        wishes = " and ".join(f"{format} for {name}" for format, name in formats.items())
+        raise ValueError(f"overrides asks for {wishes}, but they are one tied weight")
+    return next(iter(formats), None) or options.resolve(is_embedding)
+
+
+def _decide(weight: Weight, options: Options, filter_fn: Filter | None) -> Decision:
+    if why_impossible(weight):
+        return Decision(weight)
+    places, role = weight.places, role_of(weight)
+    for pattern in options.skip:
+        if any(_matches(pattern, place) for place in places):
+            return Decision(weight, reason=f"skip {pattern!r}")
+    if not any(_singles_out(p, place) for p, _ in options.overrides for place in places):
+        if filter_fn is not None:
+            if not any(filter_fn(place.module, place.module_name) for place in places):
+                return Decision(weight, reason="filter_fn")
+            if not role.is_known and all(place.leaf != "weight" for place in places):
+                return Decision(weight)
+        elif why_not_by_default(weight):
+            return Decision(weight)
+        if role.is_embedding and options.embeddings is None:
+            return Decision(weight, reason="embeddings=None")
+    return Decision(weight, _format_of(weight, options), role.transposed)
+
+
+def select(
+    model: nn.Module, weights: Sequence[Weight], options: Options, filter_fn: Filter | None = None
+) -> list[Decision]:
+    """Reads no values, so it also works on a meta-device skeleton."""
+    module_names = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    all_names = {place.name for weight in weights for place in weight.places}
+    _check_patterns("skip", options.skip, module_names | all_names, "module or parameter")
+    decisions = [_decide(weight, options, filter_fn) for weight in weights]
+    open_to_options = [d.weight for d in decisions if d.format or d.reason]
+    reachable = {n for weight in open_to_options for place in weight.places for n in _names(place)}
+    patterns = [pattern for pattern, _ in options.overrides]
+    _check_patterns("overrides", patterns, reachable, "weight that can be quantized")
+
+    if not any(d.format or isinstance(d.weight.value, QuantizedTensor) for d in decisions):
+        reasons = [
+            f"{weight.name} ({reason or why_impossible(weight) or why_not_by_default(weight)})"
+            for weight, _, _, reason in decisions
+            if weight.value.ndim > 1
+        ]
+        listed = ", ".join(reasons[:3]) + (f" and {len(reasons) - 3} more" * (len(reasons) > 3))
+        cause = f"left float are {listed}" if reasons else "it has no weight matrix"
+        raise ValueError(f"there is nothing to quantize in this {type(model).__name__}: {cause}")
+    return decisions

@@ -1,0 +1,128 @@
+"""Saves any module to one file, and loads a checkpoint into a skeleton."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from tsquant.checkpoint import (
+    Checkpoint,
+    Manifest,
+    checkpoint_files,
+    open_checkpoint,
+    rebuild,
+    store,
+    write_file,
+)
+from tsquant.errors import CheckpointError, naming
+from tsquant.model.display import update_labels
+from tsquant.model.report import why_float
+from tsquant.model.weights import find_weights
+from tsquant.tensor import QuantizedTensor
+
+
+def float_reasons(model: nn.Module) -> dict[str, str]:
+    return {
+        place.name: reason
+        for weight in find_weights(model)
+        if weight.value.ndim > 1 and (reason := why_float(weight))
+        for place in weight.places
+    }
+
+
+def restore_reasons(
+    model: nn.Module, manifest: Manifest, names: Mapping[str, str] | None = None
+) -> None:
+    """`names` maps the model's names to the checkpoint's, where they differ."""
+    for weight in find_weights(model):
+        stored_names = [(names or {}).get(place.name, place.name) for place in weight.places]
+        records = [manifest.plain[name] for name in stored_names if name in manifest.plain]
+        weight.note_reason(records[0].reason if records else None)
+
+
+def _transient_buffers(model: nn.Module, state: Collection[str]) -> dict[str, Tensor]:
+    return {n: b for n, b in model.named_buffers(remove_duplicate=False) if n not in state}
+
+
+def save_model(model: nn.Module, path: Path) -> None:
+    reasons = float_reasons(model)
+    state = model.state_dict(keep_vars=True)
+    # Nothing else could fill these in on a meta-device skeleton.
+    transient = _transient_buffers(model, state)
+    write_file(path, *store(state, reasons, transient))
+
+
+def require_checkpoint(files: Sequence[Path]) -> Checkpoint:
+    checkpoint = open_checkpoint(files)
+    if checkpoint is None:
+        raise CheckpointError(f"{files[0]} is not a tsquant checkpoint: it has no tsquant metadata")
+    return checkpoint
+
+
+def _check_names(
+    stored: Collection[str], needed: Collection[str], allowed: Collection[str]
+) -> None:
+    for problem, names in (
+        ("the checkpoint lacks the model's", [name for name in needed if name not in stored]),
+        ("the model lacks the checkpoint's", [name for name in stored if name not in allowed]),
+    ):
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise ValueError(f"{problem} {names[0]!r}{more}")
+
+
+def _load_tensor(checkpoint: Checkpoint, name: str, like: Tensor) -> Tensor:
+    """With the skeleton's dtype and device, as `load_state_dict` would give."""
+    device = torch.device("cpu") if like.is_meta else like.device
+    if record := checkpoint.manifest.quantized.get(name):
+        keys = record.component_keys(name)
+        components = {part: checkpoint.tensors[key].to(device) for part, key in keys.items()}
+        dtype = like.dtype if like.is_floating_point() else record.dtype
+        tensor: Tensor = rebuild(name, record, components, dtype)
+    else:
+        # A copy, so that the model does not depend on the file.
+        tensor = checkpoint.tensors[name].to(device, like.dtype, copy=True)
+    return nn.Parameter(tensor, requires_grad=False) if isinstance(like, nn.Parameter) else tensor
+
+
+def _read_state(checkpoint: Checkpoint, skeleton: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    state: dict[str, Tensor] = {}
+    for name, record in checkpoint.manifest.records():
+        if not (users := [user for user in (name, *record.aliases) if user in skeleton]):
+            continue
+        shape = getattr(record, "outer_shape", None) or tuple(checkpoint.tensors[name].shape)
+        for user in users:
+            if skeleton[user].shape != shape:
+                raise ValueError(
+                    f"{user!r} has shape {shape}, but the model needs {tuple(skeleton[user].shape)}"
+                )
+        state |= dict.fromkeys(users, _load_tensor(checkpoint, name, skeleton[users[0]]))
+    return state
+
+
+def load_model(model: nn.Module, path: Path) -> None:
+    """Reads and checks everything before it changes the model."""
+    find_weights(model)  # Refuses what is not a built module.
+    checkpoint = require_checkpoint(checkpoint_files(path))
+    persistent = model.state_dict(keep_vars=True)
+    unfilled = {n: b for n, b in _transient_buffers(model, persistent).items() if b.is_meta}
+    kinds = {
+        user: getattr(record, "kind", "parameter")
+        for name, record in checkpoint.manifest.records()
+        for user in (name, *record.aliases)
+    }
+    optional = [name for name, kind in kinds.items() if kind == "transient"]
+    with naming(str(path), CheckpointError), torch.inference_mode(False):
+        _check_names(kinds, [*persistent, *unfilled], {*persistent, *optional})
+        state = _read_state(checkpoint, persistent | unfilled)
+
+    for name in unfilled:
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, state.pop(name))
+    model.load_state_dict(state, assign=True)
+    for parameter in model.parameters():
+        if isinstance(parameter, QuantizedTensor):
+            parameter.requires_grad_(False)
+    restore_reasons(model, checkpoint.manifest)
+    update_labels(model)
