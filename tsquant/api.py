@@ -1,0 +1,116 @@
+"""The public functions."""
+
+import os
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from tsquant.formats import Activations, GroupSize, ZeroPoint, named_format
+from tsquant.integrations.transformers import TsQuantConfig, update_quantizers
+from tsquant.model.conversion import dequantize_weights, plan_quantization, quantize_weights
+from tsquant.model.options import Choice, Options, Overrides, Patterns
+from tsquant.model.report import Report, report_on_model
+from tsquant.model.selection import Filter
+from tsquant.model.storage import load_model, save_model
+from tsquant.tensor import QuantizedTensor
+
+
+def quantize(
+    weight: Tensor,
+    format: str = "int8",
+    *,
+    group_size: GroupSize | None = None,
+    zero_point: ZeroPoint = None,
+    activations: Activations = "auto",
+) -> QuantizedTensor:
+    """Quantizes one weight of shape `[experts,] out, in`."""
+    if not isinstance(weight, Tensor):
+        hint = "; use tsquant.quantize_ for a model" if isinstance(weight, nn.Module) else ""
+        raise TypeError(f"expected a tensor, not {type(weight).__name__}{hint}")
+    if isinstance(weight, QuantizedTensor):
+        raise ValueError(
+            f"the weight is already {weight.format}; to round it again, pass weight.dequantize()"
+        )
+    chosen = named_format(
+        format, group_size=group_size, zero_point=zero_point, activations=activations
+    )
+    return QuantizedTensor._from_float(weight, chosen)
+
+
+def quantize_(
+    model: nn.Module,
+    format: str | TsQuantConfig = "int8",
+    *,
+    group_size: GroupSize | None = None,
+    zero_point: ZeroPoint = None,
+    embeddings: Choice | None = "int8",
+    activations: Activations = "auto",
+    skip: Patterns = None,
+    overrides: Overrides = None,
+    filter_fn: Filter | None = None,
+) -> Report:
+    """Quantizes a model's weights in place. After an error the model is unchanged.
+
+    Args:
+        format: A format's name, or a `TsQuantConfig` in place of the options up to `overrides`.
+        group_size: Inputs that share a scale: a multiple of 16 up to 256, or "row".
+        zero_point: For integer formats: None (symmetric), "int" or "float".
+        embeddings: The format of embeddings and the output head. None keeps them float.
+        activations: "auto" lets the kernel round inputs to int8 in small groups, and "float" does
+            not. "int8" and "fp8" round each token, on every device.
+        skip: Glob patterns of modules or parameters that stay float.
+        overrides: From such patterns to a format's name or a dict of options. The last match wins.
+        filter_fn: `(module, name) -> bool`, in place of the default selection.
+    """
+    options = Options.parse(
+        format=Options.format if isinstance(format, TsQuantConfig) else format,
+        group_size=group_size,
+        zero_point=zero_point,
+        embeddings=embeddings,
+        activations=activations,
+        skip=skip,
+        overrides=overrides,
+    )
+    if isinstance(format, TsQuantConfig):
+        if given := [
+            name for name, value in vars(options).items() if value != getattr(Options, name)
+        ]:
+            raise ValueError(f"pass {given[0]} to the TsQuantConfig, not beside it")
+        options = format._options()
+    if filter_fn is not None and not callable(filter_fn):
+        raise TypeError(f"filter_fn must be a function of a module and its name, not {filter_fn!r}")
+
+    decisions = plan_quantization(model, options, filter_fn)
+    if any(decision.format for decision in decisions):
+        try:
+            quantize_weights(model, decisions)
+        finally:
+            update_quantizers(model, TsQuantConfig._of(options))
+    return summary(model)
+
+
+def dequantize_(model: nn.Module) -> None:
+    """Turns every quantized weight into an ordinary, trainable parameter with the same values."""
+    dequantize_weights(model)
+    update_quantizers(model)
+
+
+def summary(model: nn.Module) -> Report:
+    """The size and format of each parameter, and why any is float."""
+    return report_on_model(model)
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Writes one safetensors file. An earlier file is replaced only by a complete one."""
+    save_model(model, Path(path))
+
+
+def load(model: nn.Module, path: str | os.PathLike[str]) -> Report:
+    """Loads a file, or a `save_pretrained` folder, into a float or meta-device model.
+
+    Tensors take the model's dtype and device, or the CPU in place of the meta device. After an
+    error the model is unchanged.
+    """
+    load_model(model, Path(path))
+    update_quantizers(model)
+    return summary(model)

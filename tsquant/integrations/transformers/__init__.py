@@ -1,0 +1,6 @@
+"""Registers tsquant with Transformers as it is imported."""
+
+from tsquant.integrations.transformers.config import TsQuantConfig
+from tsquant.integrations.transformers.quantizer import update_quantizers
+
+__all__ = ["TsQuantConfig", "update_quantizers"]

@@ -1,0 +1,64 @@
+"""The options, in the form that `from_pretrained` takes and config.json holds."""
+
+from dataclasses import asdict
+from typing import Any
+
+from transformers.quantizers import register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from tsquant.errors import CheckpointError, naming
+from tsquant.formats import Activations, GroupSize, ZeroPoint
+from tsquant.model.options import Choice, Options, Overrides, Patterns
+
+METHOD = "tsquant"
+
+
+@register_quantization_config(METHOD)
+class TsQuantConfig(QuantizationConfigMixin):
+    """The options of `tsquant.quantize_`, for `from_pretrained(quantization_config=...)`."""
+
+    def __init__(
+        self,
+        format: str = "int8",
+        *,
+        group_size: GroupSize | None = None,
+        zero_point: ZeroPoint = None,
+        embeddings: Choice | None = "int8",
+        activations: Activations = "auto",
+        skip: Patterns = None,
+        overrides: Overrides = None,
+    ) -> None:
+        options = Options.parse(
+            format=format,
+            group_size=group_size,
+            zero_point=zero_point,
+            embeddings=embeddings,
+            activations=activations,
+            skip=skip,
+            overrides=overrides,
+        )
+        vars(self).update(asdict(options), quant_method=METHOD)
+
+    def _options(self) -> Options:
+        # Parsed again, because Transformers and its users assign to a config's attributes.
+        return _parse(vars(self))
+
+    @classmethod
+    def _of(cls, options: Options) -> "TsQuantConfig":
+        return cls(**asdict(options))
+
+    @classmethod
+    def from_dict(
+        cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
+    ) -> Any:
+        with naming("quantization_config (is it from a newer tsquant?)", CheckpointError):
+            options = _parse(config_dict)
+        return super().from_dict(asdict(options), return_unused_kwargs, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        # The base class compares quant_method alone.
+        return isinstance(other, TsQuantConfig) and self._options() == other._options()
+
+
+def _parse(fields: dict[str, Any]) -> Options:
+    return Options.parse(**{key: value for key, value in fields.items() if key != "quant_method"})

@@ -1,0 +1,107 @@
+"""Whole pretrained models, by folder or Hub name, for the command line."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModel, AutoProcessor, AutoTokenizer, PreTrainedModel
+from transformers.utils import cached_file
+from transformers.utils.hub import cached_files
+
+from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME, checkpoint_files, shard_names
+from tsquant.integrations.transformers.config import TsQuantConfig
+
+_PREPROCESSOR_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
+
+
+def _find(source: str, name: str) -> str | None:
+    return cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+
+
+def require_source(source: str) -> None:
+    """Transformers would take a mistyped path for a Hub name, and complain about that."""
+    looks_like_path = source.startswith((".", "/", "~")) or source.endswith(".safetensors")
+    if looks_like_path and not Path(source).exists():
+        raise FileNotFoundError(f"{source} does not exist")
+
+
+def find_checkpoint_files(source: str) -> list[Path]:
+    require_source(source)
+    if Path(source).exists():
+        return checkpoint_files(Path(source))
+    index = _find(source, INDEX_NAME)
+    names = shard_names(Path(index)) if index else [SINGLE_NAME]
+    return [Path(path) for path in cached_files(source, names) or ()]
+
+
+def load_pretrained(
+    source: str, dtype: str, quantization: TsQuantConfig | None = None
+) -> PreTrainedModel:
+    """With the class that saved it, so that no head is dropped or made up."""
+    require_source(source)
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if quantization and getattr(config, "quantization_config", None):
+        raise ValueError(f"{source} is already quantized; start from the float model")
+    name = next(iter(config.architectures or ()), "AutoModel")
+    model_class = getattr(transformers, name, None)
+    if model_class is None:
+        raise ValueError(f"{source} needs the class {name}, which Transformers does not have")
+    if model_class is AutoModel and config.is_encoder_decoder:
+        model_class = transformers.AutoModelForSeq2SeqLM
+    model, outcome = model_class.from_pretrained(
+        source, dtype=dtype, quantization_config=quantization, output_loading_info=True
+    )
+    if missing := sorted(outcome["missing_keys"]):
+        raise ValueError(f"{source} lacks {missing[0]}, which {name} would fill with random values")
+    return model
+
+
+def load_preprocessor(source: str) -> Any:
+    """The tokenizer or processor, or None if the model comes without one."""
+    present = [name for name in _PREPROCESSOR_FILES if _find(source, name)]
+    if not present:
+        return None
+    loader = AutoProcessor if any("processor" in name for name in present) else AutoTokenizer
+    return loader.from_pretrained(source, trust_remote_code=False)
+
+
+def sample_text(model: Any, preprocessor: Any, prompt: str, new_tokens: int = 48) -> str:
+    tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
+    if not (model.can_generate() and model.main_input_name == "input_ids" and tokenizer):
+        raise ValueError("--prompt needs a model that generates text from text, with a tokenizer")
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt")
+    output = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False)[0]
+    start = 0 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+    return tokenizer.decode(output[start:], skip_special_tokens=True)
+
+
+def random_inputs(model: PreTrainedModel, tokens: int) -> dict[str, torch.Tensor]:
+    """One example for a text or image model."""
+    config, generator = model.config, torch.Generator().manual_seed(0)
+    if model.main_input_name == "input_ids":
+        text = config.get_text_config()
+        tokens = min(tokens, getattr(text, "max_position_embeddings", tokens) // 2)
+        ids = torch.randint(text.vocab_size, (1, tokens), generator=generator)
+        return {"input_ids": ids} | (
+            {"decoder_input_ids": ids} if config.is_encoder_decoder else {}
+        )
+    if model.main_input_name == "pixel_values" and isinstance(
+        getattr(config, "image_size", None), int
+    ):
+        shape = (1, config.num_channels, config.image_size, config.image_size)
+        return {"pixel_values": torch.randn(shape, generator=generator).to(model.dtype)}
+    raise ValueError(
+        f"bench can make up text or images, but this model takes {model.main_input_name}"
+    )

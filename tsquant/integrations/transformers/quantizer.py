@@ -1,0 +1,176 @@
+"""The quantizer that Transformers calls as it loads and saves a model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.integrations.accelerate import load_offloaded_parameter
+from transformers.quantizers import HfQuantizer, register_quantizer
+
+from tsquant.checkpoint import METADATA_KEY, open_checkpoint, store
+from tsquant.errors import warn
+from tsquant.integrations.transformers.config import METHOD, TsQuantConfig
+from tsquant.integrations.transformers.loading import Deserialize, LoadingOp, Quantize
+from tsquant.model.conversion import dequantize_weights, has_quantized_weights
+from tsquant.model.display import InstanceMethod, remove_instance_method, update_labels
+from tsquant.model.storage import float_reasons
+from tsquant.tensor.quantized import FLOAT_DTYPES
+
+
+@register_quantizer(METHOD)
+class TsQuantQuantizer(HfQuantizer):
+    requires_calibration = False
+    quantization_config: TsQuantConfig
+    _op: LoadingOp | None = None  # Only while a model loads.
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        # Transformers calls this again once it has resolved "auto".
+        places = device_map.values() if isinstance(device_map, dict) else [device_map]
+        if "disk" in places:
+            raise ValueError(
+                "tsquant cannot offload to disk, because Transformers writes only plain tensors "
+                "there. Raise max_memory, choose a smaller format, or map those modules to 'cpu'."
+            )
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        if dtype not in FLOAT_DTYPES:
+            raise ValueError(f"a quantized model computes in one of {FLOAT_DTYPES}, not {dtype}")
+        return dtype
+
+    def preprocess_model(self, model: PreTrainedModel, dtype: Any = None, **kwargs: Any) -> None:
+        # The base class keeps the dtype from the hook below.
+        super().preprocess_model(model, dtype, compute_dtype=dtype, **kwargs)
+
+    def _process_model_before_weight_loading(
+        self,
+        model: PreTrainedModel,
+        checkpoint_files: Sequence[str] | None = None,
+        compute_dtype: torch.dtype = torch.float32,
+        **kwargs: Any,
+    ) -> None:
+        files = [
+            Path(name) for name in checkpoint_files or () if str(name).endswith(".safetensors")
+        ]
+        checkpoint = open_checkpoint(files) if files else None
+        if checkpoint is not None:
+            self.pre_quantized = True
+            self._op = Deserialize(model, checkpoint.manifest, compute_dtype)
+        elif self.pre_quantized:
+            self.pre_quantized = False
+            self._op = LoadingOp(model)
+        else:
+            self._op = Quantize(model, self.quantization_config._options())
+
+    def param_needs_quantization(
+        self, model: PreTrainedModel, param_name: str, **kwargs: Any
+    ) -> bool:
+        return self._op is not None and self._op.quantizes(param_name)
+
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
+        planned = self._op.nbytes(param_name) if self._op else None
+        return (planned or param.nbytes) / max(param.numel(), 1)
+
+    def get_quantize_ops(self) -> LoadingOp | None:
+        return self._op
+
+    def get_weight_conversions(self) -> list[Any]:
+        return self._op.converters() if isinstance(self._op, Deserialize) else []
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
+        if not isinstance(self._op, Deserialize):
+            return weight_conversions
+        return self._op.take_key_mapping(weight_conversions) + self.get_weight_conversions()
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> Any:
+        op, self._op = self._op, None
+        if op is not None:
+            op.finish(model)
+        if not has_quantized_weights(model):
+            warn("the config names tsquant, but no weight that was loaded is quantized.")
+        update_labels(model)
+        update_quantizers(model, self.quantization_config)
+        return model
+
+    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> Any:
+        dequantize_weights(model)
+        update_quantizers(model)
+        return model if dtype in (None, model.dtype) else model.to(dtype)
+
+    def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> Any:
+        # The base class defaults to config.dtype, which a later `to` has not updated.
+        return self._dequantize(model, dtype)
+
+    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[Any, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}  # Only the adapter is saved.
+        # A part of a larger model gets its config only when it is saved alone.
+        model.config.quantization_config = self.quantization_config
+        tensors, manifest = store(_state_to_save(model), float_reasons(model))
+        return tensors, {METADATA_KEY: manifest.to_json()}
+
+
+def _state_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
+    state = model.state_dict(keep_vars=True)
+    for name in model._keys_to_ignore_on_save or ():
+        state.pop(name, None)
+    if hasattr(model, "hf_device_map"):
+        offloaded = {id(tensor): name for name, tensor in state.items() if tensor.is_meta}
+        fetched = {key: load_offloaded_parameter(model, name) for key, name in offloaded.items()}
+        state = {name: fetched.get(id(tensor), tensor) for name, tensor in state.items()}
+    # A tie is stored under its source's name, which a model with another head has too.
+    targets = getattr(model, "all_tied_weights_keys", {})
+    return dict(sorted(state.items(), key=lambda item: item[0] in targets))
+
+
+def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
+    tensors = [*model.parameters(), *(model.buffers() if return_buffers else ())]
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _attach(model: PreTrainedModel, quantizer: TsQuantQuantizer) -> None:
+    vars(model).update(
+        hf_quantizer=quantizer,
+        is_quantized=True,
+        quantization_method=METHOD,
+        # Keys are saved as the model names them. None would mean the original checkpoint's names.
+        _weight_conversions=[],
+        get_memory_footprint=InstanceMethod(_memory_footprint, model),
+    )
+
+
+def update_quantizers(model: nn.Module, config: TsQuantConfig | None = None) -> None:
+    """Tells each Transformers model within `model` whether it now has quantized weights.
+
+    Without this, `save_pretrained` fails or writes a folder that loads as a random model.
+    """
+    inner: set[nn.Module] = set()
+    for module in model.modules():
+        if not isinstance(module, PreTrainedModel):
+            continue
+        current = getattr(module, "hf_quantizer", None)
+        if has_quantized_weights(module):
+            kept = current.quantization_config if isinstance(current, TsQuantQuantizer) else None
+            quantizer = TsQuantQuantizer(config or kept or TsQuantConfig())
+            _attach(module, quantizer)
+            if module not in inner:
+                module.config.quantization_config = quantizer.quantization_config
+                inner.update(module.modules())
+        elif isinstance(current, TsQuantQuantizer):
+            current.remove_quantization_config(module)
+            vars(module).pop("_weight_conversions", None)
+            vars(module.config).pop("_is_quantized", None)
+            remove_instance_method(module, "get_memory_footprint")
