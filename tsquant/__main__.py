@@ -1,0 +1,3 @@
+from tsquant.cli import main
+
+main()
