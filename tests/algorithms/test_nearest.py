@@ -1,0 +1,87 @@
+import pytest
+import torch
+from checks import assert_near, assert_same_weight, relative_error
+from samples import DTYPES, VARIANTS
+
+import tsquant
+from tsquant.formats import FORMATS
+
+# Relative error on Gaussian weights, a little above what the search reaches.
+ERRORS = {
+    "int2": 0.33,
+    "int3": 0.165,
+    "int4": 0.082,
+    "int5": 0.041,
+    "int6": 0.0202,
+    "int7": 0.0101,
+    "int8": 0.0051,
+    "lut4": 0.078,
+    "nf4": 0.081,
+    "fp8": 0.027,
+    "mxfp4": 0.115,
+    "mxfp8": 0.027,
+    "nvfp4": 0.084,
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_error_on_gaussian_weights(name):
+    values = torch.randn(256, 512)
+    assert_near(tsquant.quantize(values, name).dequantize(), values, ERRORS[name])
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_searched_scales_beat_the_maximum(bits):
+    groups = torch.randn(256, 16, 32)
+    step = groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
+    by_maximum = relative_error((groups / step).round() * step, groups)
+    values = groups.flatten(1)
+    assert_near(tsquant.quantize(values, f"int{bits}").dequantize(), values, 0.96 * by_maximum)
+
+
+@pytest.mark.parametrize("name", ["int2", "int4", "int8", "lut4", "nf4"])
+def test_native_and_torch_searches_agree(kernel, monkeypatch, name):
+    values = torch.randn(70, 200)
+    error = relative_error(tsquant.quantize(values, name).dequantize(), values)
+    monkeypatch.setenv("TSQUANT_KERNEL", "reference")
+    expected = relative_error(tsquant.quantize(values, name).dequantize(), values)
+    assert error == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.parametrize(("zero_point", "gain"), [("int", 0.65), ("float", 0.4)])
+def test_zero_points_help_shifted_weights(zero_point, gain):
+    values = torch.randn(64, 256) + 4
+    symmetric = relative_error(tsquant.quantize(values, "int4").dequantize(), values)
+    shifted = tsquant.quantize(values, "int4", zero_point=zero_point)
+    assert_near(shifted.dequantize(), values, gain * symmetric)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_largest_values_of_a_dtype_stay_finite(variant, dtype):
+    values = ((2 * torch.rand(16, 64) - 1).double() * torch.finfo(dtype).max).to(dtype)
+    values[:, 0] = torch.finfo(dtype).max
+    assert_near(tsquant.quantize(values, **VARIANTS[variant]).dequantize(), values, 0.45)
+
+
+def test_strides_and_stacking_change_nothing():
+    experts = torch.randn(3, 70, 40).mT
+    stacked = tsquant.quantize(experts, "nvfp4")
+    for index, expert in enumerate(experts):
+        assert_same_weight(stacked[index], tsquant.quantize(expert.contiguous(), "nvfp4"))
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (torch.tensor([[1.0, torch.nan]]), "NaN or infinite"),
+        (torch.tensor([[1.0, -torch.inf]]), "NaN or infinite"),
+        (torch.ones(4), "2 or 3 axes"),
+        (torch.ones(0, 4), "2 or 3 axes"),
+        (torch.ones(4, 4, dtype=torch.int32), "floating-point"),
+        (torch.ones(4, 4, device="meta"), "meta device"),
+    ],
+)
+def test_what_is_not_a_weight_is_refused(values, message):
+    with pytest.raises(ValueError, match=message):
+        tsquant.quantize(values)

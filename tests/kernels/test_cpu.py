@@ -1,0 +1,170 @@
+"""What is particular to the native kernel: its ops, its paths and its threads."""
+
+import os
+import platform
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checks import run_python
+from samples import random_weight
+
+import tsquant
+from tsquant.kernels import KERNELS
+from tsquant.kernels.cpu import UNAVAILABLE_BECAUSE, ops, take_last_product
+
+
+def native_arguments(weight):
+    return weight._panels, weight._kernel._layout(weight._packed)
+
+
+def test_the_native_library_is_loaded():
+    assert UNAVAILABLE_BECAUSE is None
+    assert random_weight(16, 32).kernel == next(iter(KERNELS)) != "reference"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="x86 Linux")
+def test_every_instruction_set_of_the_processor_is_offered():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {"avx512-bf16": "avx512_bf16", "avx512-vnni": "avx512_vnni", "avx2": "avx2"}
+    offered = [f"cpu-{name}" for name, flag in needs.items() if flag in flags]
+    assert list(KERNELS) == [*offered, "cpu-portable", "reference"]
+
+
+def test_forcing_an_unknown_kernel_lists_the_known(monkeypatch):
+    monkeypatch.setenv("TSQUANT_KERNEL", "mmx")
+    with pytest.raises(ValueError, match=r"TSQUANT_KERNEL='mmx'.*cpu-portable"):
+        random_weight(16, 32)
+
+
+def test_falling_back_to_the_reference_kernel_warns():
+    with pytest.warns(tsquant.TsQuantWarning, match="cannot run int4 g32 in torch.float64"):
+        weight = random_weight(16, 32, dtype=torch.float64)
+    input = torch.randn(2, 32, dtype=torch.float64)
+    assert weight.kernel == "reference"
+    torch.testing.assert_close(F.linear(input, weight), input @ weight.dequantize().T)
+
+
+@pytest.mark.parametrize(
+    ("variant", "activations", "rows", "path"),
+    [
+        ("int4", "auto", 1, "int8 streamed"),
+        ("int4", "auto", 64, "int8 tiled"),
+        ("lut4", "auto", 64, "int8 tiled"),
+        ("mxfp4", "auto", 1, "int8 streamed"),
+        ("int8", "int8", 64, "int8 tiled"),
+        ("int4", "float", 1, "float32 streamed"),
+        ("nf4", "float", 64, "float32 tiled"),
+    ],
+)
+def test_the_path_suits_the_format_and_the_batch(variant, activations, rows, path):
+    weight = random_weight(32, 64, variant=variant, activations=activations)
+    F.linear(torch.randn(rows, 64), weight)
+    assert take_last_product() == f"{weight.kernel.removeprefix('cpu-')} {path}"
+
+
+@pytest.mark.parametrize("variant", ["int4-zero-float", "nvfp4", "fp8"])
+def test_opcheck(variant):
+    weight = random_weight(20, 50, variant=variant)
+    panels, layout = native_arguments(weight)
+    input, levels = torch.randn(3, 50), torch.tensor([weight.format.levels or ()])
+    for op, arguments in [
+        (ops.linear, (input, panels, torch.randn(20))),
+        (ops.linear, (input[None].bfloat16(), panels, None)),
+        (ops.grouped_linear, (input, torch.stack([panels, panels]), torch.tensor([1, 3]))),
+        (ops.lookup, (torch.tensor([[1, 19]]), panels, 1)),
+        (ops.dequantize, (panels, 2)),
+        (ops.unpack, (panels,)),
+        (ops.pack, (*ops.unpack(panels, *layout), levels)),
+    ]:
+        assert set(torch.library.opcheck(op, (*arguments, *layout)).values()) == {"SUCCESS"}
+
+
+def test_opcheck_of_the_search():
+    _, layout = native_arguments(random_weight(20, 50))
+    arguments = (torch.randn(20, 50), torch.ones(1, 50), torch.ones(1, 0), torch.tensor([[-8.0]]))
+    assert set(torch.library.opcheck(ops.search, (*arguments, *layout)).values()) == {"SUCCESS"}
+
+
+def test_sizes_are_checked_before_memory_is_read():
+    panels, (descriptor, rows, columns) = native_arguments(random_weight(20, 50))
+    input, layout, stack = torch.randn(3, 50), (descriptor, rows, columns), panels[None]
+    for op, arguments in [
+        (ops.linear, (input, panels[:1], None, *layout)),
+        (ops.linear, (input, panels[:, :-1], None, *layout)),
+        (ops.linear, (input[:, :49], panels, None, *layout)),
+        (ops.linear, (input.long(), panels, None, *layout)),
+        (ops.linear, (input, panels, torch.randn(19), *layout)),
+        (ops.linear, (input, panels, torch.randn(20).half(), *layout)),
+        (ops.linear, (input, panels, None, descriptor, 2**40, columns)),
+        (ops.linear, (input, panels, None, descriptor, rows, -1)),
+        (ops.linear, (input, panels, None, -1, rows, columns)),
+        (ops.grouped_linear, (input, stack, torch.tensor([4]), *layout)),
+        (ops.grouped_linear, (input, stack, torch.tensor([-1]), *layout)),
+        (ops.grouped_linear, (input, stack, torch.tensor([1, 2]), *layout)),
+        (ops.dequantize, (panels, 3, *layout)),
+        (ops.unpack, (panels, descriptor, rows, 500)),
+    ]:
+        with pytest.raises(RuntimeError, match="tsquant"):
+            op(*arguments)
+
+
+@pytest.mark.parametrize("shape", [(16, 2048), (2000, 64)], ids=str)
+@pytest.mark.parametrize("rows", [1, 500])
+def test_the_thread_count_does_not_change_a_result(shape, rows):
+    weight, input = random_weight(*shape), torch.randn(rows, shape[1])
+    expected, threads = F.linear(input, weight), torch.get_num_threads()
+    try:
+        for count in (1, 3, 16):
+            torch.set_num_threads(count)
+            assert F.linear(input, weight).equal(expected)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_python_threads_may_share_a_weight():
+    weight = random_weight(256, 256)
+    inputs = [torch.randn(rows, 256) for rows in range(1, 33)] * 4
+    with ThreadPoolExecutor(6) as pool:
+        outputs = list(pool.map(lambda input: F.linear(input, weight), inputs))
+    assert all(out.equal(F.linear(x, weight)) for x, out in zip(inputs, outputs, strict=True))
+
+
+def test_a_product_releases_the_gil():
+    weight, input = random_weight(2048, 1024), torch.randn(2048, 1024)
+    F.linear(input[:1], weight)
+    may_go, has_run = threading.Event(), threading.Event()
+    other = threading.Thread(target=lambda: may_go.wait() and has_run.set())
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # The other thread then runs only if this one lets go.
+    try:
+        other.start()
+        may_go.set()
+        weight._bound_linear()(input, None)
+        assert has_run.is_set()
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_there_is_one_thread_pool_and_no_global_change():
+    script = """
+import os, torch, torch._inductor.config as inductor, transformers.modeling_utils
+def state():
+    runtimes = {line.split()[-1] for line in open("/proc/self/maps") if "omp" in line.split("/")[-1]}
+    settings = torch.get_float32_matmul_precision(), torch.get_num_threads(), inductor.save_config()
+    return runtimes, settings, torch.nn.Linear.forward, torch.nn.Linear.extra_repr
+layer = torch.nn.Linear(512, 512)
+before = state()
+import tsquant
+tsquant.quantize_(layer)
+layer(torch.randn(64, 512))
+print(state() == before, layer.weight.kernel)
+"""
+    result = run_python("-c", script, env=os.environ | {"TSQUANT_KERNEL": "portable"})
+    assert result.stdout.split() == ["True", "cpu-portable"]

@@ -1,0 +1,66 @@
+"""Formats, weights and small models to test with."""
+
+import torch
+import transformers
+from torch import nn
+
+import tsquant
+from tsquant.formats import FORMATS
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+# Every named format, and every way in which options change a layout.
+VARIANTS = {name: {"format": name} for name in FORMATS} | {
+    "int4-zero-int": {"format": "int4", "zero_point": "int"},
+    "int4-zero-float": {"format": "int4", "zero_point": "float"},
+    "int8-zero-int": {"format": "int8", "zero_point": "int", "group_size": 48},
+    "int8-zero-float": {"format": "int8", "zero_point": "float", "group_size": "row"},
+    "int3-g16-zero-float": {"format": "int3", "zero_point": "float", "group_size": 16},
+    "int4-g256": {"format": "int4", "group_size": 256},
+    "nf4-g16": {"format": "nf4", "group_size": 16},
+    "lut4-row": {"format": "lut4", "group_size": "row"},
+    "fp8-g64": {"format": "fp8", "group_size": 64},
+}
+
+
+def random_weight(*shape, variant="int4", dtype=torch.float32, **options):
+    values = (torch.randn(shape) * shape[-1] ** -0.5).to(dtype)
+    return tsquant.quantize(values, **VARIANTS[variant] | options)
+
+
+def mlp(width=64):
+    return nn.Sequential(nn.Linear(width, 96), nn.GELU(), nn.Linear(96, 48))
+
+
+_DECODER = {
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def tiny_llama(**changes):
+    config = transformers.LlamaConfig(**_DECODER | {"tie_word_embeddings": True} | changes)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def tiny_moe(**changes):
+    experts = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+    config = transformers.Qwen3MoeConfig(**_DECODER | experts | changes)
+    return transformers.Qwen3MoeForCausalLM(config).eval()
+
+
+def token_ids(batch=2, length=7):
+    return torch.randint(3, 96, (batch, length), generator=torch.Generator().manual_seed(1))
+
+
+@torch.no_grad()
+def logits(model):
+    return model(token_ids()).logits
