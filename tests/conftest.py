@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -6,6 +8,7 @@ from tsquant import errors
 from tsquant.kernels import FORCING_VARIABLE, KERNELS
 from tsquant.kernels.cpu import take_last_product
 
+pytest.register_assert_rewrite("checks")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -22,3 +25,9 @@ def kernel(request, monkeypatch):
     """Forces each kernel that this machine runs, in turn."""
     monkeypatch.setenv(FORCING_VARIABLE, request.param)
     return request.param
+
+
+def pytest_configure():
+    # Workers share the cores, and a spinning thread of one would starve the others.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)

@@ -109,7 +109,7 @@ def test_sizes_are_checked_before_memory_is_read():
         (ops.dequantize, (panels, 3, *layout)),
         (ops.unpack, (panels, descriptor, rows, 500)),
     ]:
-        with pytest.raises(RuntimeError, match="tsquant"):
+        with pytest.raises(ValueError, match="tsquant"):
             op(*arguments)
 
 

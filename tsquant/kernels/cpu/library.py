@@ -18,7 +18,10 @@ _TORCH_FILE_NAME = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtor
 def _load() -> ctypes.CDLL:
     path = files(ops.__package__) / _FILE_NAME
     if not path.is_file():
-        raise OSError("tsquant was installed without a C++ compiler; install one and reinstall")
+        raise OSError(
+            f"{path} was not built; reinstall with a C++ compiler present, and with "
+            "`pip install -e .` to work inside a checkout"
+        )
     library = ctypes.CDLL(str(path))
     library.tsquant_register.restype = ctypes.c_char_p
     library.tsquant_backend_name.restype = ctypes.c_char_p

@@ -1,0 +1,138 @@
+"""`nox` runs the linters and the tests. `nox --list` shows the other sessions."""
+
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "tests"]
+nox.options.default_venv_backend = "venv"
+nox.options.error_on_external_run = True
+
+ROOT = Path(__file__).parent
+NATIVE = ROOT / "tsquant/kernels/cpu/native"
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+TORCH = "torch==2.13.0"
+VERSIONS = {
+    "oldest": ["torch==2.11.0", "transformers==5.17.0"],
+    # timm needs torchvision, which is only here.
+    "newest": ["torch", "torchvision", "timm", "transformers"],
+}
+PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
+
+
+def group(*names):
+    return nox.project.dependency_groups(PROJECT, *names)
+
+
+def install_checkout(session, *requirements, first=(TORCH,)):
+    # torch goes first, or a dependency would choose another build of it.
+    session.install(*first)
+    session.install("--editable", ".", *requirements)
+
+
+def install_dependencies(session, *requirements):
+    """Without tsquant itself, whose build takes minutes."""
+    session.install(TORCH)
+    session.install(*PROJECT["project"]["dependencies"], *requirements)
+
+
+def build_native(session, *options):
+    folder = Path(session.create_tmp()).resolve() / "build"
+    session.install("cmake", "ninja")
+    session.run("cmake", "-GNinja", "-S", NATIVE, "-B", folder, *options)
+    session.run("cmake", "--build", folder)
+    return folder
+
+
+def check_backends(session, required, *options, emulator=()):
+    """Runs the C++ conformance program, which fails unless the `required` backend is among them."""
+    source = ROOT / "tests/kernels/conformance.cpp"
+    folder = build_native(session, f"-DTSQUANT_RUNNER={source}", *options)
+    session.run(*emulator, folder / "runner", required, external=True)
+
+
+@nox.session
+def lint(session):
+    """ruff, clang-format, mypy and import-linter."""
+    install_dependencies(session, *group("lint"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    sources = [*NATIVE.rglob("*.h"), *NATIVE.rglob("*.cpp"), *ROOT.glob("tests/**/*.cpp")]
+    session.run("clang-format", "--dry-run", "--Werror", *sources, log=False)
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def tests(session):
+    """The test suite. Arguments go to pytest."""
+    install_checkout(session, *group("test", "peers"))
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+@nox.parametrize("end", list(VERSIONS), ids=list(VERSIONS))
+def versions(session, end):
+    """The test suite under the oldest and the newest supported torch and Transformers."""
+    install_checkout(session, *group("test", "peers"), first=VERSIONS[end])
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+def architectures(session):
+    """Tiny versions of Transformers' architectures through quantize, forward, save and reload."""
+    install_checkout(session, *group("test"))
+    session.run(*PYTEST, "-m", "sweep", *session.posargs)
+
+
+@nox.session
+def packaging(session):
+    """Installs from a git URL, from a wheel and without a compiler, each outside the checkout."""
+    install_dependencies(session)
+    session.run("python", "tests/packaging/check_installs.py")
+
+
+@nox.session
+def sanitizers(session):
+    """The C++ under AddressSanitizer and UBSan: alone, and then beneath the kernel tests."""
+    check_backends(session, "portable", "-DTSQUANT_SANITIZE=ON")
+
+    install_dependencies(session, *group("test"))
+    # A copy, so that the checkout keeps its ordinary library.
+    tree = Path(session.create_tmp()).resolve() / "tree"
+    for name in ("tsquant", "tests"):
+        shutil.copytree(ROOT / name, tree / name, dirs_exist_ok=True)
+    shutil.copy(ROOT / "pyproject.toml", tree)
+    build = build_native(session, "-DTSQUANT_RUNNER=")
+    session.run("cmake", "--install", build, "--prefix", tree)
+    runtimes = [
+        session.run("g++", f"-print-file-name={name}", silent=True, external=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    with session.chdir(tree):
+        selected = ("tests/kernels", "tests/checkpoint/test_fuzz.py")
+        session.run(*PYTEST, *selected, env=environment | {"PYTHONPATH": str(tree)})
+
+
+@nox.session
+def neon(session):
+    """The Arm kernels under emulation. Needs Debian's g++-aarch64-linux-gnu and qemu-user."""
+    check_backends(
+        session,
+        "neon",
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+        "-DCMAKE_EXE_LINKER_FLAGS=-static",
+        "-DCMAKE_BUILD_TYPE=Release",
+        emulator=("qemu-aarch64", "-cpu", "max"),
+    )
+
+
+@nox.session
+def bench(session):
+    """Every benchmark, or one: `nox -s bench -- layers --help`. Run nothing else meanwhile."""
+    install_checkout(session, *group("test", "peers", "bench"))
+    session.run("python", "tests/benchmarks", *session.posargs)

@@ -1,0 +1,156 @@
+import json
+import os
+from importlib.metadata import version
+
+import pytest
+import torch
+from checks import run_python
+from samples import SMOLLM, logits, tiny_llama
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tsquant
+from tsquant import cli
+from tsquant.model import timing
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Runs a command in a folder that holds a float model. Gives its output, or its error."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(timing, "ROTATION_BYTES", 1 << 16)
+    tiny_llama().save_pretrained("float")
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        monkeypatch.setattr("sys.argv", ["tsquant", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        output = capsys.readouterr()
+        assert stop.value.code == status, output.err
+        return output.err if status else output.out
+
+    return run
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_the_readme_command_in_its_own_process(tmp_path):
+    prompt = "What is the capital of France?"
+    arguments = ["quantize", SMOLLM, tmp_path / "out", "--format", "int4", "--prompt", prompt]
+    output = run_python("-m", "tsquant", *arguments).stdout
+    assert "bits per weight" in output
+    assert "Paris" in output
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
+
+
+def test_flags_are_the_options_of_quantize_(run):
+    flags = "-f int3 --group-size 64 --zero-point int --embeddings none --activations float"
+    overrides = ["--override", "*.q_proj=nf4", "--override", '*.v_proj={"group_size": "row"}']
+    report = run(
+        "quantize", "float", "out", *flags.split(), *overrides, "--skip", "*.mlp", "--json"
+    )
+    model = AutoModelForCausalLM.from_pretrained("float")
+    expected = tsquant.quantize_(
+        model,
+        "int3",
+        group_size=64,
+        zero_point="int",
+        embeddings=None,
+        activations="float",
+        skip=["*.mlp"],
+        overrides={"*.q_proj": "nf4", "*.v_proj": {"group_size": "row"}},
+    )
+    assert json.loads(report)["nbytes"] == expected.nbytes
+    assert logits(AutoModelForCausalLM.from_pretrained("out")).equal(logits(model))
+
+
+def test_inspect(run):
+    run("quantize", "float", "out", "-f", "int4", "--skip", "*.mlp", "--dtype", "bfloat16")
+    report = tsquant.summary(AutoModelForCausalLM.from_pretrained("out"))
+    assert json.loads(run("inspect", "out", "--json"))["nbytes"] == report.nbytes
+    table = run("inspect", "out/model.safetensors")
+    assert all(
+        text in table for text in ("int4 g32", "bfloat16", "skip '*.mlp'", "tied to lm_head")
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "cases"),
+    [("96x64", ["1 row", "3 rows"]), ("float", ["prefill", "decode, per token"])],
+)
+def test_bench(run, target, cases):
+    result = json.loads(run("bench", target, "-f", "int4", "--rows", "1,3", "--json"))
+    assert [entry["case"] for entry in result["timings"]] == cases
+    assert result["kernels"] == [tsquant.quantize(torch.ones(1, 1)).kernel]
+    assert result["quantized_nbytes"] < result["float_nbytes"] / 3
+
+
+def test_bench_of_a_quantized_model(run):
+    run("quantize", "float", "out")
+    assert "Speedup" in run("bench", "out")
+
+
+def test_version(run):
+    assert run("--version").strip() == version("tsquant")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("quantize float out -f int9", "unknown format 'int9'"),
+        ("quantize float out --group-size big", "group_size='big'"),
+        ("quantize float out --skip nope", "'nope' in skip matches no"),
+        ("quantize float out --override int4", "PATTERN=FORMAT"),
+        ("quantize float out --override a={", "valid JSON"),
+        ("quantize float out --prompt Hi", "with a tokenizer"),
+        ("quantize ./missing out", "./missing does not exist"),
+        ("quantize float float", "does not hold a tsquant model"),
+        ("inspect float", "not a tsquant checkpoint"),
+        ("inspect float/config.json", "not a safetensors file"),
+        ("bench 0x64", "1 to 2^30 elements"),
+        ("bench 999999x999999", "1 to 2^30 elements"),
+        ("bench 64x64 --rows none", "positive numbers"),
+    ],
+)
+def test_errors_name_their_cause_and_write_nothing(run, command, message):
+    assert message in run(*command.split(), status=1)
+    assert os.listdir() == ["float"]
+
+
+def test_a_quantized_source_is_refused(run):
+    run("quantize", "float", "out")
+    assert "already quantized" in run("quantize", "out", "again", status=1)
+
+
+def test_an_earlier_result_is_replaced_and_other_files_stay(run, tmp_path):
+    model = tiny_llama()
+    tsquant.quantize_(model)
+    model.save_pretrained("out", max_shard_size="20kB")
+    (tmp_path / "out/README.md").write_text("A model card")
+    run("quantize", "float", "out", "-f", "nf4")
+    assert sorted(os.listdir("out")) == [
+        "README.md",
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+    ]
+    assert "nf4" in run("inspect", "out")
+
+
+@pytest.mark.parametrize("disposition", ["SIG_IGN", "SIG_DFL"], ids=["full-disk", "killed"])
+def test_a_failed_run_keeps_the_earlier_result(run, tmp_path, disposition):
+    run("quantize", "float", "out", "-f", "int4")
+    before = contents(tmp_path / "out")
+    script = f"""
+import resource, signal, tsquant.cli
+signal.signal(signal.SIGXFSZ, signal.{disposition})
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+tsquant.cli.main()
+"""
+    command = ["-B", "-c", script, "quantize", "float", "out"]
+    result = run_python(*command, cwd=tmp_path, succeeds=False)
+    assert "could not write" in result.stderr if disposition == "SIG_IGN" else result.returncode < 0
+    assert contents(tmp_path / "out") == before

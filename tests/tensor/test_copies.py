@@ -1,0 +1,142 @@
+"""Moving, copying and pickling."""
+
+import copy
+import io
+import os
+import pickle
+
+import pytest
+import torch
+from checks import assert_near, assert_same_weight, float_twin, run_python, runs_natively
+from samples import VARIANTS, mlp, random_weight
+from torch import nn
+
+import tsquant
+
+
+def quantized_mlp(format="int4"):
+    model = mlp()
+    tsquant.quantize_(model, format)
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_change_of_dtype_keeps_the_codes(dtype):
+    model, input = quantized_mlp(), torch.randn(3, 64)
+    before, expected = model[0].weight.clone(), model(input)
+    model.to(dtype)
+    assert isinstance(model[0].weight, nn.Parameter)
+    assert model[0].weight.dtype == dtype
+    assert_same_weight(model[0].weight, before)
+    with runs_natively():
+        assert_near(model(input.to(dtype)), expected)
+
+
+def test_float64_goes_to_the_reference_kernel_and_back():
+    weight = random_weight(40, 70)
+    with pytest.warns(tsquant.TsQuantWarning, match="reference kernel"):
+        back = weight.double().float()
+    assert back.kernel == weight.kernel
+    assert_same_weight(back, weight)
+
+
+def test_the_meta_device():
+    model = quantized_mlp().to("meta")
+    assert model[0].weight.is_meta
+    assert model[0].weight.format.name == "int4"
+    assert model(torch.empty(3, 64, device="meta")).shape == (3, 48)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_meta_model_takes_a_state_dict(assign):
+    source, model, input = quantized_mlp(), quantized_mlp().to("meta"), torch.randn(3, 64)
+    if not assign:
+        model.to_empty(device="cpu")
+    model.load_state_dict(source.state_dict(), assign=assign)
+    with runs_natively():
+        assert model(input).equal(source(input))
+
+
+def test_a_deep_copy_shares_nothing_and_keeps_ties():
+    model = nn.Sequential(nn.Embedding(40, 64), nn.Linear(64, 40, bias=False))
+    model[1].weight = model[0].weight
+    tsquant.quantize_(model)
+    twin = copy.deepcopy(model)
+    assert twin[0].weight is twin[1].weight
+    assert twin[0].weight.data_ptr() != model[0].weight.data_ptr()
+    assert_same_weight(twin[0].weight, model[0].weight)
+    assert repr(twin) == repr(model)
+    assert_same_weight(copy.copy(model[0].weight), model[0].weight)
+
+
+def test_a_pickled_model():
+    model, input = quantized_mlp(), torch.randn(3, 64)
+    twin = pickle.loads(pickle.dumps(model))
+    assert isinstance(twin[0].weight, nn.Parameter)
+    assert repr(twin) == repr(model)
+    assert twin(input).equal(model(input))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_torch_load_with_weights_only_under_another_kernel(kernel, monkeypatch, variant):
+    weights = [random_weight(20, 70, variant=variant), random_weight(2, 20, 70, variant=variant).mT]
+    torch.save(weights, file := io.BytesIO())
+    monkeypatch.setenv("TSQUANT_KERNEL", "portable" if kernel == "reference" else "reference")
+    file.seek(0)
+    for loaded, weight in zip(torch.load(file, weights_only=True), weights, strict=True):
+        assert loaded.kernel != kernel
+        assert_same_weight(loaded, weight)
+
+
+def test_torch_load_in_another_process(tmp_path):
+    weight = random_weight(20, 70)
+    torch.save({"weight": weight, "values": weight.dequantize()}, tmp_path / "state.pt")
+    script = """
+import torch, tsquant
+for device in "meta", "cpu":
+    state = torch.load("state.pt", weights_only=True, mmap=True, map_location=device)
+    print(state["weight"].kernel)
+print(state["weight"].equal(state["values"]))
+"""
+    environment = os.environ | {"TSQUANT_KERNEL": "portable"}
+    output = run_python("-c", script, cwd=tmp_path, env=environment).stdout
+    assert output.split() == ["reference", "cpu-portable", "True"]
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_quantized_state_dict_into_a_quantized_model(assign):
+    source, model = quantized_mlp(), quantized_mlp()
+    model.load_state_dict(source.state_dict(), assign=assign)
+    assert_same_weight(model[0].weight, source[0].weight)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_quantized_state_dict_into_a_float_model(assign):
+    source, model, input = quantized_mlp(), mlp(), torch.randn(3, 64)
+    model.load_state_dict(source.state_dict(), assign=assign)
+    assert isinstance(model[0].weight, tsquant.QuantizedTensor) == assign
+    assert_near(model(input), float_twin(source)(input))
+
+
+def test_a_float_state_dict_is_rounded_unless_it_is_assigned():
+    source, model = mlp(), quantized_mlp()
+    with pytest.warns(tsquant.TsQuantWarning, match="rounds"):
+        model.load_state_dict(source.state_dict())
+    assert_same_weight(model[0].weight, tsquant.quantize(source[0].weight, "int4"))
+    model.load_state_dict(source.state_dict(), assign=True)
+    assert type(model[0].weight) is nn.Parameter
+    assert "int4" not in repr(model)
+
+
+def test_a_state_dict_of_another_format_is_rounded_with_a_warning():
+    source, model = quantized_mlp("int4"), quantized_mlp("int8")
+    with pytest.warns(tsquant.TsQuantWarning, match="rounds"):
+        model.load_state_dict(source.state_dict())
+    assert model[0].weight.format.name == "int8"
+    assert_near(model[0].weight.dequantize(), source[0].weight.dequantize())
+
+
+def test_shared_memory():
+    model = quantized_mlp().share_memory()
+    assert model[0].weight.is_shared()
+    assert all(part.is_shared() for part in model[0].weight._parts.values())

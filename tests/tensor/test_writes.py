@@ -1,0 +1,88 @@
+"""A write reaches the weight, or raises. It never lands in a temporary copy."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checks import assert_near, assert_same_weight
+from samples import random_weight
+from torch import nn
+
+import tsquant
+
+WRITES = {
+    "add_": lambda w, v: w.add_(v),
+    "data+=": lambda w, v: w.data.__iadd__(v),
+    "data=": lambda w, v: setattr(w, "data", v),
+    "copy_": lambda w, v: w.copy_(v),
+    "mul_": lambda w, v: w.mul_(-2),
+    "transposed": lambda w, v: w.T.add_(v.T),
+    "out": lambda w, v: torch.add(v, v, out=w),
+    "foreach": lambda w, v: torch._foreach_add_([w], [v]),
+    "index_put": lambda w, v: w.__setitem__(torch.tensor([1, 2]), 5 * v[:2]),
+    "whole-slice": lambda w, v: w.__setitem__(slice(None), v),
+    "init": lambda w, v: nn.init.constant_(w, 0.5),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+@pytest.mark.parametrize("inference", [False, True])
+def test_writes_requantize(kernel, name, inference):
+    weight = nn.Parameter(random_weight(40, 70, variant="int8"), requires_grad=False)
+    values, input, expected = torch.randn(40, 70), torch.randn(2, 70), weight.dequantize()
+    F.linear(input, weight)  # Binds the kernel, which must not go stale.
+    WRITES[name](expected, values)
+    with torch.inference_mode(inference), pytest.warns(tsquant.TsQuantWarning, match="again"):
+        WRITES[name](weight, values)
+    assert weight.kernel == kernel
+    assert_near(F.linear(input, weight), F.linear(input, expected))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w: w[0].zero_(),
+        lambda w: w[16:32].zero_(),
+        lambda w: w[:, :3].add_(1),
+        lambda w: w.view(-1).fill_(1),
+        lambda w: w.view(-1)[3:].fill_(1),
+        lambda w: w.__setitem__((0, 0), 1.0),
+        lambda w: w.chunk(2)[0].copy_(torch.ones(20, 70)),
+        lambda w: w.t_(),
+        lambda w: w.resize_(2, 2),
+    ],
+)
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.filterwarnings("ignore::tsquant.TsQuantWarning")
+def test_a_write_that_would_be_lost_raises(write, inference):
+    weight = random_weight(40, 70)
+    before = weight.clone()
+    with torch.inference_mode(inference), pytest.raises(RuntimeError, match="quantized weight"):
+        write(weight)
+    assert_same_weight(weight, before)
+
+
+@pytest.mark.filterwarnings("ignore::tsquant.TsQuantWarning")
+def test_a_write_to_one_expert_reaches_the_stack():
+    experts = random_weight(3, 40, 70)
+    experts[1].zero_()
+    assert experts.dequantize().flatten(1).any(1).tolist() == [True, False, True]
+
+
+@pytest.mark.filterwarnings("ignore::tsquant.TsQuantWarning")
+def test_writing_nan_raises_and_changes_nothing():
+    weight = random_weight(40, 70)
+    before = weight.clone()
+    with pytest.raises(ValueError, match="NaN"):
+        weight.mul_(torch.nan)
+    assert_same_weight(weight, before)
+
+
+def test_copying_between_equal_formats_is_exact(kernel, monkeypatch):
+    source = random_weight(40, 70)
+    monkeypatch.delenv("TSQUANT_KERNEL")
+    assert_same_weight(random_weight(40, 70).copy_(source), source)
+
+
+def test_a_float_parameter_refuses_quantized_data():
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        nn.Parameter(torch.ones(40, 70)).data = random_weight(40, 70)
