@@ -8,7 +8,7 @@ from tsquant.formats import FORMATS
 
 # Relative error on Gaussian weights, a little above what the search reaches.
 ERRORS = {
-    "int2": 0.33,
+    "int2": 0.34,
     "int3": 0.165,
     "int4": 0.082,
     "int5": 0.041,

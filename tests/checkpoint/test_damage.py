@@ -36,11 +36,6 @@ def remove_weight(tensors, manifest):
         del tensors[key]
 
 
-def shrink_weight(tensors, manifest):
-    tensors.update({key: value[:16] for key, value in tensors.items() if key.startswith(KEY)})
-    manifest["quantized"][NAME]["shape"][0] = 16
-
-
 DAMAGE = {
     "component 'scale' is missing": lambda t, m: t.pop(KEY + "scale"),
     "component 'zero_point' is missing": lambda t, m: t.pop(KEY + "zero_point"),
@@ -51,7 +46,6 @@ DAMAGE = {
     "NaN or infinite": lambda t, m: t[KEY + "scale"][3].fill_(torch.nan),
     "does not describe the tensor 'stray'": lambda t, m: t.update(stray=torch.ones(1)),
     "both quantized and as a plain": lambda t, m: t.update({NAME: torch.ones(80, 64)}),
-    r"shape \(16, 64\).*needs \(80, 64\)": shrink_weight,
     "version 2.*upgrade tsquant": lambda t, m: m.update(version=2, future="field"),
     "no valid version": lambda t, m: m.pop("version"),
     "bits=9": lambda t, m: m["quantized"][NAME]["format"].update(bits=9),
@@ -95,3 +89,12 @@ def test_shards_of_different_saves(tmp_path):
     shard = next((tmp_path / "nf4").glob("model-00002-*"))
     shard.replace(tmp_path / "lut4" / shard.name)
     assert_refused(tmp_path / "lut4", "different saves")
+
+
+def test_a_weight_of_another_shape(path):
+    with editing(path) as (tensors, manifest):
+        tensors.update({key: value[:16] for key, value in tensors.items() if key.startswith(KEY)})
+        manifest["quantized"][NAME]["shape"][0] = 16
+    # Newer versions of Transformers notice first.
+    with pytest.raises((RuntimeError, ValueError), match=r"mismatched_sizes|needs \(80, 64\)"):
+        AutoModelForCausalLM.from_pretrained(path.parent)

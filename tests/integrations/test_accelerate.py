@@ -1,7 +1,7 @@
 import accelerate
 import pytest
 import torch
-from checks import quantized_names, runs_natively
+from checks import assert_near, quantized_names, runs_natively
 from samples import logits, tiny_llama, tiny_moe
 from transformers import AutoModelForCausalLM as Auto
 
@@ -57,8 +57,10 @@ def test_cpu_offload(build):
         assert model.model.layers[0].self_attn.q_proj.weight.is_meta
 
 
-def test_accelerates_own_disk_offload_fails_clearly_or_keeps_the_values(tmp_path):
+def test_accelerates_own_disk_offload_warns_that_weights_become_float(tmp_path):
     model = tiny_llama()
     tsquant.quantize_(model, "int4")
+    expected = logits(model)
     accelerate.disk_offload(model, tmp_path, torch.device("cpu"))
-    logits(model)
+    with pytest.warns(tsquant.TsQuantWarning, match="is now float"):
+        assert_near(logits(model), expected)

@@ -74,3 +74,12 @@ def test_static_cache_generation_compiles_as_one_graph(build, backend):
         )
     assert counters["stats"]["unique_graphs"] == 1
     assert output.equal(expected)
+
+
+@pytest.mark.parametrize("build", [tiny_llama, tiny_moe])
+def test_a_model_converts_while_its_output_is_alive(build):
+    model = build()
+    tsquant.quantize_(model)
+    output = model(token_ids()).logits
+    assert output.requires_grad
+    assert_near(logits(model.bfloat16()), output, 0.05)

@@ -80,7 +80,8 @@ def test_a_chat_model_answers_after_a_reload(tmp_path):
         "text-generation", SMOLLM, model_kwargs={"quantization_config": TsQuantConfig("int4")}
     )
     assert tsquant.summary(generator.model).bits_per_weight <= 5.4
-    generator.save_pretrained(tmp_path)
+    generator.model.save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(tmp_path)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     with runs_natively():
         first, second = (

@@ -154,7 +154,7 @@ def test_zero_constant_tiny_and_huge_groups(kernel, variant, magnitude):
     weight = tsquant.quantize(values, **VARIANTS[variant])
     decoded = weight.dequantize()
     assert not decoded[0].any()
-    assert_near(decoded[1:3], values[1:3], 0.15)
+    assert_near(decoded[1:3], values[1:3], 0.2)  # Halfway between the levels 4 and 6 of mxfp4.
     assert_near(decoded, values, 3 * 2.0 ** -min(weight.format.bits, 6))
     for rows in (1, 9):
         input = torch.randn(rows, 512)

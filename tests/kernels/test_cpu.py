@@ -156,7 +156,8 @@ def test_there_is_one_thread_pool_and_no_global_change():
     script = """
 import os, torch, torch._inductor.config as inductor, transformers.modeling_utils
 def state():
-    runtimes = {line.split()[-1] for line in open("/proc/self/maps") if "omp" in line.split("/")[-1]}
+    files = {line.split("/")[-1] for line in open("/proc/self/maps")}
+    runtimes = {name for name in files if "omp" in name}
     settings = torch.get_float32_matmul_precision(), torch.get_num_threads(), inductor.save_config()
     return runtimes, settings, torch.nn.Linear.forward, torch.nn.Linear.extra_repr
 layer = torch.nn.Linear(512, 512)

@@ -33,7 +33,6 @@ PRODUCTS = {
     "addmm": lambda x, w, b: torch.addmm(b, x, w.mT),
     "addmm-scaled": lambda x, w, b: torch.addmm(b, x, w.permute(1, 0), beta=2, alpha=0.5),
     "bmm-expanded": lambda x, w, b: torch.bmm(x.view(2, 3, -1), w.T.expand(2, -1, -1)),
-    "einsum": lambda x, w, b: torch.einsum("bi,oi->bo", x, w),
     "data": lambda x, w, b: F.linear(x, w.data),
     "contiguous": lambda x, w, b: x @ w.T.contiguous(),
     "rows": lambda x, w, b: F.linear(x, w[5:30]),
@@ -111,7 +110,7 @@ def test_inference_mode_in_every_combination(created_inside, used_inside):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", ["linear", "linear-keywords", "matmul", "addmm", "einsum"])
+@pytest.mark.parametrize("name", ["linear", "linear-keywords", "matmul", "addmm"])
 def test_autocast(name, dtype):
     weight, input, bias = random_weight(40, 70), torch.randn(6, 70), torch.randn(40)
     with torch.autocast("cpu", dtype), runs_natively():

@@ -43,6 +43,7 @@ def test_a_transposed_weight_is_cut_along_its_outputs():
         lambda w: torch.cat([w, w], dim=1),
         lambda w: torch.cat([w, torch.ones(1, 70)]),
         lambda w: torch.stack([w, w]),
+        lambda w: torch.einsum("bi,oi->bo", torch.eye(70), w),
         lambda w: w.norm(dim=1),
         lambda w: w.to(torch.int32),
     ],

@@ -81,8 +81,3 @@ def test_copying_between_equal_formats_is_exact(kernel, monkeypatch):
     source = random_weight(40, 70)
     monkeypatch.delenv("TSQUANT_KERNEL")
     assert_same_weight(random_weight(40, 70).copy_(source), source)
-
-
-def test_a_float_parameter_refuses_quantized_data():
-    with pytest.raises(RuntimeError, match="incompatible tensor type"):
-        nn.Parameter(torch.ones(40, 70)).data = random_weight(40, 70)

@@ -1,10 +1,12 @@
 """Ops that copy, move, overwrite or compare a whole weight."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tsquant.formats import component_specs
 from tsquant.kernels import choose_kernel
 from tsquant.tensor import packing
 from tsquant.tensor.fallback import overwrite
@@ -67,17 +69,27 @@ def _has_compatible_shallow_copy_type(left: Tensor, right: Tensor) -> bool:
     return type(left) is type(right)
 
 
-def _implement_factory(name: str) -> None:
-    """These read only the shape, dtype and device, and give a float tensor."""
-
-    @implements(f"aten::{name}")
-    def factory(weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        outline = torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
-        return getattr(torch.ops.aten, name).default(outline, *args, **kwargs)
+def _float_factory(name: str, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """These ops read only the shape, dtype and device."""
+    outline = torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
+    return getattr(torch.ops.aten, name).default(outline, *args, **kwargs)
 
 
-for _kind in ("empty", "zeros", "ones", "full"):
-    _implement_factory(f"{_kind}_like")
-    _implement_factory(f"new_{_kind}")
-for _name in ("rand_like", "randn_like", "new_empty_strided"):
-    _implement_factory(_name)
+for _name in (
+    *(f"{kind}_like" for kind in ("zeros", "ones", "full", "rand", "randn")),
+    *(f"new_{kind}" for kind in ("zeros", "ones", "full", "empty", "empty_strided")),
+):
+    implements(f"aten::{_name}")(partial(_float_factory, _name))
+
+
+@implements("aten::empty_like")
+def _empty_like(weight: QuantizedTensor, **options: Any) -> Tensor:
+    """Float, like the other factories, except in the form that `Module.to_empty` uses."""
+    format, shape = weight.format, weight._stored_shape
+    if not options.get("device") or options.get("dtype") or weight.ndim != len(shape):
+        return _float_factory("empty_like", weight, **options)
+    components = {
+        name: torch.zeros(spec.shape, dtype=spec.dtype, device=options["device"])
+        for name, spec in component_specs(format, shape).items()
+    }
+    return weight._from_components(components, format, shape, weight.dtype, weight._spec.transposed)

@@ -13,16 +13,13 @@ from tsquant.formats import Components, Format
 from tsquant.formats.validation import check_components, check_shape
 from tsquant.kernels import KERNELS, Kernel, Packed, choose_kernel
 from tsquant.kernels.base import Linear
-from tsquant.tensor import packing
+from tsquant.tensor import packing, shortcuts
 from tsquant.tensor.table import dispatch
 from tsquant.tensor.wrapper import make_wrapper
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # The inner tensor that says which experts `weight[indices]` picked. It saves copying them.
 SELECTION = "selection"
-
-_LINEAR = torch.nn.functional.linear
-_AUTOCAST_PRODUCTS = (_LINEAR, torch.addmm, torch.mm, torch.bmm, torch.matmul, Tensor.matmul)
 
 
 class Spec(NamedTuple):
@@ -53,6 +50,12 @@ class QuantizedTensor(Tensor):
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
         # The form in which accelerate rebuilds a parameter that it has moved.
+        if not isinstance(data, cls) and not data.is_meta:
+            warn_once(
+                "rebuilt as float",
+                "a quantized weight was rebuilt from float values, and is now float. Offloading to "
+                "disk does this; offload to the CPU to keep it quantized.",
+            )
         return torch.nn.Parameter(data, requires_grad)
 
     def __init__(self, data: Tensor, requires_grad: bool = False) -> None:
@@ -158,6 +161,15 @@ class QuantizedTensor(Tensor):
         # accelerate tells tied weights apart by this, and every wrapper's own pointer is null.
         return next(iter(self._parts.values())).data_ptr()
 
+    def share_memory_(self) -> Self:
+        # torch's own method would read the wrapper's null storage.
+        for part in self._parts.values():
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(part.is_shared() for part in self._parts.values())
+
     @property
     def data(self) -> Tensor:
         return self.detach()
@@ -222,16 +234,8 @@ class QuantizedTensor(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        """Only shortcuts: `__torch_dispatch__` gives the same results without them."""
         with torch._C.DisableTorchFunctionSubclass():
-            if not torch.compiler.is_compiling():
-                if func in _AUTOCAST_PRODUCTS and torch._C._is_any_autocast_enabled():
-                    args = tuple(map(_cast_for_autocast, args))
-                elif (
-                    func is _LINEAR and not kwargs and (output := _direct_linear(*args)) is not None
-                ):
-                    return output
-            return func(*args, **(kwargs or {}))
+            return shortcuts.call(cls, func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -239,36 +243,6 @@ class QuantizedTensor(Tensor):
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             return dispatch(func, args, kwargs or {})
-
-
-def _direct_linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
-    """Skips the dispatcher's detour through `t` and `mm`, unless autograd has to see it."""
-    if type(weight) is not QuantizedTensor or type(input) is not Tensor:
-        return None
-    spec = weight._spec
-    if spec.transposed or weight.ndim != 2 or input.dtype != spec.dtype:
-        return None
-    if bias is not None and (
-        type(bias) not in (Tensor, torch.nn.Parameter) or bias.shape != (spec.rows,)
-    ):
-        return None
-    if torch.is_grad_enabled() and (
-        input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-    ):
-        return None
-    return (weight._linear or weight._bound_linear())(input, bias)
-
-
-def _cast_for_autocast(value: Any) -> Any:
-    """Autocast would copy the whole weight on every call, only to change its outer dtype."""
-    if (
-        isinstance(value, QuantizedTensor)
-        and not value.requires_grad
-        and value.dtype != torch.float64
-        and torch.is_autocast_enabled(value.device.type)
-    ):
-        return value._alias(dtype=torch.get_autocast_dtype(value.device.type))
-    return value
 
 
 def requantize(values: Tensor, like: QuantizedTensor, cause: str) -> QuantizedTensor:

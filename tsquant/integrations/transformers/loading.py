@@ -72,6 +72,10 @@ class LoadingOp(ConversionOps):
                     f"{name!r} has shape {tuple(tensor.shape)} in the checkpoint, "
                     f"but the model needs {tuple(expected.shape)}"
                 )
+        # A view of a file has any alignment, and a float product's rounding depends on that.
+        for parameter in model.parameters():
+            if type(parameter) is nn.Parameter and parameter.is_cpu:
+                parameter.data = parameter.data.clone()
 
 
 class Quantize(LoadingOp):

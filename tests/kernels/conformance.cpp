@@ -1,0 +1,274 @@
+// Checks every backend that this processor has, without Python: for emulators and sanitizers.
+//
+// Weights are random bytes in the stored layout. They are decoded here, from docs/checkpoint.md.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "kernels.h"
+
+namespace {
+
+using namespace tsquant;
+using Bytes = std::vector<uint8_t>;
+
+std::mt19937 generator(1);
+
+int pick(int count) { return generator() % count; }
+
+void run_on_threads(int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
+  std::vector<std::thread> threads;
+  for (int64_t i = 0; i < count; ++i) threads.emplace_back(body, i, i + 1, context);
+  for (std::thread& thread : threads) thread.join();
+}
+
+const ThreadPool kPool{3, run_on_threads};
+
+struct MiniFloat {
+  int exponent_bits, mantissa_bits;
+
+  double value(uint32_t code) const {
+    const int bias = (1 << (exponent_bits - 1)) - 1, one = 1 << mantissa_bits;
+    const int exponent = code >> mantissa_bits & ((1 << exponent_bits) - 1);
+    const double magnitude =
+        std::ldexp(code % one + (exponent ? one : 0), std::max(exponent, 1) - bias - mantissa_bits);
+    return code >> (exponent_bits + mantissa_bits) & 1 ? -magnitude : magnitude;
+  }
+  // Of either sign, between 1/8 and 2.
+  uint32_t random_code() const {
+    const uint32_t exponent = (1 << (exponent_bits - 1)) - 1 - pick(4);
+    return (pick(2) << exponent_bits | exponent) << mantissa_bits | pick(1 << mantissa_bits);
+  }
+};
+
+// In the order of FloatType, and of the first four of ScaleType.
+const MiniFloat kFloats[] = {{8, 23}, {8, 7}, {5, 10}};
+const MiniFloat kScales[] = {{5, 10}, {8, 7}, {8, 23}, {4, 3}};
+
+// Exactly as large as it must be, so that a sanitizer sees any overrun.
+struct Numbers {
+  Bytes bytes;
+  int size;
+
+  Numbers(int64_t count, int size) : bytes(count * size), size(size) {}
+  uint32_t operator[](int64_t index) const {
+    uint32_t code = 0;
+    std::memcpy(&code, &bytes[index * size], size);
+    return code;
+  }
+  template <class Next>
+  void fill(Next next) {
+    for (size_t at = 0; at < bytes.size(); at += size) {
+      const uint32_t code = next();
+      std::memcpy(&bytes[at], &code, size);
+    }
+  }
+};
+
+struct FloatMatrix : Numbers {
+  FloatType type;
+  int64_t columns;
+
+  FloatMatrix(int64_t rows, int64_t columns, FloatType type)
+      : Numbers(rows * columns, size_of(type)), type(type), columns(columns) {
+    fill([&] { return kFloats[static_cast<int>(type)].random_code(); });
+  }
+  double at(int64_t row, int64_t column) const {
+    return kFloats[static_cast<int>(type)].value((*this)[row * columns + column]);
+  }
+  Matrix view() { return {bytes.data(), type, columns}; }
+};
+
+struct Weight {
+  Layout layout;
+  Numbers codes, scales, zeros, outer;
+  float levels[16];
+
+  explicit Weight(const Layout& layout)
+      : layout(layout),
+        codes(layout.rows * ceil_div(layout.columns * layout.bits, 8), 1),
+        scales(layout.rows * layout.groups, layout.scale_size),
+        zeros(layout.rows * layout.groups, layout.zero_size),
+        outer(layout.rows, 4 * layout.has_outer_scale) {
+    const auto random_scale = [&]() -> uint32_t {
+      if (layout.scale_type == ScaleType::kE8M0) return 124 + pick(4);
+      if (layout.scale_type == ScaleType::kInt8) return pick(256);
+      return kScales[static_cast<int>(layout.scale_type)].random_code();
+    };
+    codes.fill([&] {
+      const int code = pick(256);
+      return code - (layout.element == Element::kE4M3 && code % 128 == 127);  // Not NaN.
+    });
+    scales.fill(random_scale);
+    zeros.fill([&] {
+      return layout.zero_point == ZeroPoint::kFloat ? random_scale() : pick(1 << layout.bits);
+    });
+    // Small enough that no output overflows float16.
+    outer.fill([] { return kFloats[0].random_code() - (6 << 23); });
+    for (float& level : levels) level = (pick(256) - 128.0f) / (layout.level_factor ?: 7);
+  }
+
+  Components components() {
+    return {codes.bytes.data(), scales.bytes.data(), zeros.bytes.data(), outer.bytes.data(),
+            levels};
+  }
+  double scale_value(uint32_t code, int64_t row) const {
+    const double factor = layout.has_outer_scale ? kFloats[0].value(outer[row]) : 1;
+    if (layout.scale_type == ScaleType::kE8M0) return std::ldexp(factor, code - 127);
+    if (layout.scale_type == ScaleType::kInt8) return factor * static_cast<int8_t>(code);
+    return factor * kScales[static_cast<int>(layout.scale_type)].value(code);
+  }
+  double at(int64_t row, int64_t column) const {
+    const int64_t first_bit = row * ceil_div(layout.columns * layout.bits, 8) * 8;
+    int code = 0;
+    for (int bit = 0; bit < layout.bits; ++bit) {
+      const int64_t position = first_bit + column * layout.bits + bit;
+      code |= (codes[position / 8] >> position % 8 & 1) << bit;
+    }
+    const int64_t group = row * layout.groups + column / layout.group_size;
+    const double scale = scale_value(scales[group], row);
+    if (layout.element == Element::kLevels) return levels[code] * scale;
+    if (layout.element == Element::kE4M3) return kScales[3].value(code) * scale;
+    if (layout.zero_point == ZeroPoint::kFloat)
+      return code * scale + scale_value(zeros[group], row);
+    const int zero = layout.zero_size ? zeros[group] : 1 << (layout.bits - 1);
+    return (code - zero) * scale;
+  }
+};
+
+Layout random_layout(int backend) {
+  const int element = std::max(pick(5) - 2, 0), scale_type = pick(6);
+  const int fields[] = {element,
+                        element ? 4 * element : 2 + pick(7),
+                        pick(2) ? pick(4) : pick(17),
+                        scale_type,
+                        element ? 0 : pick(3),
+                        scale_type == 5 || pick(2),
+                        element == 1 ? pick(3) : 0,
+                        pick(4),
+                        backend};
+  int64_t descriptor = 0;
+  for (int i = 8; i >= 0; --i) descriptor = descriptor << 5 | fields[i];
+  return parse_layout(descriptor, 1 + pick(90), 1 + pick(pick(4) ? 200 : 1500));
+}
+
+// The relative distance between two sets of numbers.
+struct Distance {
+  double error = 0, size = 0;
+
+  void add(double actual, double expected, double magnitude) {
+    error += (actual - expected) * (actual - expected);
+    size += magnitude * magnitude;
+  }
+  bool is_within(double tolerance) const { return error <= tolerance * tolerance * size; }
+};
+
+double rounding_of(FloatType type) {
+  const double tolerances[] = {2e-6, 4e-3, 5e-4};
+  return tolerances[static_cast<int>(type)];
+}
+
+bool unpacks_exactly(const Weight& weight, const Bytes& packed) {
+  Weight other(weight.layout);
+  unpack(kPool, weight.layout, packed.data(), other.components());
+  return other.codes.bytes == weight.codes.bytes && other.scales.bytes == weight.scales.bytes &&
+         other.zeros.bytes == weight.zeros.bytes && other.outer.bytes == weight.outer.bytes;
+}
+
+bool decodes(const Weight& weight, const Bytes& packed, FloatType type) {
+  const Layout& layout = weight.layout;
+  const int64_t index = pick(layout.rows);
+  FloatMatrix all(layout.rows, layout.columns, type), one(1, layout.columns, type);
+  dequantize(kPool, layout, packed.data(), all.view());
+  lookup(kPool, layout, packed.data(), &index, 1, one.view());
+  Distance distance;
+  for (int64_t row = 0; row < layout.rows; ++row)
+    for (int64_t i = 0; i < layout.columns; ++i)
+      distance.add(all.at(row, i), weight.at(row, i), weight.at(row, i));
+  return distance.is_within(rounding_of(type)) &&
+         std::equal(one.bytes.begin(), one.bytes.end(), all.view().at(index, 0));
+}
+
+bool multiplies(const Weight& weight, const Bytes& packed, FloatType type,
+                std::set<std::pair<Math, bool>>& paths) {
+  const Layout& layout = weight.layout;
+  const int64_t rows = 1 + pick(pick(2) ? 8 : pick(20) ? 30 : 500);
+  FloatMatrix input(rows, layout.columns, type), output(rows, layout.rows, type),
+      bias(1, layout.rows, type);
+  const Plan plan =
+      linear(kPool, {layout, packed.data(), input.view(), output.view(), bias.bytes.data(), rows});
+  paths.insert({plan.math, plan.decodes_once});
+
+  Distance distance;
+  std::vector<double> values(layout.columns), inputs(rows * layout.columns);
+  for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = input.at(0, i);
+  for (int64_t column = 0; column < layout.rows; ++column) {
+    for (int64_t i = 0; i < layout.columns; ++i) values[i] = weight.at(column, i);
+    for (int64_t row = 0; row < rows; ++row) {
+      double sum = bias.at(0, column), energy = sum * sum;
+      for (int64_t i = 0; i < layout.columns; ++i) {
+        sum += inputs[row * layout.columns + i] * values[i];
+        energy += values[i] * values[i];
+      }
+      if (type != FloatType::kFloat16 || std::abs(sum) < 60000)
+        distance.add(output.at(row, column), sum, std::sqrt(energy));
+    }
+  }
+  const double activation_error[] = {0.01, 0, 0.01, 0.05};
+  return distance.is_within(2 * rounding_of(type) +
+                            activation_error[static_cast<int>(layout.activations)]);
+}
+
+// A matrix that lies on the grid gets back the grid's own scale.
+bool finds_scales(int backend) {
+  const Layout layout = parse_layout(4 << 5 | 2 << 10 | int64_t{backend} << 40, 21, 70);
+  std::vector<float> weight(21 * 70), importance(70, 1), scales(21 * 3);
+  for (size_t i = 0; i < weight.size(); ++i)
+    weight[i] = (i / 70 + 1) * (i % 70 % 32 ? pick(15) - 7.0f : -8.0f);
+  const float targets[] = {-7, -8, -9};
+  const Matrix matrix{reinterpret_cast<uint8_t*>(weight.data()), FloatType::kFloat32, 70};
+  search_scales(kPool, {layout, matrix, importance.data(), nullptr, targets, 3, scales.data()});
+  for (size_t i = 0; i < scales.size(); ++i)
+    if (!(std::abs(scales[i] - (i / 3 + 1)) < 1e-4)) return false;
+  return true;
+}
+
+const char* first_failure(int backend, int& trial) {
+  std::set<std::pair<Math, bool>> paths;
+  for (trial = 0; trial < 1500; ++trial) {
+    Weight weight(random_layout(backend));
+    Bytes packed(weight.layout.panels * weight.layout.panel_bytes);
+    pack(kPool, weight.layout, weight.components(), packed.data());
+    const auto type = static_cast<FloatType>(pick(3));
+    if (!unpacks_exactly(weight, packed)) return "unpacking";
+    if (!decodes(weight, packed, type)) return "decoding";
+    if (!multiplies(weight, packed, type, paths)) return "the product";
+  }
+  if (paths.size() < 4) return "reaching every path";
+  return finds_scales(backend) ? nullptr : "the scale search";
+}
+
+}  // namespace
+
+// The argument names a backend that has to be among those that ran.
+int main(int count, char** arguments) {
+  bool ran_required = false;
+  for (int index = 0; const BackendChoice* choice = backend_choice(index); ++index) {
+    if (!choice->is_supported) continue;
+    int trial;
+    if (const char* failure = first_failure(index, trial)) {
+      std::printf("%s: %s failed in trial %d\n", choice->name, failure, trial);
+      return 1;
+    }
+    std::printf("%s: %d trials passed\n", choice->name, trial);
+    ran_required |= count == 2 && std::string(arguments[1]) == choice->name;
+  }
+  if (!ran_required) std::puts("the required backend did not run");
+  return !ran_required;
+}
