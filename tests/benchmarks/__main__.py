@@ -1,0 +1,29 @@
+"""Prints each figure beside its target. docs/benchmarks.md gives the methods."""
+
+import encoders
+import experts
+import layers
+import lora
+import models
+import quality
+import typer
+from harness import describe_machine
+
+BENCHMARKS = [module.run for module in (layers, models, encoders, experts, lora, quality)]
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+for benchmark in BENCHMARKS:
+    app.command(benchmark.__module__)(benchmark)
+
+
+@app.callback(invoke_without_command=True)
+def main(context: typer.Context):
+    """Runs one benchmark, or all."""
+    print(describe_machine(), end="\n\n")
+    if context.invoked_subcommand is None:
+        for benchmark in BENCHMARKS:
+            benchmark()
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,156 @@
+"""Single layers against `F.linear`, for every format, shape and number of rows."""
+
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from harness import at_least, in_own_process, print_table, print_targets
+
+import tsquant
+from tsquant.formats import FORMATS, stored_nbytes
+from tsquant.kernels import KERNELS
+from tsquant.kernels.cpu import take_last_product
+from tsquant.model.timing import RotatingLinear, median_seconds
+
+LARGE_SHAPES = ((8192, 2048), (2048, 8192))
+SHAPES = (*LARGE_SHAPES, (1536, 576))
+ROW_COUNTS = (1, 4, 16, 64, 256, 2048)
+FLOAT_ACTIVATIONS = ("int4:float", "int8:float")
+NOT_INT8 = ("nf4", "fp8", "mxfp8")
+HELD_TO_AVX2 = {
+    "TSQUANT_KERNEL": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
+
+
+class Cell(NamedTuple):
+    name: str
+    shape: tuple[int, int]
+    rows: int
+    speedup: float  # Over the faster float type.
+    over_bfloat16: float
+    bandwidth_share: float | None
+
+
+def measure_shape(shape, names, row_counts, dtypes=(torch.bfloat16, torch.float32)):
+    values, memory = torch.randn(shape) / 50, torch.ones(1 << 27, dtype=torch.int64)
+    floats = {dtype: RotatingLinear(values.to(dtype)) for dtype in dtypes}
+    inputs = {(rows, d): torch.randn(rows, shape[1]).to(d) for rows in row_counts for d in dtypes}
+    float_seconds = {
+        rows: median_seconds({d: partial(floats[d], inputs[rows, d]) for d in dtypes}, rounds=3)
+        for rows in row_counts
+    }
+    fastest = {rows: min(seconds, key=seconds.get) for rows, seconds in float_seconds.items()}
+
+    cells = []
+    for name in names:
+        format, _, activations = name.partition(":")
+        weight = tsquant.quantize(values, format, activations=activations or "auto")
+        quantized = {dtype: RotatingLinear(weight.to(dtype)) for dtype in set(fastest.values())}
+        for rows, dtype in fastest.items():
+            calls = {"float": floats[dtype], "quantized": quantized[dtype]}
+            calls = {key: partial(call, inputs[rows, dtype]) for key, call in calls.items()}
+            seconds = median_seconds(calls | ({"read": memory.sum} if rows == 1 else {}))
+            assert take_last_product()
+            speedup = seconds["float"] / seconds["quantized"]
+            lead = float_seconds[rows][dtypes[0]] / float_seconds[rows][dtype]
+            rate = stored_nbytes(weight.format, shape) / seconds["quantized"]
+            share = rate * seconds["read"] / memory.nbytes if rows == 1 else None
+            cells.append(Cell(name, shape, rows, speedup, speedup * lead, share))
+    return cells, {rows: (fastest[rows], min(s.values())) for rows, s in float_seconds.items()}
+
+
+def print_grid(shape, cells, baselines):
+    titles = [
+        f"{shape[0]}x{shape[1]}",
+        *(f"{r} row{'s' * (r > 1)}" for r in baselines),
+        "Bandwidth",
+    ]
+    short = {torch.float32: "fp32", torch.bfloat16: "bf16"}
+    lines = [["float, ms", *(f"{1e3 * s:.3g} {short[d]}" for d, s in baselines.values()), ""]]
+    for name in dict.fromkeys(cell.name for cell in cells):
+        row = [cell for cell in cells if cell.name == name]
+        figures = [f"{c.speedup:.2f}" if c.speedup >= 1 else f"**{c.speedup:.2f}**" for c in row]
+        lines.append([name, *figures, f"{row[0].bandwidth_share or 0:.0%}"])
+    print_table(titles, lines)
+
+
+def targets(cells):
+    """Each figure is the worst of the cells that its target covers."""
+
+    def worst(title, field, target, names, shapes=LARGE_SHAPES, rows=ROW_COUNTS):
+        covered = [c for c in cells if c.name in names and c.shape in shapes and c.rows in rows]
+        if covered:
+            cell = min(covered, key=lambda cell: getattr(cell, field))
+            where = f"worst: {cell.name}, {cell.shape[0]}x{cell.shape[1]}, {cell.rows}"
+            style = "{:.0%}" if field == "bandwidth_share" else "{:.2f}x"
+            yield at_least(f"{title} ({where})", getattr(cell, field), target, style)
+
+    fitting = [name for name in FORMATS if name not in NOT_INT8]
+    integers = [name for name in FORMATS if name.startswith(("int", "lut"))]
+    narrow = [name for name, format in FORMATS.items() if format.bits < 4]
+    wide = [name for name in FORMATS if name not in narrow]
+    share = "bandwidth_share"
+    yield from worst("Formats that fit int8, against float", "speedup", 1, fitting, SHAPES)
+    yield from worst("Other formats, to 16 rows", "speedup", 1, NOT_INT8, SHAPES, (1, 4, 16))
+    yield from worst("Other formats, from 64", "speedup", 0.9, NOT_INT8, SHAPES, (64, 256, 2048))
+    yield from worst("Bandwidth, int4 and int8", share, 0.85, ("int4", "int8"), rows=(1,))
+    yield from worst("Bandwidth, 4 bits and up", share, 0.85, wide, rows=(1,))
+    yield from worst("Bandwidth, 2 and 3 bits", share, 0.7, narrow, rows=(1,))
+    yield from worst(
+        "Integers and lut4, against bf16", "over_bfloat16", 1.8, integers, rows=(256, 2048)
+    )
+    yield from worst("Float activations, bandwidth", share, 0.7, FLOAT_ACTIVATIONS, rows=(1,))
+    yield from worst(
+        "Float activations, from 64 rows",
+        "speedup",
+        0.9,
+        FLOAT_ACTIVATIONS,
+        SHAPES,
+        (64, 256, 2048),
+    )
+
+
+def held_to_avx2():
+    for shape in LARGE_SHAPES:
+        arguments = (shape, ("int4", "int8"), (256,), (torch.float32,))
+        for cell in in_own_process(measure_shape, *arguments, **HELD_TO_AVX2)[0]:
+            title = f"AVX2 against fp32, 256 rows: {cell.name}, {shape[0]}x{shape[1]}"
+            yield at_least(title, cell.speedup, 1.5)
+
+
+def draw(cells, path):
+    from matplotlib import colormaps, pyplot
+
+    figure, axes = pyplot.subplots(1, len(SHAPES), sharey=True, figsize=(12, 4.2), layout="tight")
+    for axis, shape in zip(axes, SHAPES, strict=True):
+        for index, name in enumerate(dict.fromkeys(cell.name for cell in cells)):
+            points = [(c.rows, c.speedup) for c in cells if (c.name, c.shape) == (name, shape)]
+            style = "--" if name in NOT_INT8 + FLOAT_ACTIVATIONS else "-"
+            axis.loglog(*zip(*points, strict=True), style, c=colormaps["tab20"](index), label=name)
+        axis.axhline(1, color="black", linewidth=0.8)
+        axis.set(title=f"{shape[0]}x{shape[1]}", xlabel="input rows")
+        axis.minorticks_off()
+        axis.set_xticks(ROW_COUNTS, ROW_COUNTS)
+        axis.set_yticks([1, 2, 4, 8, 16], ["1x", "2x", "4x", "8x", "16x"])
+    axes[0].set_ylabel("speed against the faster float type")
+    axes[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize="small")
+    figure.savefig(path, dpi=80)
+
+
+def run(formats: str = "", rows: str = "", plot: Path | None = None):
+    """Every format on single layers. --formats int4,int8:float and --rows 1,256 select fewer."""
+    names = formats.split(",") if formats else [*FORMATS, *FLOAT_ACTIVATIONS]
+    row_counts = [int(count) for count in rows.split(",")] if rows else ROW_COUNTS
+    cells = []
+    for shape in SHAPES:
+        measured, baselines = measure_shape(shape, names, row_counts)
+        print_grid(shape, measured, baselines)
+        cells += measured
+    has_avx2 = "cpu-avx2" in KERNELS and not (formats or rows)
+    print_targets([*targets(cells), *(held_to_avx2() if has_avx2 else ())])
+    if plot:
+        draw(cells, plot)

@@ -1,0 +1,61 @@
+"""KL divergence from the float32 model, on the real kernels."""
+
+import copy
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from harness import SMALL_MODEL, at_most, print_table, print_targets
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tsquant
+from tsquant.formats import FORMATS
+
+WINDOWS, WINDOW_TOKENS = 8, 512
+CASES = {name: {"format": name} for name in FORMATS} | {
+    'int4, zero_point="int"': {"format": "int4", "zero_point": "int"},
+    'int4, zero_point="float"': {"format": "int4", "zero_point": "float"},
+}
+
+
+def log_probabilities(model, windows):
+    return [model(window[None]).logits[0].log_softmax(-1) for window in windows]
+
+
+def divergence(model, windows, expected):
+    pairs = zip(log_probabilities(model, windows), expected, strict=True)
+    each = [F.kl_div(q, p, log_target=True, reduction="batchmean") for q, p in pairs]
+    return torch.stack(each).mean().item()
+
+
+def run(text: Path | None = None, model: str = SMALL_MODEL):
+    """Every format's quality. The targets are for the test split of WikiText-2 as --text."""
+    if text is None:
+        print("Quality is not measured: it needs `quality --text FILE`.")
+        return
+    ids = AutoTokenizer.from_pretrained(model)(text.read_text("utf-8-sig"), return_tensors="pt")
+    windows = ids.input_ids[0, : WINDOWS * WINDOW_TOKENS].view(WINDOWS, WINDOW_TOKENS)
+    plain = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    bits, auto, exact = {}, {}, {}
+    with torch.no_grad():
+        expected = log_probabilities(plain, windows)
+        for name, options in CASES.items():
+            quantized = copy.deepcopy(plain)
+            bits[name] = tsquant.quantize_(quantized, **options).bits_per_weight
+            auto[name] = divergence(quantized, windows, expected)
+            tsquant.dequantize_(quantized)
+            exact[name] = divergence(quantized, windows, expected)
+    print_table(
+        ["Format", "Bits per weight", "KL", "KL, dequantized"],
+        [[name, f"{bits[name]:.2f}", f"{auto[name]:.4f}", f"{exact[name]:.4f}"] for name in CASES],
+    )
+    worst = max(CASES, key=lambda name: auto[name] - exact[name])
+    added = auto[worst] - exact[worst]
+    print_targets(
+        [
+            at_most("KL of int8", auto["int8"], 0.003, "{:.4f}"),
+            at_most("KL of int4", auto["int4"], 0.19, "{:.4f}"),
+            at_most("Bits per weight of int4", bits["int4"], 5.4, "{:.2f}"),
+            at_most(f"KL added by rounding activations (worst: {worst})", added, 0.002, "{:.4f}"),
+        ]
+    )
