@@ -218,3 +218,12 @@ def test_grouped_products(kernel, variant):
 def test_a_lookup_out_of_range_is_refused(kernel, index):
     with pytest.raises((IndexError, RuntimeError), match="out of range"):
         F.embedding(torch.tensor([index]), random_weight(40, 70))
+
+
+@every_variant
+@pytest.mark.parametrize("magnitude", [1e-25, 100, 1e30])
+def test_tiny_and_huge_inputs(kernel, variant, magnitude):
+    weight = random_weight(20, 100, variant=variant)
+    for rows in (1, 9):
+        input = magnitude * torch.randn(rows, 100)
+        assert_near(F.linear(input, weight), exact_product(input, weight))

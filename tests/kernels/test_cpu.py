@@ -56,6 +56,7 @@ def test_falling_back_to_the_reference_kernel_warns():
         ("int4", "auto", 64, "int8 tiled"),
         ("lut4", "auto", 64, "int8 tiled"),
         ("mxfp4", "auto", 1, "int8 streamed"),
+        ("nf4", "auto", 8, "int8 streamed"),
         ("int8", "int8", 64, "int8 tiled"),
         ("int4", "float", 1, "float32 streamed"),
         ("nf4", "float", 64, "float32 tiled"),

@@ -1,7 +1,7 @@
 """What every kernel provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,6 +43,10 @@ class Kernel(ABC):
     @abstractmethod
     def unpack(self, weight: Packed) -> Components:
         """The components that `pack` was given, bit for bit."""
+
+    def new_part(self, like: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+        """Unwritten memory for a copy or a stack of packed parts."""
+        return like.new_empty(shape, device=device)
 
     def slice_rows(self, weight: Packed, start: int, stop: int) -> Packed:
         """May or may not share memory with `weight`."""

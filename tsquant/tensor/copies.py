@@ -34,7 +34,10 @@ def _copy(
         return NotImplemented
     kernel = choose_kernel(weight.format, device, dtype)
     if kernel is weight._kernel:
-        parts = {name: part.to(device, copy=True) for name, part in weight._packed.parts.items()}
+        parts = {
+            name: kernel.new_part(part, part.shape, device).copy_(part)
+            for name, part in weight._packed.parts.items()
+        }
     else:
         components = {name: part.to(device) for name, part in weight._components().items()}
         parts = packing.pack(kernel, components, weight.format, weight._stored_shape).parts

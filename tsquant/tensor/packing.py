@@ -10,7 +10,7 @@ from tsquant.kernels import Kernel, Packed
 
 
 def _for_each_matrix(
-    convert: Callable[[Packed], dict[str, Tensor]], weight: Packed, stacked: bool
+    kernel: Kernel, convert: Callable[[Packed], dict[str, Tensor]], weight: Packed, stacked: bool
 ) -> dict[str, Tensor]:
     if not stacked:
         return convert(weight)
@@ -20,20 +20,22 @@ def _for_each_matrix(
     for index in range(count):
         for name, tensor in convert(weight.expert(index)).items():
             if index == 0:
-                results[name] = tensor.new_empty(count, *tensor.shape)
+                results[name] = kernel.new_part(tensor, (count, *tensor.shape), tensor.device)
             results[name][index] = tensor
     return results
 
 
 def pack(kernel: Kernel, components: Components, format: Format, shape: Sequence[int]) -> Packed:
     stored = Packed(components, format, shape[-2], shape[-1])
-    parts = _for_each_matrix(lambda matrix: kernel.pack(*matrix).parts, stored, len(shape) == 3)
+    parts = _for_each_matrix(kernel, lambda m: kernel.pack(*m).parts, stored, len(shape) == 3)
     return stored._replace(parts=parts)
 
 
 def unpack(kernel: Kernel, weight: Packed, stacked: bool) -> Components:
-    return _for_each_matrix(kernel.unpack, weight, stacked)
+    return _for_each_matrix(kernel, kernel.unpack, weight, stacked)
 
 
 def dequantize(kernel: Kernel, weight: Packed, stacked: bool, dtype: torch.dtype) -> Tensor:
-    return _for_each_matrix(lambda m: {"": kernel.dequantize(m, dtype)}, weight, stacked)[""]
+    return _for_each_matrix(kernel, lambda m: {"": kernel.dequantize(m, dtype)}, weight, stacked)[
+        ""
+    ]

@@ -10,6 +10,7 @@ from tsquant.formats import Components, Format, component_specs
 from tsquant.kernels.base import Kernel, Linear, Packed
 from tsquant.kernels.cpu import ops
 from tsquant.kernels.cpu.descriptor import PANEL_ROWS, describe
+from tsquant.kernels.cpu.library import prefer_huge_pages
 
 _COMPONENT_ORDER = ("qdata", "scale", "zero_point", "outer_scale")
 _descriptor = cache(describe)
@@ -54,6 +55,11 @@ class CpuKernel(Kernel):
         return {
             name: matrices[name].view(spec.dtype)[: spec.shape[0]] for name, spec in specs.items()
         }
+
+    def new_part(self, like: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+        part = super().new_part(like, shape, device)
+        prefer_huge_pages(part)
+        return part
 
     def slice_rows(self, weight: Packed, start: int, stop: int) -> Packed:
         if start % PANEL_ROWS:

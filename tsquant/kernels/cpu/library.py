@@ -27,6 +27,7 @@ def _load() -> ctypes.CDLL:
     library.tsquant_backend_name.restype = ctypes.c_char_p
     library.tsquant_backend_is_supported.restype = ctypes.c_bool
     library.tsquant_take_last_product.restype = ctypes.c_char_p
+    library.tsquant_prefer_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_int64)
     torch_library = Path(torch.__file__).parent / "lib" / _TORCH_FILE_NAME
     if failure := library.tsquant_register(os.fsencode(torch_library)):
         raise OSError(os.fsdecode(failure))
@@ -51,6 +52,12 @@ def supported_backends() -> list[tuple[int, str]]:
         for index, name in enumerate(names)
         if _library.tsquant_backend_is_supported(index)
     ]
+
+
+def prefer_huge_pages(fresh: torch.Tensor) -> None:
+    # A subclass here is a tracer's stand-in, which has no memory.
+    if _library is not None and type(fresh) is torch.Tensor:
+        _library.tsquant_prefer_huge_pages(fresh.data_ptr(), fresh.nbytes)
 
 
 def take_last_product() -> str | None:

@@ -15,6 +15,9 @@ struct Components {
   const float* levels;
 };
 
+// Takes effect only on memory that has not been written yet.
+void prefer_huge_pages(uint8_t* memory, int64_t bytes);
+
 void pack(const ThreadPool&, const Layout&, const Components&, uint8_t* packed);
 void unpack(const ThreadPool&, const Layout&, const uint8_t* packed, const Components&);
 

@@ -245,6 +245,10 @@ TSQ_EXPORT bool tsquant_backend_is_supported(int index) {
   return backend_choice(index) && backend_choice(index)->is_supported;
 }
 
+TSQ_EXPORT void tsquant_prefer_huge_pages(uint8_t* memory, int64_t bytes) {
+  prefer_huge_pages(memory, bytes);
+}
+
 // Describes this thread's latest product and forgets it. Null if there has been none since.
 TSQ_EXPORT const char* tsquant_take_last_product() {
   thread_local char text[64];

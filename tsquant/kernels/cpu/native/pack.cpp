@@ -128,6 +128,8 @@ void move_panels(const ThreadPool& pool, const Layout& layout, uint8_t* packed,
   });
 }
 
+}  // namespace
+
 // Decoding reads every weight once for each token, which with small pages means a TLB miss every 4
 // KiB.
 void prefer_huge_pages([[maybe_unused]] uint8_t* memory, [[maybe_unused]] int64_t bytes) {
@@ -138,8 +140,6 @@ void prefer_huge_pages([[maybe_unused]] uint8_t* memory, [[maybe_unused]] int64_
   if (whole_pages > 0) madvise(memory + skipped, whole_pages * kHugePage, MADV_HUGEPAGE);
 #endif
 }
-
-}  // namespace
 
 void pack(const ThreadPool& pool, const Layout& layout, const Components& stored, uint8_t* packed) {
   prefer_huge_pages(packed, layout.panels * layout.panel_bytes);

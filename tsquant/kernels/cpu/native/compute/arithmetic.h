@@ -17,6 +17,29 @@ struct Int8Math {
   }
 };
 
+// Weights of 11 bits, as a digit of 7 and one of 4, for levels that are not int8 values.
+struct Digits {
+  Words high, low;
+};
+
+struct TwoDigitMath {
+  using High = ByteDot<byte_dot_width(7)>;
+  using Low = ByteDot<byte_dot_width(4)>;
+  using Input = int8_t;
+  struct Sum {
+    Ints high, low;
+  };
+  static constexpr int kSteps = 1;
+
+  TSQ_INLINE static Sum start(int32_t initial) { return {High::start(0), Low::start(initial)}; }
+  TSQ_INLINE static Sum add(Sum sum, Digits weights, Words inputs) {
+    return {High::add(sum.high, weights.high, inputs), Low::add(sum.low, weights.low, inputs)};
+  }
+  TSQ_INLINE static Floats finish(Sum sum, int32_t initial) {
+    return to_floats(High::finish(sum.high, 0) * 16 + Low::finish(sum.low, initial));
+  }
+};
+
 struct FloatSums {
   using Sum = Floats;
 

@@ -5,7 +5,7 @@
 TSQ_INLINE Floats load_scales(const uint8_t* from, ScaleType type) {
   if (__builtin_expect(type == ScaleType::kFloat16, true)) return load_float16(from);
   if (type == ScaleType::kE8M0) return (Floats)larger(load_bytes(from) << 23, Words{} + (1 << 22));
-  if (type == ScaleType::kE4M3) return from_e4m3(load_bytes(from) << 24);
+  if (type == ScaleType::kE4M3) return shift_e4m3(load_bytes(from) << 24) * kE4M3Factor;
   if (type == ScaleType::kBFloat16) return load_bfloat16(from);
   if (type == ScaleType::kInt8) return to_floats((Ints)(load_bytes(from) << 24) >> 24);
   return load<Floats>(from);
@@ -71,7 +71,8 @@ TSQ_INLINE void for_each_quad(const Layout& layout, const Decoder& decoder,
     }
     Floats weights[4];
     unroll<4>([&](auto index) TSQ_LAMBDA {
-      const Floats value = decoder.template value<value_of<decltype(quad)>, index>(codes);
+      Floats value = decoder.template value<value_of<decltype(quad)>, index>(codes);
+      if constexpr (std::is_same_v<Decoder, E4M3Decoder>) value *= kE4M3Factor;
       weights[index] = is_integer ? (value - zero) * scale + offset : value * scale;
     });
     emit(quad, weights);

@@ -31,9 +31,10 @@ TSQ_INLINE void store_bfloat16(void* to, Floats value) {
         __builtin_convertvector((value == value ? rounded : bits | 0x400000) >> 16, NarrowWords));
 }
 
-// The value of the e4m3 code in the top byte of each lane.
-TSQ_INLINE Floats from_e4m3(Words top_byte) {
-  return (Floats)((Words)((Ints)top_byte >> 4) & 0x87f00000) * 0x1p120f;
+// Moving the bits of the e4m3 code in each lane's top byte gives its value / kE4M3Factor.
+constexpr float kE4M3Factor = 0x1p120f;
+TSQ_INLINE Floats shift_e4m3(Words top_byte) {
+  return (Floats)((Words)((Ints)top_byte >> 4) & 0x87f00000);
 }
 
 // The nearest e4m3 value, for magnitudes up to 448. Adding 2^20 times the leading power of two
@@ -77,4 +78,20 @@ TSQ_INLINE void write_row(const float* from, int64_t count, uint8_t* to, FloatTy
     store_floats(tail, type, load<Floats>(from + i));
     __builtin_memcpy(to + i * size, tail, (count - i) * size);
   }
+}
+
+// NaN if any value is NaN.
+TSQ_INLINE float largest_magnitude(const float* values, int64_t count) {
+  Ints peak{};
+  for (int64_t i = 0; i < count; i += kLanes)
+    peak = larger(peak, magnitude_bits(load<Floats>(values + i)));
+  const int32_t bits = max_lane(peak);
+  return load<float>(&bits);
+}
+
+// values / step, within +-limit. A step that is zero, infinite or NaN gives finite results: it is
+// the multiplication by the step, later, that carries a NaN to the output.
+TSQ_INLINE Floats in_steps(Floats values, float step, float limit) {
+  if (!(step > 0)) return Floats{};
+  return smaller(larger(values / step, splat(-limit)), splat(limit));
 }

@@ -30,7 +30,10 @@ TSQ_INLINE Words unmasked_nibble(const uint8_t* chunk) {
   return load<Words>(chunk + field.line * kLineBytes) >> (8 * kColumn + field.shift);
 }
 
+constexpr int kTwoDigitMiddle = 1 << 10;
+
 TSQ_INLINE int operand_bias(const Layout& layout, Math math) {
+  if (math == Math::kInt8 && !layout.fits_int8()) return kTwoDigitMiddle;
   const bool is_full_byte = layout.element != Element::kInteger || layout.bits == 8;
   if (math == Math::kInt8 && is_full_byte) return kSignedBytes ? 0 : 128;
   return layout.element == Element::kInteger ? 1 << (layout.bits - 1) : 0;
@@ -79,6 +82,32 @@ struct LevelDecoder {
   }
 };
 
+// Any levels, as multiples of `unit`. That rounds them by about 2^-11 of the largest at most.
+struct TwoDigitDecoder {
+  static constexpr int kBits = 4;
+  float unit;
+  ByteTable high, low;
+
+  TSQ_INLINE ByteTable digit_table(const uint8_t* panel, int shift, int mask) const {
+    uint8_t table[16];
+    for (int i = 0; i < 16; i += kLanes) {
+      const Floats units = in_steps(load<Floats>(panel + 4 * i), unit, kTwoDigitMiddle - 1);
+      store_bytes(table + i, (round_to_int(units) + kTwoDigitMiddle) >> shift & mask);
+    }
+    return ByteTable(table);
+  }
+  TSQ_INLINE TwoDigitDecoder(const Layout&, const uint8_t* panel)
+      : unit(largest_magnitude(reinterpret_cast<const float*>(panel), 16) / (kTwoDigitMiddle - 1)),
+        high(digit_table(panel, 4, 127)),
+        low(digit_table(panel, 0, 15)) {}
+  template <int kQuad>
+  TSQ_INLINE Digits bytes(const uint8_t* chunk) const {
+    const Words codes = quad_codes<4, kQuad>(chunk);
+    return {high[codes], low[codes]};
+  }
+};
+
+// Leaves kE4M3Factor to its user, so that a streamed product can fold it into the input.
 struct E4M3Decoder {
   static constexpr int kBits = 8, kOperandBits = 8;
   static constexpr bool kFitsInt8 = false;
@@ -86,7 +115,7 @@ struct E4M3Decoder {
   TSQ_INLINE E4M3Decoder(const Layout&, const uint8_t*) {}
   template <int kQuad, int kColumn>
   TSQ_INLINE Floats value(const uint8_t* chunk) const {
-    return from_e4m3(quad_codes<8, kQuad>(chunk) << (24 - 8 * kColumn));
+    return shift_e4m3(quad_codes<8, kQuad>(chunk) << (24 - 8 * kColumn));
   }
 };
 

@@ -11,6 +11,10 @@ Math choose_math(const Product& product, bool has_bf16_dot) {
   const Activations mode = product.layout.activations;
   if (product.layout.fits_int8() && (mode == Activations::kAuto || mode == Activations::kInt8))
     return Math::kInt8;
+  // Two digits take twice the multiplications, but spare the slow lookup of float levels.
+  if (product.layout.element == Element::kLevels && mode == Activations::kAuto &&
+      product.rows <= kMaxStreamedInt8Rows)
+    return Math::kInt8;
   const bool may_round = mode == Activations::kAuto || product.input.type == FloatType::kBFloat16;
   const bool has_decoder = product.rows > kMaxStreamedFloatRows || product.layout.bits == 4;
   return has_bf16_dot && may_round && has_decoder ? Math::kBFloat16 : Math::kFloat32;
@@ -97,6 +101,8 @@ struct TileJob {
                                : stream<BFloat16Math, NibblePairDecoder>();
 #endif
     if (plan.math == Math::kFloat32 && plan.decodes_once) return decode_once<Float32Math>();
+    if (plan.math == Math::kInt8 && !product.layout.fits_int8())
+      return stream<TwoDigitMath, TwoDigitDecoder>();
     with_decoder(product.layout, [&](auto tag) TSQ_LAMBDA {
       using Decoder = typename decltype(tag)::type;
       if (plan.math == Math::kFloat32) return stream<Float32Math, Decoder>();

@@ -1,15 +1,20 @@
 // Where the tile loop gets its weights: straight from the packed panels, or from a decoded copy.
 #pragma once
 
+template <int kLines>
+TSQ_INLINE void prefetch(uintptr_t address) {
+  unroll<kLines>([&](auto line) TSQ_LAMBDA {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line * kLineBytes), 0, 2);
+  });
+}
+
 // Walks through the tile that comes next while this one is being multiplied.
 struct Prefetcher {
   uintptr_t next, end;
 
   template <int kLines>
   TSQ_INLINE void advance(int64_t bytes) {
-    unroll<kLines>([&](auto line) TSQ_LAMBDA {
-      __builtin_prefetch(reinterpret_cast<const void*>(next + line * kLineBytes), 0, 2);
-    });
+    prefetch<kLines>(next);
     next = next + bytes < end ? next + bytes : next;
   }
 };
@@ -26,22 +31,33 @@ struct PackedWeights {
   Prefetcher prefetcher;
   ColumnVector columns[kVectors];
   int64_t bytes_per_chunk, position = 0;
+  // The next tile is fetched at two or four places in turn: memory serves several streams faster
+  // than one, as long as each runs on for a few pages.
+  int stream_bits;
+  int64_t stream_bytes;
 
   TSQ_INLINE PackedWeights(const Product& product, const Task& task, const Prefetcher& prefetcher)
       : layout(product.layout),
         decoder(layout, product.packed + task.first_panel * layout.panel_bytes),
         prefetcher(prefetcher),
-        bytes_per_chunk(kVectors / kPanelVectors * layout.panel_bytes / layout.chunks) {
-    for (int v = 0; v < kVectors; ++v)
+        bytes_per_chunk(kVectors / kPanelVectors * layout.panel_bytes / layout.chunks),
+        stream_bits(bytes_per_chunk * layout.chunks > 49152 ? 2 : 1),
+        stream_bytes(bytes_per_chunk * ceil_div(layout.chunks, 1 << stream_bits)) {
+    for (int v = 0; v < kVectors; ++v) {
       columns[v] = ColumnVector::in_tile(product, task.first_panel, v);
+      if constexpr (std::is_same_v<Decoder, TwoDigitDecoder>)
+        columns[v].outer_scale *= decoder.unit;
+    }
   }
 
   TSQ_INLINE void seek(int64_t chunk) {
     position = chunk * Decoder::kBits * kLineBytes;
-    prefetcher.advance<kVectors / kPanelVectors * Decoder::kBits + 1>(bytes_per_chunk);
+    const int64_t step = chunk >> stream_bits, stream = chunk - (step << stream_bits);
+    prefetch<kVectors / kPanelVectors * Decoder::kBits + 1>(
+        prefetcher.next + stream * stream_bytes + step * bytes_per_chunk);
   }
   template <int kStep>
-  TSQ_INLINE Words operand(int v) const {
+  TSQ_INLINE auto operand(int v) const {
     const uint8_t* chunk = columns[v].codes + position;
     if constexpr (Kind::kSteps == 1)
       return decoder.template bytes<kStep>(chunk);

@@ -46,22 +46,6 @@ TSQ_INLINE void sum_halves(const Vector (&vectors)[kChunkVectors], bool separate
   totals[1] = separately ? sum_lanes(halves[1]) : 0;
 }
 
-// NaN if any value is NaN.
-TSQ_INLINE float largest_magnitude(const float* values, int64_t count) {
-  Ints peak{};
-  for (int64_t i = 0; i < count; i += kLanes)
-    peak = larger(peak, magnitude_bits(load<Floats>(values + i)));
-  const int32_t bits = max_lane(peak);
-  return load<float>(&bits);
-}
-
-// values / step, within +-limit. A step that is zero, infinite or NaN gives finite results: it is
-// the multiplication by the step, later, that carries a NaN to the output.
-TSQ_INLINE Floats in_steps(Floats values, float step, float limit) {
-  if (!(step > 0)) return Floats{};
-  return smaller(larger(values / step, splat(-limit)), splat(limit));
-}
-
 // Rounds a chunk to int8 multiples of `step`, and leaves the rounding error in its place.
 TSQ_INLINE void round_block(const Layout& layout, float* values, float step, Block<int8_t>& block) {
   Ints codes[kChunkVectors];
@@ -156,12 +140,26 @@ void round_token(Activations mode, float* values, int64_t count) {
   }
 }
 
+// Multiplies a row by as much of kE4M3Factor as cannot overflow, and returns the rest.
+float absorb_e4m3_factor(float* values, int64_t count) {
+  const float peak = largest_magnitude(values, count);
+  const uint32_t exponent = load<uint32_t>(&peak) & 0x7f800000;
+  const float rest = larger(load<float>(&exponent) / 64, 1.0f), factor = kE4M3Factor / rest;
+  for (int64_t i = 0; i < count; i += kLanes) store(values + i, load<Floats>(values + i) * factor);
+  return rest;
+}
+
 template <class Input>
 uint8_t* write_float_records(const Layout& layout, const Plan& plan, const FloatRows& input,
                              int rows, uint8_t* record) {
-  if (layout.activations == Activations::kInt8 || layout.activations == Activations::kFp8)
-    for (int row = 0; row < rows; ++row)
-      round_token(layout.activations, input.values(row), layout.chunks * kChunkColumns);
+  float scales[kMaxStripRows];
+  for (int row = 0; row < rows; ++row) {
+    const int64_t count = layout.chunks * kChunkColumns;
+    if (layout.activations == Activations::kInt8 || layout.activations == Activations::kFp8)
+      round_token(layout.activations, input.values(row), count);
+    const bool streams_e4m3 = layout.element == Element::kE4M3 && !plan.decodes_once;
+    scales[row] = streams_e4m3 ? absorb_e4m3_factor(input.values(row), count) : 1;
+  }
 
   for (int64_t chunk = 0; chunk < layout.chunks; ++chunk, record += record_bytes<Input>(rows)) {
     write_header(layout, chunk, record);
@@ -181,6 +179,7 @@ uint8_t* write_float_records(const Layout& layout, const Plan& plan, const Float
       }
 #endif
       if (plan.decodes_once) continue;
+      block.scale = scales[row];
       sum_halves(values, layout.splits_chunks(), block.sum);
       const int bias = operand_bias(layout, plan.math);
       for (int half = 0; half < 2; ++half)

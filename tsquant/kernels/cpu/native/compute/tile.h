@@ -12,13 +12,15 @@ __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const u
   using Arithmetic = typename Weights::Arithmetic;
   using Input = typename Arithmetic::Input;
   constexpr int kVectors = Weights::kVectors;
+  // With few cells, each float addition would wait for the last. Steps then alternate between sums.
+  constexpr int kChains = Arithmetic::kSteps > 1 && kRows * kVectors <= 2 ? 2 : 1;
   const auto for_each_cell = [](auto body) TSQ_LAMBDA {
     unroll<kRows * kVectors>([&](auto cell) TSQ_LAMBDA { body(cell / kVectors, cell % kVectors); });
   };
 
   Weights weights = source;  // A local copy lives in registers.
   Floats totals[kRows][kVectors];
-  typename Arithmetic::Sum sums[kRows][kVectors];
+  typename Arithmetic::Sum sums[kRows][kVectors][kChains];
   for_each_cell([&](int row, int v) TSQ_LAMBDA {
     totals[row][v] = load<Floats>(results + (row * kVectors + v) * kLanes);
   });
@@ -31,7 +33,8 @@ __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const u
 
     const auto start_sums = [&](int half) TSQ_LAMBDA {
       for_each_cell([&](int row, int v) TSQ_LAMBDA {
-        sums[row][v] = Arithmetic::start(blocks[row].initial[half]);
+        sums[row][v][0] = Arithmetic::start(blocks[row].initial[half]);
+        if constexpr (kChains == 2) sums[row][v][1] = Arithmetic::start(0);
       });
     };
     const auto scale_sums = [&](int half) TSQ_LAMBDA {
@@ -39,10 +42,9 @@ __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const u
         Floats scales[kVectors];
         unroll<kVectors>([&](auto v) TSQ_LAMBDA { scales[v] = weights.scale(v, header, half); });
         for_each_cell([&](int row, int v) TSQ_LAMBDA {
-          const Floats scale =
-              std::is_same_v<Input, int8_t> ? scales[v] * blocks[row].scale : scales[v];
-          totals[row][v] = fma(Arithmetic::finish(sums[row][v], blocks[row].initial[half]), scale,
-                               totals[row][v]);
+          Floats sum = Arithmetic::finish(sums[row][v][0], blocks[row].initial[half]);
+          if constexpr (kChains == 2) sum += Arithmetic::finish(sums[row][v][1], 0);
+          totals[row][v] = fma(sum, scales[v] * blocks[row].scale, totals[row][v]);
         });
         if (!weights.has_offsets()) return;
         unroll<kVectors>(
@@ -61,7 +63,7 @@ __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const u
           start_sums(1);
         }
       }
-      Words operands[kVectors];
+      decltype(weights.template operand<0>(0)) operands[kVectors];
       unroll<kVectors>([&](auto v) TSQ_LAMBDA {
         operands[v] = weights.template operand<value_of<decltype(step)>>(v);
       });
@@ -72,7 +74,8 @@ __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const u
         if constexpr (Weights::kIsScaled)
           totals[row][v] = Arithmetic::add(totals[row][v], operands[v], inputs);
         else
-          sums[row][v] = Arithmetic::add(sums[row][v], operands[v], inputs);
+          sums[row][v][step % kChains] =
+              Arithmetic::add(sums[row][v][step % kChains], operands[v], inputs);
       });
     });
     if constexpr (!Weights::kIsScaled) scale_sums(weights.splits_chunks());

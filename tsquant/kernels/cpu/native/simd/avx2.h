@@ -44,7 +44,10 @@ TSQ_INLINE void store_float16(void* to, Floats value) {
 
 template <int kByte>
 TSQ_INLINE Words byte_of(Words word) {
-  return word >> 8 * kByte & 255;
+  if constexpr (kByte == 0) return word & 255;
+  constexpr uint32_t first = 0x80808000 + kByte;
+  const Words picks = first + Words{0, 4, 8, 12, 0, 4, 8, 12};
+  return (Words)_mm256_shuffle_epi8((__m256i)word, (__m256i)picks);
 }
 
 struct ByteTable {
