@@ -137,7 +137,7 @@ def test_python_threads_may_share_a_weight():
 
 def test_a_product_releases_the_gil():
     weight, input = random_weight(2048, 1024), torch.randn(2048, 1024)
-    F.linear(input[:1], weight)
+    linear = weight._kernel.linear(weight._packed)
     may_go, has_run = threading.Event(), threading.Event()
     other = threading.Thread(target=lambda: may_go.wait() and has_run.set())
     interval = sys.getswitchinterval()
@@ -145,7 +145,7 @@ def test_a_product_releases_the_gil():
     try:
         other.start()
         may_go.set()
-        weight._bound_linear()(input, None)
+        linear(input, None)
         assert has_run.is_set()
     finally:
         sys.setswitchinterval(interval)

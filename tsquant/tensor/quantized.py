@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from tsquant.algorithms import quantize_nearest
 from tsquant.errors import CheckpointError, naming, warn_once
 from tsquant.formats import Components, Format
 from tsquant.formats.validation import check_components, check_shape
 from tsquant.kernels import KERNELS, Kernel, Packed, choose_kernel
-from tsquant.kernels.base import Linear
 from tsquant.tensor import packing, shortcuts
 from tsquant.tensor.table import dispatch
 from tsquant.tensor.wrapper import make_wrapper
@@ -20,6 +20,8 @@ from tsquant.tensor.wrapper import make_wrapper
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # The inner tensor that says which experts `weight[indices]` picked. It saves copying them.
 SELECTION = "selection"
+
+_LINEAR = torch.nn.functional.linear
 
 
 class Spec(NamedTuple):
@@ -46,7 +48,7 @@ class QuantizedTensor(Tensor):
     """
 
     _spec: Spec
-    _linear: Linear | None
+    _linear: shortcuts.DirectLinear | None
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
         # The form in which accelerate rebuilds a parameter that it has moved.
@@ -152,11 +154,6 @@ class QuantizedTensor(Tensor):
         """Shares this tensor's memory."""
         return self._wrap(self._parts, self._spec._replace(**changes), self.shape, self.stride())
 
-    def _bound_linear(self) -> Linear:
-        if self._linear is None:
-            self._linear = self._kernel.linear(self._packed)
-        return self._linear
-
     def data_ptr(self) -> int:
         # accelerate tells tied weights apart by this, and every wrapper's own pointer is null.
         return next(iter(self._parts.values())).data_ptr()
@@ -234,6 +231,11 @@ class QuantizedTensor(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        # This runs for every layer of every token, so the commonest call comes first.
+        if func is _LINEAR and not kwargs and type(args[1]) is cls and not is_compiling():
+            output = (args[1]._linear or shortcuts.bind_linear(args[1]))(*args)
+            if output is not None:
+                return output
         with torch._C.DisableTorchFunctionSubclass():
             return shortcuts.call(cls, func, args, kwargs or {})
 
