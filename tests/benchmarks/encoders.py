@@ -41,8 +41,9 @@ def compare(name, make_inputs):
         title = f"{name.partition('/')[2]}, batch {batch}"
         yield at_least(f"{title}: speed", seconds[plain] / seconds[quantized], 1.5)
     outputs = [call().last_hidden_state.flatten(1) for call in calls.values()]
-    similarity = F.cosine_similarity(*outputs).min().item()
-    yield at_least(f"{title}: least cosine similarity", similarity, 0.999, "{:.5f}")
+    each = F.cosine_similarity(*outputs)
+    for which, similarity in (("mean", each.mean()), ("least", each.min())):
+        yield at_least(f"{title}: {which} cosine similarity", similarity.item(), 0.999, "{:.5f}")
 
 
 def run():

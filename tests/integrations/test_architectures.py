@@ -22,7 +22,7 @@ FAMILIES = {
 # An architecture in several families runs in the last of them.
 ARCHITECTURES = {name: family for family, names in FAMILIES.items() for name in names}
 # These use a weight in an op that has no fused kernel. docs/compatibility.md lists them.
-FALLBACKS = {}
+FALLBACKS = {"mobilebert", "rwkv"}
 LEAST_COUNT = 100
 
 
@@ -48,7 +48,8 @@ def working_float_model(name, folder):
         first, second = model(**inputs).logits, model(**inputs).logits
     except Exception:
         return None
-    return (auto, model, inputs) if first.any() and first.equal(second) else None
+    is_usable = first.abs().max() > 1e-20 and first.equal(second)
+    return (auto, model, inputs) if is_usable else None
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -59,11 +60,7 @@ def test_an_architecture(tmp_path, name):
     auto, model, inputs = found
     # Float activations make the comparison tight enough to catch a single wrong layer.
     config = tsquant.TsQuantConfig("int4", activations="float")
-    try:
-        report = tsquant.quantize_(model, config)
-    except ValueError as error:
-        assert "nothing to quantize" in str(error)  # noqa: PT017
-        pytest.skip("it has only convolutions and a tiny head")
+    report = tsquant.quantize_(model, config)
     loaded = auto.from_pretrained(tmp_path / "float", quantization_config=config)
     loaded.save_pretrained(tmp_path / "quantized")
     reloaded = auto.from_pretrained(tmp_path / "quantized")

@@ -54,10 +54,10 @@ def test_falling_back_to_the_reference_kernel_warns():
     [
         ("int4", "auto", 1, "int8 streamed"),
         ("int4", "auto", 64, "int8 tiled"),
-        ("lut4", "auto", 64, "int8 tiled"),
+        ("lut4", "auto", 64, "bytes tiled"),
         ("mxfp4", "auto", 1, "int8 streamed"),
         ("nf4", "auto", 8, "int8 streamed"),
-        ("int8", "int8", 64, "int8 tiled"),
+        ("int8", "int8", 64, "bytes tiled"),
         ("int4", "float", 1, "float32 streamed"),
         ("nf4", "float", 64, "float32 tiled"),
     ],
@@ -65,6 +65,7 @@ def test_falling_back_to_the_reference_kernel_warns():
 def test_the_path_suits_the_format_and_the_batch(variant, activations, rows, path):
     weight = random_weight(32, 64, variant=variant, activations=activations)
     F.linear(torch.randn(rows, 64), weight)
+    path = path.replace("bytes", "int16" if weight.kernel == "cpu-avx2" else "int8")
     assert take_last_product() == f"{weight.kernel.removeprefix('cpu-')} {path}"
 
 

@@ -114,11 +114,19 @@ def _is_kept_in_float32(place: Place) -> bool:
     )
 
 
+def _is_never_saved(place: Place) -> bool:
+    return any(
+        place.name.removeprefix(f"{name}.") in (getattr(owner, "_keys_to_ignore_on_save", ()) or ())
+        for name, owner in place.lineage
+    )
+
+
 def why_not_by_default(weight: Weight) -> str | None:
     for reason, applies in (
         ("adapter", _is_adapter),
         ("router", _is_router),
         ("the model keeps it in float32", _is_kept_in_float32),
+        ("the model computes it anew on loading", _is_never_saved),
     ):
         if any(map(applies, weight.places)):
             return reason

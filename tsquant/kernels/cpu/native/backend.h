@@ -6,7 +6,7 @@
 namespace tsquant {
 
 // The arithmetic of the inner products.
-enum class Math { kInt8, kFloat32, kBFloat16 };
+enum class Math { kInt8, kInt16, kFloat32, kBFloat16 };
 
 struct Matrix {
   uint8_t* data;

@@ -47,6 +47,7 @@ struct Layout {
   int64_t outer_at, scales_at, zeros_at, codes_at, panel_bytes;
 
   TSQ_INLINE bool fits_int8() const { return element == Element::kInteger || level_factor != 0; }
+  TSQ_INLINE bool has_byte_operands() const { return element != Element::kInteger || bits == 8; }
   // Whether a group can end in the middle of a chunk.
   TSQ_INLINE bool splits_chunks() const { return group_size % kChunkColumns != 0; }
   TSQ_INLINE int64_t group_of(int64_t column) const {

@@ -253,7 +253,7 @@ TSQ_EXPORT void tsquant_prefer_huge_pages(uint8_t* memory, int64_t bytes) {
 TSQ_EXPORT const char* tsquant_take_last_product() {
   thread_local char text[64];
   if (!last_backend) return nullptr;
-  const char* const maths[] = {"int8", "float32", "bfloat16"};
+  const char* const maths[] = {"int8", "int16", "float32", "bfloat16"};
   std::snprintf(text, sizeof text, "%s %s %s", last_backend,
                 maths[static_cast<int>(last_plan.math)],
                 last_plan.decodes_once ? "tiled" : "streamed");

@@ -47,6 +47,9 @@ struct FloatSums {
   TSQ_INLINE static Floats finish(Sum sum, int32_t) { return sum; }
 };
 
+template <class Kind>
+constexpr bool kIsFloat = std::is_base_of_v<FloatSums, Kind>;
+
 struct Float32Math : FloatSums {
   using Input = float;
   static constexpr int kSteps = 4;
@@ -56,9 +59,29 @@ struct Float32Math : FloatSums {
   }
 };
 
+// With two steps, the first takes columns 0 and 2 of a quad and the second the others: that is how
+// its bytes lie in 16-bit lanes.
+
+#ifdef TSQ_SHORT_DOT
+struct Int16Math {
+  using Input = int16_t;
+  using Sum = Ints;
+  static constexpr int kSteps = 2;
+
+  TSQ_INLINE static Sum start(int32_t) { return Ints{}; }
+  TSQ_INLINE static Sum add(Sum sum, Words weights, Words inputs) {
+    return short_dot(sum, weights, inputs);
+  }
+  TSQ_INLINE static Floats finish(Sum sum, int32_t) { return to_floats(sum); }
+
+  TSQ_INLINE static Words pair_weights(Words signed_bytes, int step) {
+    typedef int16_t Shorts __attribute__((vector_size(kVectorBytes)));
+    return (Words)((Shorts)(step ? signed_bytes : signed_bytes << 8) >> 8);
+  }
+};
+#endif
+
 #ifdef TSQ_BF16_DOT
-// Step 0 takes columns 0 and 2 of a quad and step 1 the others: that is how its bytes lie in 16-bit
-// lanes.
 struct BFloat16Math : FloatSums {
   using Input = uint16_t;
   static constexpr int kSteps = 2;

@@ -34,8 +34,7 @@ constexpr int kTwoDigitMiddle = 1 << 10;
 
 TSQ_INLINE int operand_bias(const Layout& layout, Math math) {
   if (math == Math::kInt8 && !layout.fits_int8()) return kTwoDigitMiddle;
-  const bool is_full_byte = layout.element != Element::kInteger || layout.bits == 8;
-  if (math == Math::kInt8 && is_full_byte) return kSignedBytes ? 0 : 128;
+  if (math == Math::kInt8 && layout.has_byte_operands()) return kSignedBytes ? 0 : 128;
   return layout.element == Element::kInteger ? 1 << (layout.bits - 1) : 0;
 }
 

@@ -9,8 +9,13 @@ constexpr int64_t kDecodedBytes = 24576;
 
 Math choose_math(const Product& product, bool has_bf16_dot) {
   const Activations mode = product.layout.activations;
-  if (product.layout.fits_int8() && (mode == Activations::kAuto || mode == Activations::kInt8))
+  if (product.layout.fits_int8() && (mode == Activations::kAuto || mode == Activations::kInt8)) {
+#ifdef TSQ_SHORT_DOT
+    if (product.layout.has_byte_operands() && product.rows > kMaxStreamedInt8Rows)
+      return Math::kInt16;
+#endif
     return Math::kInt8;
+  }
   // Two digits take twice the multiplications, but spare the slow lookup of float levels.
   if (product.layout.element == Element::kLevels && mode == Activations::kAuto &&
       product.rows <= kMaxStreamedInt8Rows)
@@ -24,7 +29,9 @@ Plan plan_product(const Product& product, bool has_bf16_dot) {
   const Math math = choose_math(product, has_bf16_dot);
   const bool is_int8 = math == Math::kInt8;
   const bool decodes_once = product.rows > (is_int8 ? kMaxStreamedInt8Rows : kMaxStreamedFloatRows);
-  const TileShape tile = !decodes_once ? kStreamTile : is_int8 ? kInt8Tile : kFloatTile;
+  const TileShape tile = !decodes_once                     ? kStreamTile
+                         : is_int8 || math == Math::kInt16 ? kInt8Tile
+                                                           : kFloatTile;
   const int rows = least(tile.rows, most(product.rows, 1));
   // Any int8 record may be followed by one for its rounding error.
   const int64_t chunk_bytes = is_int8                  ? 2 * record_bytes<int8_t>(rows)
@@ -68,6 +75,11 @@ struct TileJob {
     multiply_strips<kStreamTile.rows>(weights, plan, task, records, product.layout.chunks, results);
   }
 
+  template <class Kind>
+  void decode_integers_once() const {
+    product.layout.splits_chunks() ? decode_once<Kind, true>() : decode_once<Kind, false>();
+  }
+
   template <class Kind, bool kSplitsChunks = false>
   void decode_once() const {
     using Weights = DecodedWeights<Kind, kSplitsChunks>;
@@ -85,8 +97,8 @@ struct TileJob {
                     ceil_div(plan.tile_panels * layout.panel_bytes, all_records)};
     for (; weights.first_chunk < layout.chunks; weights.first_chunk += kBlockChunks) {
       const int64_t end = least(weights.first_chunk + kBlockChunks, layout.chunks);
-      // The integer kinds differ only in how they add, so one decoding routine serves them all.
-      using Decoded = std::conditional_t<Weights::kIsScaled, Kind, Int8Math<8>>;
+      // The int8 kinds differ only in how they add, so one decoding routine serves them all.
+      using Decoded = std::conditional_t<Kind::kSteps == 1, Int8Math<8>, Kind>;
       decode_tile(layout, columns, kVectors, weights.first_chunk, end,
                   reinterpret_cast<DecodedChunk<Decoded>*>(decoded));
       multiply_strips<(Weights::kIsScaled ? kFloatTile : kInt8Tile).rows>(weights, plan, task,
@@ -95,6 +107,9 @@ struct TileJob {
   }
 
   void run() const {
+#ifdef TSQ_SHORT_DOT
+    if (plan.math == Math::kInt16) return decode_integers_once<Int16Math>();
+#endif
 #ifdef TSQ_BF16_DOT
     if (plan.math == Math::kBFloat16)
       return plan.decodes_once ? decode_once<BFloat16Math>()
@@ -108,8 +123,7 @@ struct TileJob {
       if (plan.math == Math::kFloat32) return stream<Float32Math, Decoder>();
       if constexpr (Decoder::kFitsInt8) {
         using Kind = Int8Math<byte_dot_width(Decoder::kOperandBits)>;
-        if (!plan.decodes_once) return stream<Kind, Decoder>();
-        product.layout.splits_chunks() ? decode_once<Kind, true>() : decode_once<Kind, false>();
+        plan.decodes_once ? decode_integers_once<Kind>() : stream<Kind, Decoder>();
       }
     });
   }

@@ -77,16 +77,16 @@ struct PackedWeights {
 };
 
 // One chunk of a tile, decoded once for many strips.
-template <class Kind>
+template <class Kind, bool = kIsFloat<Kind>>
 struct DecodedChunk {
   static constexpr int kVectors = kFloatTile.vectors;
   Words operands[8 * Kind::kSteps][kVectors];
 };
 
-template <int kBits>
-struct DecodedChunk<Int8Math<kBits>> {
+template <class Kind>
+struct DecodedChunk<Kind, false> {
   static constexpr int kVectors = kInt8Tile.vectors;
-  Words operands[8][kVectors];
+  Words operands[8 * Kind::kSteps][kVectors];
   Floats scales[2][kVectors], offsets[2][kVectors];
 };
 
@@ -95,7 +95,7 @@ struct DecodedWeights {
   using Arithmetic = Kind;
   using Chunk = DecodedChunk<Kind>;
   static constexpr int kVectors = Chunk::kVectors;
-  static constexpr bool kIsScaled = Kind::kSteps > 1;
+  static constexpr bool kIsScaled = kIsFloat<Kind>;
 
   const Chunk* chunks;
   int64_t first_chunk;
@@ -122,13 +122,19 @@ struct DecodedWeights {
   }
 };
 
-template <class Decoder, int kBits>
+template <class Decoder, class Kind>
 TSQ_INLINE void decode_chunk(const Layout& layout, const Decoder& decoder,
                              const ColumnVector& column, int v, int64_t chunk,
-                             DecodedChunk<Int8Math<kBits>>& decoded) {
+                             DecodedChunk<Kind, false>& decoded) {
   const uint8_t* codes = column.codes + chunk * Decoder::kBits * kLineBytes;
-  unroll<8>([&](auto quad)
-                TSQ_LAMBDA { decoded.operands[quad][v] = decoder.template bytes<quad>(codes); });
+  unroll<8>([&](auto quad) TSQ_LAMBDA {
+    const Words bytes = decoder.template bytes<quad>(codes);
+    if constexpr (Kind::kSteps == 1)
+      decoded.operands[quad][v] = bytes;
+    else
+      for (int step = 0; step < 2; ++step)
+        decoded.operands[2 * quad + step][v] = Kind::pair_weights(bytes, step);
+  });
   for (int half = 0; half <= layout.splits_chunks(); ++half) {
     const int64_t group = layout.group_of(chunk * kChunkColumns + half * kChunkColumns / 2);
     const Floats scale = decoded.scales[half][v] = column.scale(layout, group);
@@ -140,7 +146,7 @@ TSQ_INLINE void decode_chunk(const Layout& layout, const Decoder& decoder,
 template <class Decoder, class Kind>
 TSQ_INLINE void decode_chunk(const Layout& layout, const Decoder& decoder,
                              const ColumnVector& column, int v, int64_t chunk,
-                             DecodedChunk<Kind>& decoded) {
+                             DecodedChunk<Kind, true>& decoded) {
   for_each_quad(layout, decoder, column, chunk,
                 [&](int quad, const Floats(&weights)[4]) TSQ_LAMBDA {
                   unroll<Kind::kSteps>([&](auto step) TSQ_LAMBDA {
@@ -161,7 +167,7 @@ __attribute__((noinline)) void decode_tile(const Layout& given, const ColumnVect
   const Layout layout = given;  // A copy that the stores below cannot alias.
   with_decoder(layout, [&](auto tag) TSQ_LAMBDA {
     using Decoder = typename decltype(tag)::type;
-    if constexpr (Kind::kSteps > 1 || Decoder::kFitsInt8) {
+    if constexpr (kIsFloat<Kind> || Decoder::kFitsInt8) {
       const Decoder decoder(layout, columns[0].panel);
       for (int v = 0; v < vectors; ++v) {
         const ColumnVector column = columns[v];

@@ -46,6 +46,19 @@ TSQ_INLINE void sum_halves(const Vector (&vectors)[kChunkVectors], bool separate
   totals[1] = separately ? sum_lanes(halves[1]) : 0;
 }
 
+// Fills in all but the values.
+template <class Input>
+TSQ_INLINE void describe_block(const Layout& layout, const Ints (&codes)[kChunkVectors], float step,
+                               Block<Input>& block) {
+  int32_t totals[2];
+  sum_halves(codes, layout.splits_chunks(), totals);
+  block.scale = layout.level_factor == 2 ? step / 2 : step;
+  for (int half = 0; half < 2; ++half) {
+    block.initial[half] = -operand_bias(layout, Math::kInt8) * totals[half];
+    block.sum[half] = step * totals[half];
+  }
+}
+
 // Rounds a chunk to int8 multiples of `step`, and leaves the rounding error in its place.
 TSQ_INLINE void round_block(const Layout& layout, float* values, float step, Block<int8_t>& block) {
   Ints codes[kChunkVectors];
@@ -55,13 +68,7 @@ TSQ_INLINE void round_block(const Layout& layout, float* values, float step, Blo
     store_bytes(block.values + i * kLanes, codes[i]);
     store(values + i * kLanes, fma(to_floats(codes[i]), splat(-step), exact));
   });
-  int32_t totals[2];
-  sum_halves(codes, layout.splits_chunks(), totals);
-  block.scale = layout.level_factor == 2 ? step / 2 : step;
-  for (int half = 0; half < 2; ++half) {
-    block.initial[half] = -operand_bias(layout, Math::kInt8) * totals[half];
-    block.sum[half] = step * totals[half];
-  }
+  describe_block(layout, codes, step, block);
 }
 
 // Language and vision models have a few channels far larger than the rest. Those coarsen the step
@@ -94,16 +101,21 @@ struct FloatRows {
   TSQ_INLINE float* steps(int row) const { return values(row, chunks); }
 };
 
+// The step at which each chunk's peak, or the whole token's, becomes `limit`.
+void measure_steps(const Layout& layout, const FloatRows& input, int row, float limit) {
+  const bool per_token = layout.activations == Activations::kInt8;
+  const float row_peak =
+      per_token ? largest_magnitude(input.values(row), layout.chunks * kChunkColumns) : 0;
+  for (int64_t chunk = 0; chunk < layout.chunks; ++chunk)
+    input.steps(row)[chunk] =
+        (per_token ? row_peak : largest_magnitude(input.values(row, chunk), kChunkColumns)) / limit;
+}
+
 uint8_t* write_int8_records(const Layout& layout, const FloatRows& input, int rows,
                             uint8_t* record) {
   float limits[kMaxStripRows];
   for (int row = 0; row < rows; ++row) {
-    const bool per_token = layout.activations == Activations::kInt8;
-    const float row_peak =
-        per_token ? largest_magnitude(input.values(row), layout.chunks * kChunkColumns) : 0;
-    for (int64_t chunk = 0; chunk < layout.chunks; ++chunk)
-      input.steps(row)[chunk] =
-          (per_token ? row_peak : largest_magnitude(input.values(row, chunk), kChunkColumns)) / 127;
+    measure_steps(layout, input, row, 127);
     limits[row] = outlier_step(input.steps(row), layout.chunks);
   }
 
@@ -128,6 +140,32 @@ uint8_t* write_int8_records(const Layout& layout, const FloatRows& input, int ro
   }
   return record;
 }
+
+#ifdef TSQ_SHORT_DOT
+// Steps are fine enough that no chunk needs a second record.
+uint8_t* write_int16_records(const Layout& layout, const FloatRows& input, int rows,
+                             uint8_t* record) {
+  const bool per_token = layout.activations == Activations::kInt8;
+  const float limit = per_token ? 127 : 32767;
+  for (int row = 0; row < rows; ++row) measure_steps(layout, input, row, limit);
+
+  for (int64_t chunk = 0; chunk < layout.chunks; ++chunk, record += record_bytes<int16_t>(rows)) {
+    write_header(layout, chunk, record);
+    for (int row = 0; row < rows; ++row) {
+      Block<int16_t>& block = blocks_of<int16_t>(record)[row];
+      const float step = input.steps(row)[chunk];
+      Ints codes[kChunkVectors];
+      unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA {
+        const Floats exact = load<Floats>(input.values(row, chunk) + i * kLanes);
+        codes[i] = round_to_int(in_steps(exact, step, limit));
+        store_short_pairs(block.values + i * kLanes, codes[i]);
+      });
+      describe_block(layout, codes, step, block);
+    }
+  }
+  return record;
+}
+#endif
 
 // Per-token quantization for float arithmetic: rounds a row and scales it back.
 void round_token(Activations mode, float* values, int64_t count) {
@@ -189,6 +227,17 @@ uint8_t* write_float_records(const Layout& layout, const Plan& plan, const Float
   return record;
 }
 
+uint8_t* write_records(const Layout& layout, const Plan& plan, const FloatRows& input, int rows,
+                       uint8_t* strip) {
+#ifdef TSQ_SHORT_DOT
+  if (plan.math == Math::kInt16) return write_int16_records(layout, input, rows, strip);
+#endif
+  if (plan.math == Math::kInt8) return write_int8_records(layout, input, rows, strip);
+  if (plan.math == Math::kFloat32)
+    return write_float_records<float>(layout, plan, input, rows, strip);
+  return write_float_records<uint16_t>(layout, plan, input, rows, strip);
+}
+
 void prepare_strip(const Product& product, const Plan& plan, int64_t first_row, uint8_t* strip,
                    float* scratch) {
   const Layout layout = product.layout;
@@ -197,9 +246,5 @@ void prepare_strip(const Product& product, const Plan& plan, int64_t first_row, 
   for (int row = 0; row < rows; ++row)
     read_row(product.input.at(first_row + row, 0), product.input.type, layout.columns,
              input.values(row), layout.chunks * kChunkColumns);
-  uint8_t* end = plan.math == Math::kInt8 ? write_int8_records(layout, input, rows, strip)
-                 : plan.math == Math::kFloat32
-                     ? write_float_records<float>(layout, plan, input, rows, strip)
-                     : write_float_records<uint16_t>(layout, plan, input, rows, strip);
-  store(end, RecordHeader{kEndOfStrip, {}});
+  store(write_records(layout, plan, input, rows, strip), RecordHeader{kEndOfStrip, {}});
 }

@@ -13,7 +13,7 @@ __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const u
   using Input = typename Arithmetic::Input;
   constexpr int kVectors = Weights::kVectors;
   // With few cells, each float addition would wait for the last. Steps then alternate between sums.
-  constexpr int kChains = Arithmetic::kSteps > 1 && kRows * kVectors <= 2 ? 2 : 1;
+  constexpr int kChains = kIsFloat<Arithmetic> && kRows * kVectors <= 2 ? 2 : 1;
   const auto for_each_cell = [](auto body) TSQ_LAMBDA {
     unroll<kRows * kVectors>([&](auto cell) TSQ_LAMBDA { body(cell / kVectors, cell % kVectors); });
   };

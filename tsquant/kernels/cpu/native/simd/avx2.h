@@ -7,6 +7,7 @@ constexpr int kLanes = 8;
 constexpr TileShape kStreamTile{3, 2}, kInt8Tile{4, 2}, kFloatTile{6, 2};
 constexpr bool kSignedBytes = true;
 constexpr int byte_dot_width(int bits) { return bits <= 4 ? 4 : bits <= 7 ? 7 : 8; }
+#define TSQ_SHORT_DOT 1
 
 TSQ_INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
 TSQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -95,3 +96,18 @@ struct ByteDot {
     return kSumsShorts ? (Ints)widen((__m256i)sum) + initial : sum;
   }
 };
+
+// Adds the products of the two int16 values in each lane. For 8-bit weights this beats ByteDot,
+// whose handling of signs competes with its multiplications.
+TSQ_INLINE Ints short_dot(Ints sum, Words weights, Words inputs) {
+  sum += (Ints)_mm256_madd_epi16((__m256i)weights, (__m256i)inputs);
+  asm("" : "+x"(sum));
+  return sum;
+}
+
+// Stores int16 values, each four of them in the order 0, 2, 1, 3.
+TSQ_INLINE void store_short_pairs(void* to, Ints value) {
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value),
+                                         _mm256_extracti128_si256((__m256i)value, 1));
+  store(to, _mm_shufflehi_epi16(_mm_shufflelo_epi16(shorts, 0xd8), 0xd8));
+}
