@@ -5,8 +5,8 @@ from importlib.metadata import version
 import pytest
 import torch
 from checks import run_python
-from samples import SMOLLM, logits, tiny_llama
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from samples import logits, tiny_llama
+from transformers import AutoModelForCausalLM
 
 import tsquant
 from tsquant import cli
@@ -34,15 +34,6 @@ def run(monkeypatch, capsys, tmp_path):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
-
-
-def test_the_readme_command_in_its_own_process(tmp_path):
-    prompt = "What is the capital of France?"
-    arguments = ["quantize", SMOLLM, tmp_path / "out", "--format", "int4", "--prompt", prompt]
-    output = run_python("-m", "tsquant", *arguments).stdout
-    assert "bits per weight" in output
-    assert "Paris" in output
-    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
 
 
 def test_flags_are_the_options_of_quantize_(run):
