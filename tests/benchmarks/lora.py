@@ -11,7 +11,7 @@ EXAMPLE = Path(__file__).parents[2] / "docs/qlora.py"
 
 
 def measure(format, dtype):
-    train = runpy.run_path(EXAMPLE)["train"]
+    train = runpy.run_path(str(EXAMPLE))["train"]
     start = time.perf_counter()
     with memory_growth() as growth:
         model, losses = train(format, dtype)
