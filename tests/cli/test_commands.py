@@ -1,6 +1,7 @@
 import json
 import os
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import torch
@@ -145,3 +146,12 @@ tsquant.cli.main()
     result = run_python(*command, cwd=tmp_path, succeeds=False)
     assert "could not write" in result.stderr if disposition == "SIG_IGN" else result.returncode < 0
     assert contents(tmp_path / "out") == before
+
+
+def test_a_source_whose_config_does_not_fit_its_weights(run):
+    tiny_llama(intermediate_size=48).config.save_pretrained("float")
+    config = json.loads(Path("float/config.json").read_text())
+    Path("float/config.json").write_text(
+        json.dumps(config | {"architectures": ["LlamaForCausalLM"]})
+    )
+    assert "does not fit its config" in run("quantize", "float", "out", status=1)

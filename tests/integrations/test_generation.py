@@ -83,3 +83,15 @@ def test_a_model_converts_while_its_output_is_alive(build):
     output = model(token_ids()).logits
     assert output.requires_grad
     assert_near(logits(model.bfloat16()), output, 0.05)
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@torch.no_grad()
+def test_experts_compile(implementation):
+    torch.compiler.reset()
+    model = tiny_moe(num_hidden_layers=1).bfloat16()
+    model.set_experts_implementation(implementation)
+    tsquant.quantize_(model, "int4")
+    with runs_natively():
+        output = logits(torch.compile(model, backend="aot_eager"))
+    assert_near(output, logits(model))

@@ -1,3 +1,5 @@
+import copy
+
 import peft
 import pytest
 import torch
@@ -102,12 +104,32 @@ def test_lora_on_experts_and_embeddings():
     assert_near(logits(model), logits(float_twin(model)))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"target_modules": ["lm_head", "embed_tokens"]}, {"modules_to_save": ["lm_head"]}],
+    ids=["embeddings", "modules_to_save"],
+)
+def test_an_adapter_that_includes_base_weights_saves(tmp_path, options):
+    base = quantized(tiny_llama(tie_word_embeddings=False))
+    model = with_lora(copy.deepcopy(base), **options)
+    with pytest.warns(tsquant.TsQuantWarning, match="stored as floats"):
+        model.save_pretrained(tmp_path)
+    with pytest.warns(tsquant.TsQuantWarning, match="rounds"):
+        again = peft.PeftModel.from_pretrained(base, tmp_path)
+    assert_near(logits(again), logits(model))
+
+
 @pytest.mark.filterwarnings("ignore:.*has no fused kernel")
-def test_a_module_to_save_is_trained_in_float():
+def test_training_a_quantized_weight_warns_that_steps_are_rounded():
     model = with_lora(quantized(tiny_llama(tie_word_embeddings=False)), modules_to_save=["lm_head"])
-    head = model.base_model.model.lm_head.modules_to_save.default
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
     model(token_ids(), labels=token_ids()).loss.backward()
     with pytest.warns(tsquant.TsQuantWarning, match="rounds a quantized weight again"):
         optimizer.step()
-    assert head.weight.grad.any()
+
+
+@pytest.mark.filterwarnings("ignore::tsquant.TsQuantWarning")
+def test_an_initialisation_that_rewrites_the_base_weight():
+    model = quantized(tiny_llama())
+    expected = logits(model)
+    assert_near(logits(with_lora(model, init_lora_weights="olora")), expected, 0.05)

@@ -123,10 +123,11 @@ def test_multihead_attention(training, mode, mask, kind):
 
 @every_setting
 @pytest.mark.parametrize("mask", MASKS)
-def test_transformer_encoder(training, mode, mask):
+@pytest.mark.parametrize("skip", [None, "layers.0"])
+def test_transformer_encoder(training, mode, mask, skip):
     layer = nn.TransformerEncoderLayer(64, 4, 96, dropout=0, batch_first=True)
     model, input = nn.TransformerEncoder(layer, 2).train(training), torch.randn(2, 5, 64)
-    tsquant.quantize_(model, "int4")
+    tsquant.quantize_(model, "int4", skip=skip)
     masks = MASKS[mask].get("attn_mask"), MASKS[mask].get("key_padding_mask")
     expected = float_twin(model)(input, *masks)
     with mode(), runs_natively():

@@ -58,9 +58,12 @@ def test_the_skeleton_decides_the_dtype(path):
 
 def test_a_save_pretrained_folder_loads(tmp_path):
     source, model = tiny_llama(), tiny_llama()
-    tsquant.quantize_(source)
+    tsquant.quantize_(source, "nf4")
     source.save_pretrained(tmp_path, max_shard_size="20kB")
+    with pytest.raises(tsquant.CheckpointError, match="use from_pretrained"):
+        tsquant.load(tiny_llama().to("meta"), tmp_path)
     tsquant.load(model, tmp_path)
+    assert model.config.quantization_config.format == "nf4"
     assert logits(model).equal(logits(source))
 
 

@@ -112,3 +112,11 @@ print(tsquant.kernels.cpu.take_last_product())
 """
     assert "int8 tiled" in run_python("-c", script, cwd=tmp_path).stdout
     assert_near(torch.load(tmp_path / "output.pt"), model(input), 0.005)
+
+
+@pytest.mark.parametrize("format", ["int4", "nf4"])
+def test_export_of_attention_that_cuts_its_weight_at_odd_rows(format):
+    model = quantized(nn.MultiheadAttention(40, 4), format=format)
+    query, key = torch.randn(3, 2, 40), torch.randn(5, 2, 40)
+    program = torch.export.export(model, (query, key, key)).run_decompositions()
+    assert_near(program.module()(query, key, key)[0], model(query, key, key)[0])

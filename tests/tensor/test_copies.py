@@ -8,6 +8,7 @@ import pickle
 import pytest
 import torch
 from checks import assert_near, assert_same_weight, float_twin, run_python, runs_natively
+from safetensors.torch import load_file, save_file
 from samples import VARIANTS, mlp, random_weight
 from torch import nn
 
@@ -140,3 +141,19 @@ def test_shared_memory():
     model = quantized_mlp().share_memory()
     assert model[0].weight.is_shared()
     assert all(part.is_shared() for part in model[0].weight._parts.values())
+
+
+def test_safetensors_writes_current_floats_and_warns(tmp_path):
+    state, other = quantized_mlp().state_dict(), quantized_mlp()
+    with pytest.warns(tsquant.TsQuantWarning, match="stored as floats"):
+        save_file(state, tmp_path / "first")
+    state["0.weight"].copy_(other[0].weight)
+    save_file(state, tmp_path / "second")
+    assert load_file(tmp_path / "second")["0.weight"].equal(other[0].weight.dequantize())
+
+
+def test_dlpack_never_shares_missing_memory():
+    weight = random_weight(40, 70)
+    with pytest.raises(BufferError, match="dequantize"):
+        torch.from_dlpack(weight)
+    assert torch.from_dlpack(weight[3]).equal(weight.dequantize()[3])

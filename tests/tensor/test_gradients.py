@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from checks import assert_near, runs_natively
 from samples import VARIANTS, random_weight
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from tsquant import QuantizedTensor
@@ -64,3 +65,28 @@ def test_a_weight_that_requires_grad_gets_a_float_gradient():
     F.linear(input, weight).sum().backward()
     assert type(weight.grad) is torch.Tensor
     assert_near(weight.grad[0], input.sum(0), 1e-6)
+
+
+def _tangent(function, input):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(input, input))).tangent
+
+
+TRANSFORMS = {
+    "jvp": lambda f, x: torch.func.jvp(f, (x,), (x,))[1],
+    "jacfwd": lambda f, x: torch.func.jacfwd(f)(x[0]),
+    "jacrev": lambda f, x: torch.func.jacrev(f)(x[0]),
+    "dual": _tangent,
+    "vmap": lambda f, x: torch.vmap(f)(x),
+    "vmap-then-backward": lambda f, x: gradients(torch.vmap(f), x)[0],
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_function_transforms(name):
+    weight, input = random_weight(64, 64, activations="float"), torch.randn(3, 64)
+    actual, expected = (
+        TRANSFORMS[name](lambda x, w=w: x + F.linear(x, w), input)
+        for w in (weight, weight.dequantize())
+    )
+    assert_near(actual, expected, 1e-5)

@@ -81,3 +81,20 @@ def test_copying_between_equal_formats_is_exact(kernel, monkeypatch):
     source = random_weight(40, 70)
     monkeypatch.delenv("TSQUANT_KERNEL")
     assert_same_weight(random_weight(40, 70).copy_(source), source)
+
+
+def test_assigning_a_weight_to_its_own_data():
+    weight = random_weight(40, 70)
+    before = weight.clone()
+    weight.data = weight
+    assert_same_weight(weight, before)
+
+
+@pytest.mark.filterwarnings("ignore::tsquant.TsQuantWarning")
+def test_a_write_copes_with_a_tiny_row_but_not_with_a_tiny_weight():
+    weight, values = random_weight(40, 70, variant="int8"), torch.randn(40, 70)
+    values[3] *= 1e-7
+    for source in (values, tsquant.quantize(values)):
+        assert_near(weight.zero_().copy_(source).dequantize(), values)
+    with pytest.raises(RuntimeError, match="out of range"):
+        weight.copy_(values * 1e-9)

@@ -1,5 +1,6 @@
 """Data-free quantization: searched scales, then the nearest code for each weight."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -17,8 +18,9 @@ _FLOAT16 = torch.finfo(torch.float16)
 _FLOAT16_STEP = 2.0**-24  # Between its subnormal values.
 
 
-def _fits_float16(format: Format, statistics: Statistics) -> bool:
-    smallest_scale = statistics.smallest_peak / format.largest_magnitude
+def _fits_float16(format: Format, statistics: Statistics, is_rewrite: bool) -> bool:
+    peak = statistics.largest_peak if is_rewrite else statistics.smallest_peak
+    smallest_scale = (peak or math.inf) / format.largest_magnitude
     return statistics.largest_peak <= _FLOAT16.max / 2 and smallest_scale >= 8 * _FLOAT16_STEP
 
 
@@ -74,16 +76,21 @@ def _quantize_matrix(
 
 
 @torch.no_grad()
-def quantize_nearest(weight: Tensor, format: Format) -> tuple[Components, Format]:
+def quantize_nearest(
+    weight: Tensor, format: Format, is_rewrite: bool = False
+) -> tuple[Components, Format]:
     """Quantizes `[experts,] out, in`, a few rows at a time, so that temporaries stay small.
 
-    The returned format has bfloat16 scales if float16 ones cannot hold the weight.
+    The returned format has bfloat16 scales if float16 ones cannot hold the weight. A rewrite in
+    place cannot change the format, so there a few tiny groups make do with coarse scales.
     """
     if format.column_scale or format.permutation or format.scale_type == "int8":
         raise ValueError(f"{format!r} can be loaded, but weights cannot be rounded to it")
     matrices = weight.unbind() if weight.ndim == 3 else (weight,)
     measured = [measure(matrix, format) for matrix in matrices]
-    if format.scale_type == "float16" and not all(_fits_float16(format, m) for m in measured):
+    if format.scale_type == "float16" and not all(
+        _fits_float16(format, m, is_rewrite) for m in measured
+    ):
         format = replace(format, scale_type="bfloat16")
     components = {
         name: torch.empty(spec.shape, dtype=spec.dtype, device=weight.device)

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tsquant.checkpoint.manifest import METADATA_KEY, Manifest
-from tsquant.errors import CheckpointError, naming
+from tsquant.errors import CheckpointError, naming, warn
 from tsquant.formats.validation import check_signatures
 
 SINGLE_NAME = "model.safetensors"
@@ -74,10 +74,17 @@ def _check_keys(manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
         raise ValueError(f"the tsquant metadata does not describe the tensor {extra[0]!r}")
 
 
+def _warn_of_hidden_shards(path: Path) -> None:
+    """Saving shards leaves an earlier single file in place, and loaders prefer that."""
+    if path.name == SINGLE_NAME and any(path.parent.glob("model-*-of-*.safetensors")):
+        warn(f"{path} is being loaded, and not the shards beside it. Delete it if it is older.")
+
+
 def open_checkpoint(paths: Sequence[Path]) -> Checkpoint | None:
     """None if these are ordinary files, with nothing from tsquant in them."""
     tensors: dict[str, Tensor] = {}
     texts = set()
+    _warn_of_hidden_shards(paths[0])
     for path in paths:
         shard, text = _map_file(path)
         if repeated := shard.keys() & tensors.keys():

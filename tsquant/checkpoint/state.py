@@ -17,7 +17,8 @@ def identity(tensor: Tensor) -> Hashable:
     is_known = type(tensor) in (Tensor, nn.Parameter, QuantizedTensor)
     if not is_known or tensor.is_meta or tensor.layout != torch.strided or not tensor.numel():
         return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    memory = tensor._first_part if isinstance(tensor, QuantizedTensor) else tensor
+    return tensor.device, memory.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _group_ties(state: Mapping[str, Tensor]) -> list[list[str]]:

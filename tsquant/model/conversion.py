@@ -24,6 +24,15 @@ def has_quantized_weights(model: nn.Module) -> bool:
     return any(isinstance(parameter, QuantizedTensor) for parameter in model.parameters())
 
 
+def update_modules(model: nn.Module) -> None:
+    """Follows any change in which weights are quantized."""
+    update_labels(model)
+    for module in model.modules():
+        # It would ask only its first layer before it hands nested tensors to them all.
+        if isinstance(module, nn.TransformerEncoder) and has_quantized_weights(module):
+            module.use_nested_tensor = False
+
+
 def plan_quantization(
     model: nn.Module, options: Options, filter_fn: Filter | None
 ) -> list[Decision]:
@@ -62,7 +71,7 @@ def quantize_weights(model: nn.Module, decisions: Sequence[Decision]) -> None:
                     quantized = QuantizedTensor._from_float(weight.value, format, transposed)
                     weight.assign(quantized, requires_grad=False)
     finally:
-        update_labels(model)
+        update_modules(model)
 
 
 def dequantize_weights(model: nn.Module) -> None:

@@ -16,7 +16,7 @@ from tsquant.checkpoint import (
     write_file,
 )
 from tsquant.errors import CheckpointError, naming
-from tsquant.model.display import update_labels
+from tsquant.model.conversion import update_modules
 from tsquant.model.report import why_float
 from tsquant.model.weights import find_weights
 from tsquant.tensor import QuantizedTensor
@@ -114,7 +114,12 @@ def load_model(model: nn.Module, path: Path) -> None:
     }
     optional = [name for name, kind in kinds.items() if kind == "transient"]
     with naming(str(path), CheckpointError), torch.inference_mode(False):
-        _check_names(kinds, [*persistent, *unfilled], {*persistent, *optional})
+        _check_names(kinds, persistent, {*persistent, *optional})
+        if absent := [name for name in unfilled if name not in kinds]:
+            raise ValueError(
+                f"it cannot fill the meta buffer {absent[0]!r}, which only tsquant.save stores; "
+                "use from_pretrained, or build the buffers on a real device"
+            )
         state = _read_state(checkpoint, persistent | unfilled)
 
     for name in unfilled:
@@ -125,4 +130,4 @@ def load_model(model: nn.Module, path: Path) -> None:
         if isinstance(parameter, QuantizedTensor):
             parameter.requires_grad_(False)
     restore_reasons(model, checkpoint.manifest)
-    update_labels(model)
+    update_modules(model)

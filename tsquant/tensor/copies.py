@@ -67,6 +67,11 @@ def _equal(left: Tensor, right: Tensor) -> bool:
     return left is right or values(left).equal(values(right))
 
 
+@implements("aten::is_pinned")
+def _is_pinned(weight: QuantizedTensor, *device: Any) -> bool:
+    return weight._first_part.is_pinned()
+
+
 @implements("aten::_has_compatible_shallow_copy_type")
 def _has_compatible_shallow_copy_type(left: Tensor, right: Tensor) -> bool:
     return type(left) is type(right)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tsquant.errors import warn_once
 from tsquant.tensor import packing
-from tsquant.tensor.quantized import QuantizedTensor, requantize
+from tsquant.tensor.quantized import QuantizedTensor, warn_of_rounding
 from tsquant.tensor.table import FALLBACK, implements
 from tsquant.tensor.wrapper import make_wrapper
 
@@ -57,6 +57,13 @@ class ReadOnlyCopy(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self._floats.clone()
 
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._floats.clone().__dlpack__(*args, **kwargs)
+
+    def share_memory_(self) -> Self:
+        self._floats.share_memory_()
+        return self
+
     def tolist(self) -> Any:
         return self._floats.tolist()
 
@@ -68,6 +75,7 @@ class ReadOnlyCopy(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
+    @torch._disable_dynamo
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -106,9 +114,9 @@ def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
     if not is_same_kind:
         if isinstance(source, QuantizedTensor):
             source = source._dequantize()
-        source = requantize(
-            source.to(weight.device, weight.dtype).expand(weight.shape), weight, cause
-        )
+        warn_of_rounding(cause)
+        values = source.to(weight.device, weight.dtype).expand(weight.shape)
+        source = weight._from_float(values, weight.format, spec.transposed, is_rewrite=True)
     assert isinstance(source, QuantizedTensor)
     if source.format != weight.format:
         raise RuntimeError(

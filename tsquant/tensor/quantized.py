@@ -49,6 +49,7 @@ class QuantizedTensor(Tensor):
 
     _spec: Spec
     _linear: shortcuts.DirectLinear | None
+    _floats: Tensor | None = None  # Only once `storage` has been called.
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
         # The form in which accelerate rebuilds a parameter that it has moved.
@@ -95,13 +96,15 @@ class QuantizedTensor(Tensor):
         return cls._wrap(parts, spec, (*experts, columns, rows) if transposed else shape)
 
     @classmethod
-    def _from_float(cls, weight: Tensor, format: Format, transposed: bool = False) -> Self:
+    def _from_float(
+        cls, weight: Tensor, format: Format, transposed: bool = False, is_rewrite: bool = False
+    ) -> Self:
         """Groups run along the last axis, or along the one before it if `transposed`."""
         if weight.dtype not in FLOAT_DTYPES:
             raise ValueError(f"only floating-point weights can be quantized, not {weight.dtype}")
         check_shape(tuple(weight.shape))
         oriented = weight.detach().mT if transposed else weight.detach()
-        components, format = quantize_nearest(oriented, format)
+        components, format = quantize_nearest(oriented, format, is_rewrite)
         return cls._from_components(components, format, oriented.shape, weight.dtype, transposed)
 
     @property
@@ -137,6 +140,10 @@ class QuantizedTensor(Tensor):
         return {name: getattr(self, f"_{name}") for name in self._spec.part_names}
 
     @property
+    def _first_part(self) -> Tensor:
+        return getattr(self, f"_{self._spec.part_names[0]}")
+
+    @property
     def _packed(self) -> Packed:
         parts, spec = self._parts, self._spec
         if (selection := parts.pop(SELECTION, None)) is not None:
@@ -154,9 +161,23 @@ class QuantizedTensor(Tensor):
         """Shares this tensor's memory."""
         return self._wrap(self._parts, self._spec._replace(**changes), self.shape, self.stride())
 
+    def storage(self) -> Any:
+        """Where a tensor has no storage, safetensors calls this, then writes from `data_ptr`."""
+        warn_once(
+            "stored as float",
+            "a quantized weight is being stored as floats, at full size. To store it quantized, "
+            "use tsquant.save, or call tsquant.quantize_ on the very model that is saved.",
+        )
+        values = self._dequantize()
+        self._floats = values if self._floats is None else self._floats.copy_(values)
+        return self._floats.untyped_storage()
+
     def data_ptr(self) -> int:
         # accelerate tells tied weights apart by this, and every wrapper's own pointer is null.
-        return next(iter(self._parts.values())).data_ptr()
+        return self._first_part.data_ptr() if self._floats is None else self._floats.data_ptr()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        raise BufferError("a quantized weight has no floats to share; pass weight.dequantize()")
 
     def share_memory_(self) -> Self:
         # torch's own method would read the wrapper's null storage.
@@ -175,13 +196,15 @@ class QuantizedTensor(Tensor):
     def data(self, value: Tensor) -> None:
         """torch would swap only the outer shape, and leave the old values in place."""
         if not isinstance(value, QuantizedTensor):
-            value = requantize(value, self, "assigning to .data")
+            warn_of_rounding("assigning to .data")
+            value = self._from_float(value, self.format, self._spec.transposed)
+        parts, spec = value._parts, value._spec  # `value` may be this very tensor.
         with torch._C.DisableTorchFunctionSubclass():
             torch._C.TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
         for name in self._spec.part_names:
             delattr(self, f"_{name}")
-        vars(self).update({f"_{name}": part for name, part in value._parts.items()})
-        self._spec, self._linear = value._spec, None
+        vars(self).update({f"_{name}": part for name, part in parts.items()})
+        self._spec, self._linear, self._floats = spec, None, None
 
     def tolist(self) -> Any:
         return self.dequantize().tolist()
@@ -198,7 +221,7 @@ class QuantizedTensor(Tensor):
         )
 
     def _foreign_attributes(self) -> dict[str, Any]:
-        own = {"_spec", "_linear", *(f"_{name}" for name in self._spec.part_names)}
+        own = {"_spec", "_linear", "_floats", *(f"_{name}" for name in self._spec.part_names)}
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -240,6 +263,7 @@ class QuantizedTensor(Tensor):
             return shortcuts.call(cls, func, args, kwargs or {})
 
     @classmethod
+    @torch._disable_dynamo  # After a graph break, it would trace into half-built wrappers.
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -247,13 +271,12 @@ class QuantizedTensor(Tensor):
             return dispatch(func, args, kwargs or {})
 
 
-def requantize(values: Tensor, like: QuantizedTensor, cause: str) -> QuantizedTensor:
+def warn_of_rounding(cause: str) -> None:
     warn_once(
         ("requantize", cause),
         f"{cause} rounds a quantized weight again, which loses any change smaller than its step. "
         "Call tsquant.dequantize_(model) first to keep the change exactly.",
     )
-    return QuantizedTensor._from_float(values, like.format, like._spec.transposed)
 
 
 def _rebuild_v1(

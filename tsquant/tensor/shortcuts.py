@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
 if TYPE_CHECKING:
     from tsquant.tensor.quantized import QuantizedTensor
@@ -17,6 +18,7 @@ _PRODUCTS = {F.linear, torch.addmm, torch.mm, torch.bmm, torch.matmul, Tensor.ma
 _VIEWS = {Tensor.t, Tensor.transpose, Tensor.__getitem__, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
 _PLAIN = (Tensor, torch.nn.Parameter)
 _is_autocast_enabled = torch._C._is_any_autocast_enabled
+_are_transforms_active = torch._C._are_functorch_transforms_active
 
 
 def bind_linear(weight: "QuantizedTensor") -> DirectLinear:
@@ -33,6 +35,9 @@ def bind_linear(weight: "QuantizedTensor") -> DirectLinear:
         if not input.ndim or input.shape[-1] != columns or input.device != device:
             return None
         if bias is not None and (type(bias) not in _PLAIN or bias.shape != bias_shape):
+            return None
+        # Under torch.func and forward-mode AD, requires_grad does not tell.
+        if _are_transforms_active() or forward_ad._current_level >= 0:
             return None
         if torch.is_grad_enabled() and (
             input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)

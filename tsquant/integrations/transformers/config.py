@@ -55,6 +55,10 @@ class TsQuantConfig(QuantizationConfigMixin):
             options = _parse(config_dict)
         return super().from_dict(asdict(options), return_unused_kwargs, **kwargs)
 
+    def get(self, key: str, default: Any = None) -> Any:
+        # Transformers takes this for a dict when `from_pretrained` is given a model's config.
+        return vars(self).get(key, default)
+
     def __eq__(self, other: object) -> bool:
         # The base class compares quant_method alone.
         return isinstance(other, TsQuantConfig) and self._options() == other._options()

@@ -55,8 +55,14 @@ def load_pretrained(
     if model_class is AutoModel and config.is_encoder_decoder:
         model_class = transformers.AutoModelForSeq2SeqLM
     model, outcome = model_class.from_pretrained(
-        source, dtype=dtype, quantization_config=quantization, output_loading_info=True
+        source,
+        dtype=dtype,
+        quantization_config=quantization,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
     )
+    if mismatched := sorted(outcome["mismatched_keys"]):
+        raise ValueError(f"the shape of {mismatched[0][0]} in {source} does not fit its config")
     if missing := sorted(outcome["missing_keys"]):
         raise ValueError(f"{source} lacks {missing[0]}, which {name} would fill with random values")
     return model

@@ -1,5 +1,6 @@
 """The quantizer that Transformers calls as it loads and saves a model."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,13 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 
 from tsquant.checkpoint import METADATA_KEY, open_checkpoint, store
 from tsquant.errors import warn
+from tsquant.formats import FORMATS
 from tsquant.integrations.transformers.config import METHOD, TsQuantConfig
 from tsquant.integrations.transformers.loading import Deserialize, LoadingOp, Quantize
-from tsquant.model.conversion import dequantize_weights, has_quantized_weights
-from tsquant.model.display import InstanceMethod, remove_instance_method, update_labels
+from tsquant.model.conversion import dequantize_weights, has_quantized_weights, update_modules
+from tsquant.model.display import InstanceMethod, remove_instance_method
 from tsquant.model.storage import float_reasons
-from tsquant.tensor.quantized import FLOAT_DTYPES
+from tsquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
 
 
 @register_quantizer(METHOD)
@@ -100,8 +102,11 @@ class TsQuantQuantizer(HfQuantizer):
         if op is not None:
             op.finish(model)
         if not has_quantized_weights(model):
-            warn("the config names tsquant, but no weight that was loaded is quantized.")
-        update_labels(model)
+            warn(
+                "the config names tsquant, but no weight that was loaded is quantized. "
+                "Call tsquant.quantize_(model), or remove quantization_config from config.json."
+            )
+        update_modules(model)
         update_quantizers(model, self.quantization_config)
         return model
 
@@ -141,6 +146,20 @@ def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
+def _describe(model: nn.Module) -> TsQuantConfig:
+    """The commonest format, for weights that came without their options."""
+    formats = Counter(p.format for p in model.parameters() if isinstance(p, QuantizedTensor))
+    ((format, _),) = formats.most_common(1)
+    if format.name not in FORMATS:
+        return TsQuantConfig()
+    return TsQuantConfig(
+        format.name,
+        group_size=format.group_size,
+        zero_point=format.zero_point if FORMATS[format.name].element == "int" else None,
+        activations=format.activations,
+    )
+
+
 def _attach(model: PreTrainedModel, quantizer: TsQuantQuantizer) -> None:
     vars(model).update(
         hf_quantizer=quantizer,
@@ -164,7 +183,7 @@ def update_quantizers(model: nn.Module, config: TsQuantConfig | None = None) -> 
         current = getattr(module, "hf_quantizer", None)
         if has_quantized_weights(module):
             kept = current.quantization_config if isinstance(current, TsQuantQuantizer) else None
-            quantizer = TsQuantQuantizer(config or kept or TsQuantConfig())
+            quantizer = TsQuantQuantizer(config or kept or _describe(module))
             _attach(module, quantizer)
             if module not in inner:
                 module.config.quantization_config = quantizer.quantization_config

@@ -62,9 +62,15 @@ class CpuKernel(Kernel):
         return part
 
     def slice_rows(self, weight: Packed, start: int, stop: int) -> Packed:
+        panels = weight.parts["panels"]
         if start % PANEL_ROWS:
-            return super().slice_rows(weight, start, stop)
-        panels = weight.parts["panels"][start // PANEL_ROWS : -(-stop // PANEL_ROWS)]
+            descriptor, rows, columns = self._layout(weight)
+            matrices = [m[start:stop] for m in ops.unpack(panels, descriptor, rows, columns)]
+            # Each panel starts with the levels. torch.export would lose a new constant.
+            levels = panels[:1, : 4 * len(weight.format.levels or ())].view(torch.float32)
+            panels = ops.pack(*matrices, levels, descriptor, stop - start, columns)
+        else:
+            panels = panels[start // PANEL_ROWS : -(-stop // PANEL_ROWS)]
         return weight._replace(parts={"panels": panels}, rows=stop - start)
 
     def linear(self, weight: Packed) -> Linear:

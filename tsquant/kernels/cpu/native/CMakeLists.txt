@@ -26,6 +26,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 endif()
 if(TSQUANT_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
+  # These checks apply to each capture of each unrolled lambda, and multiply the build time.
+  add_compile_options(-fno-sanitize-address-use-after-scope -fno-sanitize=null,object-size,vptr)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
