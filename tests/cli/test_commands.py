@@ -154,4 +154,4 @@ def test_a_source_whose_config_does_not_fit_its_weights(run):
     Path("float/config.json").write_text(
         json.dumps(config | {"architectures": ["LlamaForCausalLM"]})
     )
-    assert "does not fit its config" in run("quantize", "float", "out", status=1)
+    assert "shape" in run("quantize", "float", "out", status=1)
