@@ -49,6 +49,19 @@ def test_falling_back_to_the_reference_kernel_warns():
     torch.testing.assert_close(F.linear(input, weight), input @ weight.dequantize().T)
 
 
+def test_an_install_without_the_native_library_warns_once():
+    script = """
+import pathlib, torch
+is_file = pathlib.Path.is_file
+pathlib.Path.is_file = lambda path: path.name != "libtsquant_cpu.so" and is_file(path)
+import tsquant
+print(*(tsquant.quantize(torch.randn(16, 32), name).kernel for name in ("int4", "int8")))
+"""
+    result = run_python("-c", script)
+    assert result.stdout.split() == ["reference", "reference"]
+    assert result.stderr.count("C++ compiler") == 1
+
+
 @pytest.mark.parametrize(
     ("variant", "activations", "rows", "path"),
     [

@@ -40,7 +40,8 @@ def find_kernel(format: Format, device: torch.device, dtype: torch.dtype) -> Ker
 def choose_kernel(format: Format, device: torch.device, dtype: torch.dtype) -> Kernel:
     """Like `find_kernel`, but warns once where only the slow reference kernel is left."""
     kernel = find_kernel(format, device, dtype) or REFERENCE
-    if kernel is REFERENCE and device.type != "meta" and _candidates() != [REFERENCE]:
+    was_asked_for = os.environ.get(FORCING_VARIABLE) == REFERENCE.name
+    if kernel is REFERENCE and device.type != "meta" and not was_asked_for:
         if device.type != "cpu":
             cause = f"there is no fused kernel for {device.type}"
         else:
