@@ -58,9 +58,14 @@ struct ScaleSearch {
   float* scales;  // [rows][groups]
 };
 
+// Its values, and one for each chunk, in whole cache lines.
+TSQ_INLINE constexpr int64_t scratch_floats_per_row(int64_t chunks) {
+  return chunks * kChunkColumns + ceil_div(chunks, 16) * 16;
+}
+
 struct Backend {
   Plan (*plan)(const Product&, bool has_bf16_dot);
-  // `scratch` has room for 33 floats for each chunk of each row of the strip.
+  // `scratch` has room for scratch_floats_per_row() for each row of the strip.
   void (*prepare_strip)(const Product&, const Plan&, int64_t first_row, uint8_t* strip,
                         float* scratch);
   void (*multiply)(const Product&, const Plan&, const Task&);

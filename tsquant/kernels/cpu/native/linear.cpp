@@ -20,7 +20,7 @@ void prepare_block(const ThreadPool& pool, const Backend& backend, const Product
   const int64_t workers =
       workers_for(pool, block.strips, block.rows * layout.columns, kPrepareGrain);
   const Scratch rows(workers,
-                     plan.strip_rows * layout.chunks * (kChunkColumns + 1) * sizeof(float));
+                     plan.strip_rows * scratch_floats_per_row(layout.chunks) * sizeof(float));
   for_each_task(pool, block.strips, workers, [&](int64_t strip, int64_t worker) {
     backend.prepare_strip(product, plan, block.first_row + strip * plan.strip_rows, strips[strip],
                           reinterpret_cast<float*>(rows[worker]));

@@ -47,18 +47,10 @@ Plan plan_product(const Product& product, bool has_bf16_dot) {
           result_bytes + (decodes_once ? kDecodedBytes : 0)};
 }
 
-// Takes every strip of a task up to `end_chunk`, from where `records` says that each has got to.
-template <int kMaxRows, class Weights>
-void multiply_strips(Weights& weights, const Plan& plan, const Task& task, const uint8_t** records,
-                     int64_t end_chunk, float* results) {
-  for (int64_t row = 0; row < task.rows; row += plan.strip_rows, ++records) {
-    const int64_t rows = least(plan.strip_rows, task.rows - row);
-    unroll<kMaxRows>([&](auto index) TSQ_LAMBDA {
-      if (rows == index + 1)
-        *records = multiply_strip<index + 1>(weights, *records, end_chunk,
-                                             results + row * Weights::kVectors * kLanes);
-    });
-  }
+__attribute__((noinline)) void write_rows(const float* from, int64_t stride, int64_t rows,
+                                          int64_t columns, const Matrix to) {
+  for (int64_t row = 0; row < rows; ++row)
+    write_row(from + row * stride, columns, to.at(row, 0), to.type);
 }
 
 struct TileJob {
@@ -66,13 +58,42 @@ struct TileJob {
   const Plan& plan;
   const Task& task;
   const uint8_t** records;
+  const float* bias;
   float* results;
   Prefetcher prefetcher;
+
+  // Takes every strip through chunks [begin, end), from where `records` says that each has got to.
+  // A finished strip is written at once, so that the scattered stores overlap the next one's sums.
+  template <int kMaxRows, class Weights>
+  void multiply_strips(Weights& weights, int64_t begin, int64_t end) const {
+    constexpr int kWidth = Weights::kVectors * kLanes;
+    const int64_t first_column = task.first_panel * kPanelRows;
+    const int64_t columns = least(kWidth, product.layout.rows - first_column);
+    const Matrix output{product.output.at(task.first_row, first_column), product.output.type,
+                        product.output.row_stride};
+    const int64_t finished_bytes =
+        end == product.layout.chunks ? columns * size_of(output.type) : 0;
+
+    const uint8_t** record = records;
+    for (int64_t first = 0; first < task.rows; first += plan.strip_rows, ++record) {
+      const int64_t rows = least(plan.strip_rows, task.rows - first);
+      float* totals = results + first * kWidth;
+      for (int64_t row = 0; row < rows; ++row) {
+        if (begin == 0) __builtin_memcpy(totals + row * kWidth, bias, kWidth * sizeof(float));
+        for (int64_t byte = 0; byte < finished_bytes; byte += kLineBytes)
+          __builtin_prefetch(output.at(first + row, 0) + byte, 1);
+      }
+      unroll<kMaxRows>([&](auto index) TSQ_LAMBDA {
+        if (rows == index + 1) *record = multiply_strip<index + 1>(weights, *record, end, totals);
+      });
+      if (finished_bytes) write_rows(totals, kWidth, rows, columns, output.from_row(first));
+    }
+  }
 
   template <class Kind, class Decoder>
   void stream() const {
     PackedWeights<Kind, Decoder> weights(product, task, prefetcher);
-    multiply_strips<kStreamTile.rows>(weights, plan, task, records, product.layout.chunks, results);
+    multiply_strips<kStreamTile.rows>(weights, 0, product.layout.chunks);
   }
 
   template <class Kind>
@@ -101,8 +122,8 @@ struct TileJob {
       using Decoded = std::conditional_t<Kind::kSteps == 1, Int8Math<8>, Kind>;
       decode_tile(layout, columns, kVectors, weights.first_chunk, end,
                   reinterpret_cast<DecodedChunk<Decoded>*>(decoded));
-      multiply_strips<(Weights::kIsScaled ? kFloatTile : kInt8Tile).rows>(weights, plan, task,
-                                                                          records, end, results);
+      multiply_strips<(Weights::kIsScaled ? kFloatTile : kInt8Tile).rows>(weights,
+                                                                          weights.first_chunk, end);
     }
   }
 
@@ -134,21 +155,21 @@ void multiply_task(const Product& product, const Plan& plan, const Task& task) {
   const int64_t columns = least(width, product.layout.rows - first_column);
   const FloatType type = product.output.type;
 
-  float* results = reinterpret_cast<float*>(task.scratch);
-  const uint8_t* bias = product.bias ? product.bias + first_column * size_of(type) : nullptr;
-  read_row(bias, type, bias ? columns : 0, results, width);
-  for (int64_t i = width; i < task.rows * width; i += kLanes)
-    store(results + i, load<Floats>(results + i - width));
+  alignas(kLineBytes) float
+      bias[most(kFloatTile.vectors, most(kInt8Tile.vectors, kStreamTile.vectors)) * kLanes] = {};
+  if (product.bias)
+    read_row(product.bias + first_column * size_of(type), type, columns, bias, width);
 
   const uint8_t* records[kMaxTaskStrips];
   for (int64_t strip = 0; strip * plan.strip_rows < task.rows; ++strip)
     records[strip] = task.strips + strip * task.strip_stride;
   const uintptr_t upcoming = reinterpret_cast<uintptr_t>(task.upcoming);
-  TileJob{product, plan,    task,
-          records, results, {upcoming, upcoming + plan.tile_panels * product.layout.panel_bytes}}
+  TileJob{product,
+          plan,
+          task,
+          records,
+          bias,
+          reinterpret_cast<float*>(task.scratch),
+          {upcoming, upcoming + plan.tile_panels * product.layout.panel_bytes}}
       .run();
-
-  for (int64_t row = 0; row < task.rows; ++row)
-    write_row(results + row * width, columns, product.output.at(task.first_row + row, first_column),
-              type);
 }

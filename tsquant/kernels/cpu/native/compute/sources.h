@@ -1,10 +1,12 @@
 // Where the tile loop gets its weights: straight from the packed panels, or from a decoded copy.
 #pragma once
 
-template <int kLines>
+enum Cache { kSecondLevel = 2, kFirstLevel = 3 };  // As `__builtin_prefetch` numbers them.
+
+template <Cache kCache, int kLines = 1>
 TSQ_INLINE void prefetch(uintptr_t address) {
   unroll<kLines>([&](auto line) TSQ_LAMBDA {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + line * kLineBytes), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line * kLineBytes), 0, kCache);
   });
 }
 
@@ -12,9 +14,10 @@ TSQ_INLINE void prefetch(uintptr_t address) {
 struct Prefetcher {
   uintptr_t next, end;
 
-  template <int kLines>
   TSQ_INLINE void advance(int64_t bytes) {
-    prefetch<kLines>(next);
+    int64_t done = 0;
+    do prefetch<kSecondLevel>(next + done);
+    while ((done += kLineBytes) < bytes);
     next = next + bytes < end ? next + bytes : next;
   }
 };
@@ -53,7 +56,7 @@ struct PackedWeights {
   TSQ_INLINE void seek(int64_t chunk) {
     position = chunk * Decoder::kBits * kLineBytes;
     const int64_t step = chunk >> stream_bits, stream = chunk - (step << stream_bits);
-    prefetch<kVectors / kPanelVectors * Decoder::kBits + 1>(
+    prefetch<kFirstLevel, kVectors / kPanelVectors * Decoder::kBits + 1>(
         prefetcher.next + stream * stream_bytes + step * bytes_per_chunk);
   }
   template <int kStep>
@@ -106,7 +109,7 @@ struct DecodedWeights {
 
   TSQ_INLINE void seek(int64_t chunk) {
     current = chunks + (chunk - first_chunk);
-    prefetcher.advance<kIsScaled ? 4 : 2>(bytes_per_record);
+    prefetcher.advance(bytes_per_record);
   }
   template <int kStep>
   TSQ_INLINE Words operand(int v) const {

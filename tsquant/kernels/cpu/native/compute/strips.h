@@ -37,38 +37,44 @@ TSQ_INLINE void write_header(const Layout& layout, int64_t chunk, uint8_t* recor
                               static_cast<int32_t>(layout.group_of(column + kChunkColumns / 2))}});
 }
 
-template <class Vector, class Total>
-TSQ_INLINE void sum_halves(const Vector (&vectors)[kChunkVectors], bool separately,
-                           Total (&totals)[2]) {
+// Calls emit(half, sum) for each half, or once for the whole.
+template <class Vector, class Emit>
+TSQ_INLINE void sum_halves(const Vector (&vectors)[kChunkVectors], bool separately, Emit emit) {
   Vector halves[2] = {};
   unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA { halves[2 * i / kChunkVectors] += vectors[i]; });
-  totals[0] = sum_lanes(separately ? halves[0] : halves[0] + halves[1]);
-  totals[1] = separately ? sum_lanes(halves[1]) : 0;
+  if (!separately) return emit(0, sum_lanes(halves[0] + halves[1]));
+  unroll<2>([&](auto half) TSQ_LAMBDA { emit(half, sum_lanes(halves[half])); });
 }
 
 // Fills in all but the values.
 template <class Input>
 TSQ_INLINE void describe_block(const Layout& layout, const Ints (&codes)[kChunkVectors], float step,
                                Block<Input>& block) {
-  int32_t totals[2];
-  sum_halves(codes, layout.splits_chunks(), totals);
   block.scale = layout.level_factor == 2 ? step / 2 : step;
-  for (int half = 0; half < 2; ++half) {
-    block.initial[half] = -operand_bias(layout, Math::kInt8) * totals[half];
-    block.sum[half] = step * totals[half];
-  }
+  sum_halves(codes, layout.splits_chunks(), [&](int half, int32_t total) TSQ_LAMBDA {
+    block.initial[half] = -operand_bias(layout, Math::kInt8) * total;
+    block.sum[half] = step * total;
+  });
 }
 
-// Rounds a chunk to int8 multiples of `step`, and leaves the rounding error in its place.
-TSQ_INLINE void round_block(const Layout& layout, float* values, float step, Block<int8_t>& block) {
+// Rounds a chunk to int8 multiples of `step`.
+TSQ_INLINE void round_block(const Layout& layout, const float* values, float step,
+                            Block<int8_t>& block) {
   Ints codes[kChunkVectors];
   unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA {
-    const Floats exact = load<Floats>(values + i * kLanes);
-    codes[i] = round_to_int(in_steps(exact, step, 127));
+    codes[i] = round_to_int(in_steps(load<Floats>(values + i * kLanes), step, 127));
     store_bytes(block.values + i * kLanes, codes[i]);
-    store(values + i * kLanes, fma(to_floats(codes[i]), splat(-step), exact));
   });
   describe_block(layout, codes, step, block);
+}
+
+// Replaces a chunk by what round_block() loses of it.
+TSQ_INLINE void keep_rounding_error(float* values, float step) {
+  for (int i = 0; i < kChunkColumns; i += kLanes) {
+    const Floats exact = load<Floats>(values + i);
+    const Floats codes = to_floats(round_to_int(in_steps(exact, step, 127)));
+    store(values + i, fma(codes, splat(-step), exact));
+  }
 }
 
 // Language and vision models have a few channels far larger than the rest. Those coarsen the step
@@ -79,40 +85,60 @@ float outlier_step(const float* steps, int64_t chunks) {
   float limit = __builtin_inff();
   // The second round caps each step, or one huge chunk would raise the mean and hide the others.
   for (int round = 0; round < 2; ++round) {
-    float total = 0;
-    int64_t used = 0;
-    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-      total += smaller(steps[chunk], limit);
-      used += steps[chunk] > 0;
+    Floats total{};
+    Ints used{};
+    for (int64_t chunk = 0; chunk < chunks; chunk += kLanes) {
+      const Floats step = load<Floats>(steps + chunk);
+      total += smaller(step, splat(limit));
+      used -= step > 0;
     }
-    limit = kOutlierRatio * total / most(used, 1);
+    limit = kOutlierRatio * sum_lanes(total) / most(sum_lanes(used), 1);
   }
   return limit;
 }
 
-// The rows of a strip as floats, each with room for one more float for each chunk.
+// The rows of a strip as floats, each followed by the steps of its chunks.
 struct FloatRows {
   float* data;
   int64_t chunks;
 
   TSQ_INLINE float* values(int row, int64_t chunk = 0) const {
-    return data + row * chunks * (kChunkColumns + 1) + chunk * kChunkColumns;
+    return data + row * scratch_floats_per_row(chunks) + chunk * kChunkColumns;
   }
   TSQ_INLINE float* steps(int row) const { return values(row, chunks); }
 };
 
-// The step at which each chunk's peak, or the whole token's, becomes `limit`.
+// Lane i is the largest magnitude, as bits, in chunk `first + i` of a row. Zero past its end.
+template <int kCount = kLanes>
+TSQ_INLINE Ints chunk_peaks(const float* values, int64_t first, int64_t chunks) {
+  if constexpr (kCount == 1) {
+    Ints peak{};
+    if (first < chunks)
+      unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA {
+        peak =
+            larger(peak, magnitude_bits(load<Floats>(values + first * kChunkColumns + i * kLanes)));
+      });
+    return peak;
+  } else {
+    const Ints low = chunk_peaks<kCount / 2>(values, first, chunks);
+    const Ints high = chunk_peaks<kCount / 2>(values, first + kCount / 2, chunks);
+    return larger(alternate_lanes<0>(low, high), alternate_lanes<1>(low, high));
+  }
+}
+
+// The step at which each chunk's peak, or the whole token's, becomes `limit`. Fills whole vectors.
 void measure_steps(const Layout& layout, const FloatRows& input, int row, float limit) {
   const bool per_token = layout.activations == Activations::kInt8;
   const float row_peak =
       per_token ? largest_magnitude(input.values(row), layout.chunks * kChunkColumns) : 0;
-  for (int64_t chunk = 0; chunk < layout.chunks; ++chunk)
-    input.steps(row)[chunk] =
-        (per_token ? row_peak : largest_magnitude(input.values(row, chunk), kChunkColumns)) / limit;
+  for (int64_t chunk = 0; chunk < layout.chunks; chunk += kLanes) {
+    const Floats peaks =
+        per_token ? splat(row_peak) : (Floats)chunk_peaks(input.values(row), chunk, layout.chunks);
+    store(input.steps(row) + chunk, peaks / limit);
+  }
 }
 
-uint8_t* write_int8_records(const Layout& layout, const FloatRows& input, int rows,
-                            uint8_t* record) {
+uint8_t* write_int8_records(const Layout layout, const FloatRows input, int rows, uint8_t* record) {
   float limits[kMaxStripRows];
   for (int row = 0; row < rows; ++row) {
     measure_steps(layout, input, row, 127);
@@ -133,6 +159,7 @@ uint8_t* write_int8_records(const Layout& layout, const FloatRows& input, int ro
     write_header(layout, chunk, record);
     for (int row = 0; row < rows; ++row) {
       const float step = input.steps(row)[chunk];
+      keep_rounding_error(input.values(row, chunk), step);
       round_block(layout, input.values(row, chunk), step > limits[row] ? step / 254 : 0,
                   blocks_of<int8_t>(record)[row]);
     }
@@ -218,10 +245,11 @@ uint8_t* write_float_records(const Layout& layout, const Plan& plan, const Float
 #endif
       if (plan.decodes_once) continue;
       block.scale = scales[row];
-      sum_halves(values, layout.splits_chunks(), block.sum);
       const int bias = operand_bias(layout, plan.math);
-      for (int half = 0; half < 2; ++half)
-        store(&block.initial[half], bias ? -bias * block.sum[half] : 0.0f);
+      sum_halves(values, layout.splits_chunks(), [&](int half, float sum) TSQ_LAMBDA {
+        block.sum[half] = sum;
+        store(&block.initial[half], bias ? -bias * sum : 0.0f);
+      });
     }
   }
   return record;

@@ -26,6 +26,11 @@ TSQ_INLINE auto sum_lanes(Vector value) {
 TSQ_INLINE int32_t max_lane(Ints value) {
   return fold_lanes(value, [](Ints a, Ints b) { return a > b ? a : b; });
 }
+template <int kFirst>
+TSQ_INLINE Ints alternate_lanes(Ints low, Ints high) {
+  const __m256 in_halves = _mm256_shuffle_ps((__m256)low, (__m256)high, kFirst ? 0xdd : 0x88);
+  return (Ints)_mm256_permute4x64_epi64((__m256i)in_halves, 0xd8);
+}
 
 TSQ_INLINE Words load_bytes(const void* from) {
   return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));

@@ -15,6 +15,11 @@ TSQ_INLINE Ints round_to_int(Floats value) { return (Ints)_mm512_cvtps_epi32(val
 TSQ_INLINE int32_t sum_lanes(Ints value) { return _mm512_reduce_add_epi32((__m512i)value); }
 TSQ_INLINE float sum_lanes(Floats value) { return _mm512_reduce_add_ps(value); }
 TSQ_INLINE int32_t max_lane(Ints value) { return _mm512_reduce_max_epi32((__m512i)value); }
+template <int kFirst>
+TSQ_INLINE Ints alternate_lanes(Ints low, Ints high) {
+  const Ints picks = Ints{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30} + kFirst;
+  return (Ints)_mm512_permutex2var_epi32((__m512i)low, (__m512i)picks, (__m512i)high);
+}
 
 TSQ_INLINE Words load_bytes(const void* from) {
   return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from));

@@ -16,6 +16,11 @@ TSQ_INLINE Ints round_to_int(Floats value) { return (Ints)vcvtnq_s32_f32((float3
 TSQ_INLINE int32_t sum_lanes(Ints value) { return vaddvq_s32((int32x4_t)value); }
 TSQ_INLINE float sum_lanes(Floats value) { return vaddvq_f32((float32x4_t)value); }
 TSQ_INLINE int32_t max_lane(Ints value) { return vmaxvq_s32((int32x4_t)value); }
+template <int kFirst>
+TSQ_INLINE Ints alternate_lanes(Ints low, Ints high) {
+  const int32x4_t a = (int32x4_t)low, b = (int32x4_t)high;
+  return (Ints)(kFirst ? vuzp2q_s32(a, b) : vuzp1q_s32(a, b));
+}
 
 TSQ_INLINE Words load_bytes(const void* from) {
   return (Words)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from)))));

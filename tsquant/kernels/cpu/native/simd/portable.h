@@ -24,6 +24,12 @@ TSQ_INLINE int32_t max_lane(Ints value) {
   return most(most(value[0], value[1]), most(value[2], value[3]));
 }
 
+// Every second lane of `low` and then of `high`, from lane kFirst on.
+template <int kFirst>
+TSQ_INLINE Ints alternate_lanes(Ints low, Ints high) {
+  return Ints{low[kFirst], low[kFirst + 2], high[kFirst], high[kFirst + 2]};
+}
+
 // Loads widen kLanes values to 32 bits, and stores narrow them.
 typedef uint8_t NarrowBytes __attribute__((vector_size(kLanes)));
 TSQ_INLINE Words load_bytes(const void* from) {
