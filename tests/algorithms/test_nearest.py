@@ -4,6 +4,7 @@ from checks import assert_near, assert_same_weight, relative_error
 from samples import DTYPES, VARIANTS
 
 import tsquant
+from tsquant.algorithms import statistics
 from tsquant.formats import FORMATS
 
 # Relative error on Gaussian weights, a little above what the search reaches.
@@ -46,6 +47,21 @@ def test_native_and_torch_searches_agree(kernel, monkeypatch, name):
     monkeypatch.setenv("TSQUANT_KERNEL", "reference")
     expected = relative_error(tsquant.quantize(values, name).dequantize(), values)
     assert error == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.parametrize("size", [0.4, 3])
+def test_quiet_and_loud_columns_are_rounded_with_more_care(monkeypatch, size):
+    values = torch.randn(1024, 256)
+    values[:, ::32] *= size
+
+    def error():
+        return relative_error(
+            tsquant.quantize(values, "int4").dequantize()[:, ::32], values[:, ::32]
+        )
+
+    weighted = error()
+    monkeypatch.setattr(statistics, "_MAX_IMPORTANCE", 1)
+    assert weighted < 0.9 * error()
 
 
 @pytest.mark.parametrize(("zero_point", "gain"), [("int", 0.65), ("float", 0.4)])

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from harness import at_least, print_targets
+from sklearn.datasets import load_sample_images
 from transformers import AutoModel, AutoTokenizer
 
 import tsquant
@@ -26,28 +27,44 @@ def texts(batch):
     return tokenizer(sentences, max_length=128, truncation=True, return_tensors="pt")
 
 
-def images(batch):
+def photographs(batch):
+    """Random square crops of the two that come with scikit-learn."""
+    photos = [torch.tensor(image).permute(2, 0, 1) for image in load_sample_images().images]
+    crops = []
+    for index in range(batch):
+        photo = photos[index % len(photos)] / 127.5 - 1
+        side = torch.randint(224, min(photo.shape[1:]), ())
+        top, left = (torch.randint(length - side, ()) for length in photo.shape[1:])
+        crop = photo[None, :, top : top + side, left : left + side]
+        crops.append(F.interpolate(crop, size=224, mode="bilinear", antialias=True))
+    return {"pixel_values": torch.cat(crops)}
+
+
+def noise(batch):
     smooth = F.interpolate(torch.randn(batch, 3, 14, 14), size=224, mode="bicubic")
     return {"pixel_values": (smooth / 2 + torch.randn_like(smooth) / 20).clamp(-1, 1)}
 
 
-def compare(name, make_inputs):
+def compare(name, *input_makers):
+    """The first kind of input is also timed."""
     plain = AutoModel.from_pretrained(name, dtype=torch.float32)
     tsquant.quantize_(quantized := copy.deepcopy(plain))
+    models, title = (plain, quantized), name.partition("/")[2]
     for batch in (1, 32):
-        inputs = make_inputs(batch)
-        calls = {model: partial(model, **inputs) for model in (plain, quantized)}
+        inputs = input_makers[0](batch)
+        calls = {model: partial(model, **inputs) for model in models}
         seconds = median_seconds(calls, rounds=5, round_seconds=0.3)
-        title = f"{name.partition('/')[2]}, batch {batch}"
-        yield at_least(f"{title}: speed", seconds[plain] / seconds[quantized], 1.5)
-    outputs = [call().last_hidden_state.flatten(1) for call in calls.values()]
-    each = F.cosine_similarity(*outputs)
-    for which, similarity in (("mean", each.mean()), ("least", each.min())):
-        yield at_least(f"{title}: {which} cosine similarity", similarity.item(), 0.999, "{:.5f}")
+        yield at_least(f"{title}: speed, batch {batch}", seconds[plain] / seconds[quantized], 1.5)
+    for make_inputs in input_makers:
+        inputs = make_inputs(32)
+        each = F.cosine_similarity(*(m(**inputs).last_hidden_state.flatten(1) for m in models))
+        for which, similarity in (("mean", each.mean()), ("least", each.min())):
+            measure = f"{title}: {which} cosine similarity, {make_inputs.__name__}"
+            yield at_least(measure, similarity.item(), 0.999, "{:.4f}")
 
 
 def run():
     """A text and an image encoder after a default `quantize_`."""
     torch.manual_seed(0)
     with torch.no_grad():
-        print_targets([*compare(TEXT_MODEL, texts), *compare(IMAGE_MODEL, images)])
+        print_targets([*compare(TEXT_MODEL, texts), *compare(IMAGE_MODEL, photographs, noise)])

@@ -14,7 +14,7 @@ _CPU_BLOCK_ELEMENTS = 1 << 18
 _DEVICE_BLOCK_ELEMENTS = 1 << 24
 # Columns start from this many average rows, so that a short matrix does not chase noise.
 _PRIOR_ROWS = 64
-_IMPORTANCE_RANGE = 16.0
+_MAX_IMPORTANCE = 16.0
 
 
 def row_blocks(matrix: Tensor) -> Iterator[slice]:
@@ -39,7 +39,7 @@ class Statistics:
 
 
 def measure(matrix: Tensor, format: Format) -> Statistics:
-    """Training keeps weights small where inputs are large, so a quiet column is important."""
+    """Unusually quiet columns tend to meet large inputs, and loud ones suffer when clipped."""
     peaks = []
     energy = torch.zeros(matrix.shape[1], dtype=torch.float32, device=matrix.device)
     for rows in row_blocks(matrix):
@@ -51,5 +51,5 @@ def measure(matrix: Tensor, format: Format) -> Statistics:
     largest, smallest = torch.stack(peaks).unbind(1)
     require_finite(largest)
     variance = (energy + _PRIOR_ROWS) / (energy.mean() + _PRIOR_ROWS)
-    importance = variance.pow(-2).clamp(1 / _IMPORTANCE_RANGE, _IMPORTANCE_RANGE)
+    importance = torch.maximum(variance, 1 / variance).square().clamp(max=_MAX_IMPORTANCE)
     return Statistics(largest.amax().item(), smallest.amin().item(), importance)
