@@ -93,13 +93,14 @@ def targets(cells):
     integers = [name for name in FORMATS if name.startswith(("int", "lut"))]
     narrow = [name for name, format in FORMATS.items() if format.bits < 4]
     wide = [name for name in FORMATS if name not in narrow]
-    share = "bandwidth_share"
+    share, main = "bandwidth_share", ("int4", "int8")
     yield from worst("Formats that fit int8, against float", "speedup", 1, fitting, SHAPES)
     yield from worst("Other formats, to 16 rows", "speedup", 1, NOT_INT8, SHAPES, (1, 4, 16))
     yield from worst("Other formats, from 64", "speedup", 0.9, NOT_INT8, SHAPES, (64, 256, 2048))
-    yield from worst("Bandwidth, int4 and int8", share, 0.85, ("int4", "int8"), rows=(1,))
+    yield from worst("Bandwidth, int4 and int8", share, 0.85, main, rows=(1,))
     yield from worst("Bandwidth, 4 bits and up", share, 0.85, wide, rows=(1,))
     yield from worst("Bandwidth, 2 and 3 bits", share, 0.7, narrow, rows=(1,))
+    yield from worst("int4 and int8, against bf16", "over_bfloat16", 1.5, main, SHAPES[:1], (256,))
     yield from worst(
         "Integers and lut4, against bf16", "over_bfloat16", 1.8, integers, rows=(256, 2048)
     )
