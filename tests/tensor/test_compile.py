@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
 import tsquant
+from tsquant.kernels import FORCING_VARIABLE
 
 
 @pytest.fixture(autouse=True)
@@ -120,3 +121,29 @@ def test_export_of_attention_that_cuts_its_weight_at_odd_rows(format):
     query, key = torch.randn(3, 2, 40), torch.randn(5, 2, 40)
     program = torch.export.export(model, (query, key, key)).run_decompositions()
     assert_near(program.module()(query, key, key)[0], model(query, key, key)[0])
+
+
+@pytest.mark.parametrize("format", ["int4", "lut4", "nvfp4", "fp8"])
+def test_export_on_the_reference_kernel(format, monkeypatch):
+    monkeypatch.setenv(FORCING_VARIABLE, "reference")
+    model, input = quantized(mlp(), format=format), torch.randn(17, 64)
+    lowered = export(model).run_decompositions()
+    assert "tsquant.cpu_linear" not in lowered.graph_module.code
+    assert_near(lowered.module()(input), model(input), 1e-5)
+
+
+@pytest.mark.parametrize("format", ["int4", "nvfp4"])
+@torch.no_grad()
+def test_one_graph_serves_every_routing_on_the_reference_kernel(format, monkeypatch):
+    monkeypatch.setenv(FORCING_VARIABLE, "reference")
+    experts, input = tsquant.quantize(torch.randn(3, 32, 64), format), torch.randn(4, 1, 64)
+
+    def route(weight, chosen):
+        return torch.bmm(input, weight[chosen].mT)
+
+    compiled = torch.compile(route, fullgraph=True)
+    _, (code,) = run_and_get_code(compiled, experts, torch.tensor([0, 1, 2, 1]))
+    assert "torch.ops.tsquant.reference_grouped_linear.default(" in code
+    chosen = torch.tensor([2, 0, 2, 2])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_near(compiled(experts, chosen), route(experts.dequantize(), chosen), 1e-5)

@@ -52,7 +52,8 @@ def decode_groups(codes: Tensor, format: Format, scale: Tensor, zero: Tensor | N
     if format.element == "e4m3":
         return from_e4m3(codes) * scale
     if format.levels:
-        levels = torch.tensor(format.levels, dtype=torch.float32, device=codes.device)
+        # Built by ops, because torch.export loses a constant that is made during dispatch.
+        levels = torch.stack([scale.new_full((), level) for level in format.levels])
         return levels[codes.int()] * scale
     if zero is not None and format.zero_point == "float":
         return codes.float() * scale + zero

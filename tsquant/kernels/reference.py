@@ -1,7 +1,8 @@
 """The pure-torch kernel: the oracle for all others, and the fallback on any device."""
 
+import json
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 
 import torch
@@ -53,6 +54,42 @@ def _linear(weight: Packed, input: Tensor, bias: Tensor | None) -> Tensor:
     return torch.cat(outputs, -1)
 
 
+@cache
+def _describe(part_names: tuple[str, ...], format: Format) -> str:
+    return json.dumps([part_names, format.to_dict()])
+
+
+# An op of its own, because a compiler cannot trace a loop that the values of `ends` steer.
+_library = torch.library.Library("tsquant", "FRAGMENT")
+_library.define(
+    "reference_grouped_linear(Tensor input, Tensor[] parts, Tensor ends, str layout, int rows, "
+    "int columns) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+
+
+def _grouped_linear(
+    input: Tensor, parts: list[Tensor], ends: Tensor, layout: str, rows: int, columns: int
+) -> Tensor:
+    names, format = json.loads(layout)
+    experts = Packed(dict(zip(names, parts, strict=True)), Format.from_dict(format), rows, columns)
+    output = input.new_zeros(input.shape[0], rows)
+    for index, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+        if start < end:
+            output[start:end] = _linear(experts.expert(index), input[start:end], None)
+    return output
+
+
+_library.impl("reference_grouped_linear", _grouped_linear, "CompositeExplicitAutograd")
+
+
+@torch.library.register_fake("tsquant::reference_grouped_linear", lib=_library)
+def _grouped_linear_shape(
+    input: Tensor, parts: list[Tensor], ends: Tensor, layout: str, rows: int, columns: int
+) -> Tensor:
+    return input.new_empty(input.shape[0], rows)
+
+
 class ReferenceKernel(Kernel):
     """Its layout is the stored one."""
 
@@ -76,10 +113,10 @@ class ReferenceKernel(Kernel):
         return partial(_linear, weight)
 
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
-        output = input.new_zeros(input.shape[0], experts.rows)
-        for index, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
-            if start < end:
-                output[start:end] = _linear(experts.expert(index), input[start:end], None)
+        layout = _describe(tuple(experts.parts), experts.format)
+        output: Tensor = torch.ops.tsquant.reference_grouped_linear(
+            input, list(experts.parts.values()), ends, layout, experts.rows, experts.columns
+        )
         return output
 
     def lookup(self, indices: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
