@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
 import tsquant
+from tsquant.formats import FORMATS
 from tsquant.kernels import FORCING_VARIABLE
 
 
@@ -121,6 +122,23 @@ def test_export_of_attention_that_cuts_its_weight_at_odd_rows(format):
     query, key = torch.randn(3, 2, 40), torch.randn(5, 2, 40)
     program = torch.export.export(model, (query, key, key)).run_decompositions()
     assert_near(program.module()(query, key, key)[0], model(query, key, key)[0])
+
+
+class JoinedRows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(64, 40), nn.Linear(64, 24)
+
+    def forward(self, input):
+        return nn.functional.linear(input, torch.cat([self.first.weight[3:], self.second.weight]))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_export_of_weights_that_forward_cuts_and_joins(format):
+    model, input = quantized(JoinedRows(), format=format), torch.randn(17, 64)
+    lowered = export(model).run_decompositions()
+    assert "tsquant.cpu_linear" in lowered.graph_module.code
+    assert lowered.module()(input).equal(model(input))
 
 
 @pytest.mark.parametrize("format", ["int4", "lut4", "nvfp4", "fp8"])

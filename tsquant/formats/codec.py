@@ -48,13 +48,18 @@ def _nearest_level(scaled: Tensor, levels: tuple[float, ...]) -> Tensor:
     return codes.to(torch.uint8)
 
 
+def level_table(format: Format, device: torch.device) -> Tensor:
+    """The levels in float32; empty if the format has none."""
+    # Built by ops, because torch.export loses a constant that is made during dispatch.
+    empty = torch.empty(0, dtype=torch.float32, device=device)
+    return torch.cat([empty, *(empty.new_full((1,), level) for level in format.levels or ())])
+
+
 def decode_groups(codes: Tensor, format: Format, scale: Tensor, zero: Tensor | None) -> Tensor:
     if format.element == "e4m3":
         return from_e4m3(codes) * scale
     if format.levels:
-        # Built by ops, because torch.export loses a constant that is made during dispatch.
-        levels = torch.stack([scale.new_full((), level) for level in format.levels])
-        return levels[codes.int()] * scale
+        return level_table(format, codes.device)[codes.int()] * scale
     if zero is not None and format.zero_point == "float":
         return codes.float() * scale + zero
     return (codes.float() - (format.midpoint if zero is None else zero)) * scale

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tsquant.formats import Components, Format, component_specs
+from tsquant.formats.codec import level_table
 from tsquant.kernels.base import Kernel, Linear, Packed
 from tsquant.kernels.cpu import ops
 from tsquant.kernels.cpu.descriptor import PANEL_ROWS, describe
@@ -44,7 +45,7 @@ class CpuKernel(Kernel):
             _as_bytes(components[name].expand(rows, -1)) if name in components else absent
             for name in _COMPONENT_ORDER
         ]
-        levels = _float_row(format.levels or ())
+        levels = level_table(format, absent.device)[None]
         panels = ops.pack(*matrices, levels, _descriptor(format, self._backend), rows, columns)
         return Packed({"panels": panels}, format, rows, columns)
 
@@ -62,15 +63,9 @@ class CpuKernel(Kernel):
         return part
 
     def slice_rows(self, weight: Packed, start: int, stop: int) -> Packed:
-        panels = weight.parts["panels"]
         if start % PANEL_ROWS:
-            descriptor, rows, columns = self._layout(weight)
-            matrices = [m[start:stop] for m in ops.unpack(panels, descriptor, rows, columns)]
-            # Each panel starts with the levels. torch.export would lose a new constant.
-            levels = panels[:1, : 4 * len(weight.format.levels or ())].view(torch.float32)
-            panels = ops.pack(*matrices, levels, descriptor, stop - start, columns)
-        else:
-            panels = panels[start // PANEL_ROWS : -(-stop // PANEL_ROWS)]
+            return super().slice_rows(weight, start, stop)
+        panels = weight.parts["panels"][start // PANEL_ROWS : -(-stop // PANEL_ROWS)]
         return weight._replace(parts={"panels": panels}, rows=stop - start)
 
     def linear(self, weight: Packed) -> Linear:
