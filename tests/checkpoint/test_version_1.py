@@ -4,7 +4,6 @@ import json
 import struct
 from pathlib import Path
 
-import pytest
 import torch
 from checks import assert_near
 from safetensors.torch import load_file
@@ -18,7 +17,6 @@ import tsquant
 FOLDER = Path(__file__).parent / "version_1"
 EXPECTED = load_file(FOLDER / "expected.safetensors")
 WEIGHTS = {name: value for name, value in EXPECTED.items() if name != "logits"}
-pytestmark = pytest.mark.filterwarnings("ignore:.*Using the reference kernel")
 
 
 def skeleton():

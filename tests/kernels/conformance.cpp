@@ -88,7 +88,8 @@ struct FloatMatrix : Numbers {
 struct Weight {
   Layout layout;
   Numbers codes, scales, zeros, outer;
-  float levels[16];
+  std::vector<float> column_scales;
+  std::vector<int32_t> permutation;
 
   explicit Weight(const Layout& layout)
       : layout(layout),
@@ -111,12 +112,20 @@ struct Weight {
     });
     // Small enough that no output overflows float16.
     outer.fill([] { return kFloats[0].random_code() - (6 << 23); });
-    for (float& level : levels) level = (pick(256) - 128.0f) / (layout.level_factor ?: 7);
+    if (pick(2))
+      for (int64_t i = 0; i < layout.columns; ++i) column_scales.push_back((pick(5) + 4) / 8.0f);
+    if (pick(2)) {
+      for (int64_t i = 0; i < layout.columns; ++i) permutation.push_back(i);
+      std::shuffle(permutation.begin(), permutation.end(), generator);
+    }
   }
 
   Components components() {
-    return {codes.bytes.data(), scales.bytes.data(), zeros.bytes.data(), outer.bytes.data(),
-            levels};
+    return {codes.bytes.data(), scales.bytes.data(), zeros.bytes.data(), outer.bytes.data()};
+  }
+  ColumnMap column_map() const {
+    return {column_scales.empty() ? nullptr : column_scales.data(),
+            permutation.empty() ? nullptr : permutation.data()};
   }
   double scale_value(uint32_t code, int64_t row) const {
     const double factor = layout.has_outer_scale ? kFloats[0].value(outer[row]) : 1;
@@ -133,7 +142,7 @@ struct Weight {
     }
     const int64_t group = row * layout.groups + column / layout.group_size;
     const double scale = scale_value(scales[group], row);
-    if (layout.element == Element::kLevels) return levels[code] * scale;
+    if (layout.element == Element::kLevels) return layout.levels[code] * scale;
     if (layout.element == Element::kE4M3) return kScales[3].value(code) * scale;
     if (layout.zero_point == ZeroPoint::kFloat)
       return code * scale + scale_value(zeros[group], row);
@@ -142,10 +151,12 @@ struct Weight {
   }
 };
 
-Layout random_layout(int backend) {
+Layout random_layout(int backend, float (&levels)[16]) {
   const int element = std::max(pick(5) - 2, 0), scale_type = pick(6);
   const int fields[] = {element,
-                        element ? 4 * element : 2 + pick(7),
+                        element == 1 ? 3 + pick(2)
+                        : element    ? 8
+                                     : 2 + pick(7),
                         pick(2) ? pick(4) : pick(17),
                         scale_type,
                         element ? 0 : pick(3),
@@ -155,7 +166,9 @@ Layout random_layout(int backend) {
                         backend};
   int64_t descriptor = 0;
   for (int i = 8; i >= 0; --i) descriptor = descriptor << 5 | fields[i];
-  return parse_layout(descriptor, 1 + pick(90), 1 + pick(pick(4) ? 200 : 1500));
+  for (float& level : levels) level = (pick(256) - 128.0f) / (fields[6] ?: 7);
+  return parse_layout(descriptor, 1 + pick(90), 1 + pick(pick(4) ? 200 : 1500),
+                      element == 1 ? levels : nullptr);
 }
 
 // The relative distance between two sets of numbers.
@@ -201,15 +214,18 @@ bool multiplies(const Weight& weight, const Bytes& packed, FloatType type,
   const int64_t rows = 1 + pick(pick(2) ? 8 : pick(20) ? 30 : 500);
   FloatMatrix input(rows, layout.columns, type), output(rows, layout.rows, type),
       bias(1, layout.rows, type);
-  const Plan plan =
-      linear(kPool, {layout, packed.data(), input.view(), output.view(), bias.bytes.data(), rows});
+  const ColumnMap map = weight.column_map();
+  const Plan plan = linear(
+      kPool, {layout, packed.data(), input.view(), output.view(), bias.bytes.data(), rows, map});
   paths.insert({plan.math, plan.decodes_once});
 
   Distance distance;
   std::vector<double> values(layout.columns), inputs(rows * layout.columns);
   for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = input.at(0, i);
   for (int64_t column = 0; column < layout.rows; ++column) {
-    for (int64_t i = 0; i < layout.columns; ++i) values[i] = weight.at(column, i);
+    for (int64_t i = 0; i < layout.columns; ++i)
+      values[map.permutation ? map.permutation[i] : i] =
+          weight.at(column, i) * (map.scales ? map.scales[i] : 1);
     for (int64_t row = 0; row < rows; ++row) {
       double sum = bias.at(0, column), energy = sum * sum;
       for (int64_t i = 0; i < layout.columns; ++i) {
@@ -227,13 +243,13 @@ bool multiplies(const Weight& weight, const Bytes& packed, FloatType type,
 
 // A matrix that lies on the grid gets back the grid's own scale.
 bool finds_scales(int backend) {
-  const Layout layout = parse_layout(4 << 5 | 2 << 10 | int64_t{backend} << 40, 21, 70);
+  const Layout layout = parse_layout(4 << 5 | 2 << 10 | int64_t{backend} << 40, 21, 70, nullptr);
   std::vector<float> weight(21 * 70), importance(70, 1), scales(21 * 3);
   for (size_t i = 0; i < weight.size(); ++i)
     weight[i] = (i / 70 + 1) * (i % 70 % 32 ? pick(15) - 7.0f : -8.0f);
   const float targets[] = {-7, -8, -9};
   const Matrix matrix{reinterpret_cast<uint8_t*>(weight.data()), FloatType::kFloat32, 70};
-  search_scales(kPool, {layout, matrix, importance.data(), nullptr, targets, 3, scales.data()});
+  search_scales(kPool, {layout, matrix, importance.data(), targets, 3, scales.data()});
   for (size_t i = 0; i < scales.size(); ++i)
     if (!(std::abs(scales[i] - (i / 3 + 1)) < 1e-4)) return false;
   return true;
@@ -242,7 +258,8 @@ bool finds_scales(int backend) {
 const char* first_failure(int backend, int& trial) {
   std::set<std::pair<Math, bool>> paths;
   for (trial = 0; trial < 1500; ++trial) {
-    Weight weight(random_layout(backend));
+    float levels[16];
+    Weight weight(random_layout(backend, levels));
     Bytes packed(weight.layout.panels * weight.layout.panel_bytes);
     pack(kPool, weight.layout, weight.components(), packed.data());
     const auto type = static_cast<FloatType>(pick(3));

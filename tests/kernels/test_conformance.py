@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import assert_near, relative_error
+from checks import assert_near, assert_ran_on, relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import DTYPES, VARIANTS, random_weight
@@ -14,7 +14,6 @@ import tsquant
 from tsquant.algorithms import quantize_nearest
 from tsquant.formats import FORMATS, decode, named_format, stored_nbytes
 from tsquant.kernels import KERNELS
-from tsquant.kernels.cpu import take_last_product
 from tsquant.kernels.reference import round_activations
 
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
@@ -35,11 +34,6 @@ def exact_product(input, weight, bias=None):
 
 def tolerance(weight):
     return ROUNDING[weight.dtype] + 0.008 * (weight.format.activations == "auto")
-
-
-def assert_ran_on(kernel):
-    product = take_last_product()
-    assert kernel == (f"cpu-{product.split()[0]}" if product else "reference")
 
 
 @every_variant

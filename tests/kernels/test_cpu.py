@@ -86,43 +86,52 @@ def test_the_path_suits_the_format_and_the_batch(variant, activations, rows, pat
 def test_opcheck(variant):
     weight = random_weight(20, 50, variant=variant)
     panels, layout = native_arguments(weight)
-    input, levels = torch.randn(3, 50), torch.tensor([weight.format.levels or ()])
+    input, columns = torch.randn(3, 50), (torch.rand(1, 50), torch.randperm(50).int()[None])
     for op, arguments in [
-        (ops.linear, (input, panels, torch.randn(20))),
-        (ops.linear, (input[None].bfloat16(), panels, None)),
-        (ops.grouped_linear, (input, torch.stack([panels, panels]), torch.tensor([1, 3]))),
+        (ops.linear, (input, panels, torch.randn(20), None, None)),
+        (ops.linear, (input[None].bfloat16(), panels, None, *columns)),
+        (ops.grouped_linear, (input, torch.stack([panels] * 2), torch.tensor([1, 3]), None, None)),
         (ops.lookup, (torch.tensor([[1, 19]]), panels, 1)),
         (ops.dequantize, (panels, 2)),
         (ops.unpack, (panels,)),
-        (ops.pack, (*ops.unpack(panels, *layout), levels)),
+        (ops.pack, ops.unpack(panels, *layout)),
     ]:
         assert set(torch.library.opcheck(op, (*arguments, *layout)).values()) == {"SUCCESS"}
 
 
 def test_opcheck_of_the_search():
     _, layout = native_arguments(random_weight(20, 50))
-    arguments = (torch.randn(20, 50), torch.ones(1, 50), torch.ones(1, 0), torch.tensor([[-8.0]]))
+    arguments = (torch.randn(20, 50), torch.ones(1, 50), torch.tensor([[-8.0]]))
     assert set(torch.library.opcheck(ops.search, (*arguments, *layout)).values()) == {"SUCCESS"}
 
 
 def test_sizes_are_checked_before_memory_is_read():
-    panels, (descriptor, rows, columns) = native_arguments(random_weight(20, 50))
-    input, layout, stack = torch.randn(3, 50), (descriptor, rows, columns), panels[None]
+    panels, layout = native_arguments(random_weight(20, 50))
+    _, with_levels = native_arguments(random_weight(20, 50, variant="lut4"))
+    input, stack, descriptor = torch.randn(3, 50), panels[None], layout[1]
+    plain, order = (None, None, *layout), torch.arange(50).int()
     for op, arguments in [
-        (ops.linear, (input, panels[:1], None, *layout)),
-        (ops.linear, (input, panels[:, :-1], None, *layout)),
-        (ops.linear, (input[:, :49], panels, None, *layout)),
-        (ops.linear, (input.long(), panels, None, *layout)),
-        (ops.linear, (input, panels, torch.randn(19), *layout)),
-        (ops.linear, (input, panels, torch.randn(20).half(), *layout)),
-        (ops.linear, (input, panels, None, descriptor, 2**40, columns)),
-        (ops.linear, (input, panels, None, descriptor, rows, -1)),
-        (ops.linear, (input, panels, None, -1, rows, columns)),
-        (ops.grouped_linear, (input, stack, torch.tensor([4]), *layout)),
-        (ops.grouped_linear, (input, stack, torch.tensor([-1]), *layout)),
-        (ops.grouped_linear, (input, stack, torch.tensor([1, 2]), *layout)),
+        (ops.linear, (input, panels[:1], None, *plain)),
+        (ops.linear, (input, panels[:, :-1], None, *plain)),
+        (ops.linear, (input[:, :49], panels, None, *plain)),
+        (ops.linear, (input.long(), panels, None, *plain)),
+        (ops.linear, (input, panels, torch.randn(19), *plain)),
+        (ops.linear, (input, panels, torch.randn(20).half(), *plain)),
+        (ops.linear, (input, panels, None, None, None, None, descriptor, 2**40, 50)),
+        (ops.linear, (input, panels, None, None, None, None, descriptor, 20, -1)),
+        (ops.linear, (input, panels, None, None, None, None, -1, 20, 50)),
+        (ops.linear, (input, panels, None, torch.ones(49), None, *layout)),
+        (ops.linear, (input, panels, None, torch.ones(50).half(), None, *layout)),
+        (ops.linear, (input, panels, None, None, order + 1, *layout)),
+        (ops.linear, (input, panels, None, None, order - 1, *layout)),
+        (ops.linear, (input, panels, None, None, order.long(), *layout)),
+        (ops.grouped_linear, (input, stack, torch.tensor([4]), *plain)),
+        (ops.grouped_linear, (input, stack, torch.tensor([-1]), *plain)),
+        (ops.grouped_linear, (input, stack, torch.tensor([1, 2]), *plain)),
         (ops.dequantize, (panels, 3, *layout)),
-        (ops.unpack, (panels, descriptor, rows, 500)),
+        (ops.dequantize, (panels, 0, None, *with_levels[1:])),
+        (ops.dequantize, (panels, 0, torch.ones(15), *with_levels[1:])),
+        (ops.unpack, (panels, None, descriptor, 20, 500)),
     ]:
         with pytest.raises(ValueError, match="tsquant"):
             op(*arguments)

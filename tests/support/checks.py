@@ -28,6 +28,11 @@ def assert_same_weight(actual, expected):
     torch.testing.assert_close(actual._components(), expected._components(), rtol=0, atol=0)
 
 
+def assert_ran_on(kernel):
+    product = take_last_product()
+    assert kernel == (f"cpu-{product.split()[0]}" if product else "reference")
+
+
 @contextmanager
 def runs_natively():
     """Fails unless a native product runs on this thread. Any fallback warns, which fails too."""

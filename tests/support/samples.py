@@ -1,11 +1,14 @@
 """Formats, weights and small models to test with."""
 
+from dataclasses import replace
+
 import torch
 import transformers
 from torch import nn
 
 import tsquant
 from tsquant.formats import FORMATS
+from tsquant.formats.table import LUT3
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -22,6 +25,36 @@ VARIANTS = {name: {"format": name} for name in FORMATS} | {
     "lut4-row": {"format": "lut4", "group_size": "row"},
     "fp8-g64": {"format": "fp8", "group_size": 64},
 }
+
+
+def compact(format, **changes):
+    return replace(format, scale_type="int8", outer_scale="row", **changes)
+
+
+# What a budget may choose, and what an import may bring.
+LAYOUTS = {
+    "lut3": LUT3,
+    "lut3-compact": compact(LUT3, column_scale=True),
+    "lut3-floats": replace(LUT3, levels=tuple(level / 127 for level in LUT3.levels)),
+    "lut4-compact": compact(FORMATS["lut4"]),
+    "int2-columns": replace(FORMATS["int2"], column_scale=True),
+    "int5-zero-float": compact(FORMATS["int5"], zero_point="float", column_scale=True),
+    "int8-zero-int": compact(FORMATS["int8"], zero_point="int", column_scale=True),
+    "fp8-columns": replace(FORMATS["fp8"], column_scale=True),
+}
+
+
+def uneven_values(*shape):
+    """Columns differ in size, so that column scales do too."""
+    return torch.randn(shape) * torch.randn(*shape[:-2], 1, shape[-1]).exp() * shape[-1] ** -0.5
+
+
+def correlated_inputs(count, width, seed=0):
+    """The same distribution for every seed: correlated channels, of which a few are large."""
+    fixed, fresh = (torch.Generator().manual_seed(each) for each in (1000, seed))
+    mixing = torch.randn(width, width, generator=fixed) / torch.arange(1, width + 1)[:, None] ** 0.8
+    sizes = torch.randn(width, generator=fixed).mul(0.7).exp()
+    return torch.randn(count, width, generator=fresh) @ mixing * sizes
 
 
 def random_weight(*shape, variant="int4", dtype=torch.float32, **options):

@@ -81,10 +81,14 @@ def decode(components: Components, format: Format, columns: int) -> Tensor:
     """The float32 weight that the components define. Every kernel is held to this."""
     codes = split_groups(unpack_bits(components["qdata"], format.bits, columns), format)
     groups = decode_groups(codes, format, *group_parameters(components, format))
-    weight = groups.flatten(-2)[..., :columns]
-    if format.column_scale:
+    return map_columns(groups.flatten(-2)[..., :columns], components)
+
+
+def map_columns(weight: Tensor, components: Components) -> Tensor:
+    """Applies the column scales and the permutation, where there are any."""
+    if "column_scale" in components:
         weight = weight * components["column_scale"]
-    if format.permutation:
+    if "permutation" in components:
         destinations = components["permutation"].long().expand_as(weight)
         weight = torch.empty_like(weight).scatter(-1, destinations, weight)
     return weight

@@ -13,7 +13,7 @@ OuterScale = Literal["row", "tensor"] | None
 Activations = Literal["auto", "float", "int8", "fp8"]
 
 E4M3_MAX = 448.0
-_BITS_BY_ELEMENT = {"int": range(2, 9), "levels": (4,), "e4m3": (8,)}
+_BITS_BY_ELEMENT = {"int": range(2, 9), "levels": (3, 4), "e4m3": (8,)}
 _LARGEST_LEVEL = 2.0**15
 
 
@@ -105,6 +105,10 @@ class Format:
         words = [self.name, "per-row" if self.group_size == "row" else f"g{self.group_size}"]
         if self.zero_point:
             words.append(f"zero_point={self.zero_point}")
+        if self.scale_type == "int8":
+            words.append("compact")
+        if self.column_scale:
+            words.append("column_scale")
         if self.activations != "auto":
             words.append(f"activations={self.activations}")
         return " ".join(words)

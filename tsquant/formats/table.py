@@ -38,6 +38,8 @@ FORMATS = {
         Format("nvfp4", "levels", 4, 16, scale_type="e4m3", outer_scale="tensor", levels=_E2M1),
     )
 }
+# For budgets alone. Lloyd's algorithm gave its levels, for bell-shaped weights and searched scales.
+LUT3 = Format("lut3", "levels", 3, levels=(-127, -77, -45, -19, 4, 27, 54, 93))
 
 
 def named_format(

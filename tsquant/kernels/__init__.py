@@ -8,9 +8,10 @@ from tsquant.errors import warn_once
 from tsquant.formats import Format
 from tsquant.kernels import cpu
 from tsquant.kernels.base import Kernel, Packed
+from tsquant.kernels.cpu.descriptor import packed_nbytes
 from tsquant.kernels.reference import ReferenceKernel
 
-__all__ = ["KERNELS", "REFERENCE", "Kernel", "Packed", "choose_kernel"]
+__all__ = ["KERNELS", "REFERENCE", "Kernel", "Packed", "choose_kernel", "packed_nbytes"]
 
 FORCING_VARIABLE = "TSQUANT_KERNEL"
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tsquant.formats import Activations, Components, Format, decode
+from tsquant.formats.codec import map_columns
 from tsquant.formats.format import E4M3_MAX
 from tsquant.formats.scales import from_e4m3, to_e4m3
 from tsquant.formats.stored import take_rows
@@ -41,8 +42,17 @@ def _row_blocks(weight: Packed) -> Iterator[slice]:
     return (slice(first, first + height) for first in range(0, weight.rows, height))
 
 
+def effective_input(weight: Packed, input: Tensor) -> Tensor:
+    """A token is rounded after the column scales have evened it out."""
+    mode = weight.format.activations
+    if mode not in ("int8", "fp8") or not weight.format.column_scale:
+        return round_activations(input, mode)
+    scales = map_columns(torch.ones_like(weight.parts["column_scale"]), weight.parts)[0]
+    return round_activations(input * scales, mode) / torch.where(scales == 0, 1, scales)
+
+
 def _linear(weight: Packed, input: Tensor, bias: Tensor | None) -> Tensor:
-    rounded = round_activations(input, weight.format.activations).to(input.dtype)
+    rounded = effective_input(weight, input).to(input.dtype)
     outputs = [
         F.linear(
             rounded,

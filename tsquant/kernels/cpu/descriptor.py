@@ -1,5 +1,7 @@
 """Describes a format to native code. native/layout.cpp reads what this file writes."""
 
+import math
+from collections.abc import Sequence
 from typing import get_args
 
 from tsquant.formats import Activations, Format
@@ -9,6 +11,7 @@ from tsquant.formats.scales import STORAGE_DTYPES
 
 _FIELD_BITS = 5
 PANEL_ROWS = 16
+TABLE_LEVELS = 16
 _CHUNK_COLUMNS = 32
 _LINE_BYTES = 64
 
@@ -56,8 +59,17 @@ def stored_widths(descriptor: int, columns: int) -> tuple[int, int, int, int]:
 
 def packed_shape(descriptor: int, rows: int, columns: int) -> tuple[int, int]:
     """The number of panels, and the bytes in each."""
-    has_levels = get_args(Element)[_field(descriptor, 0)] == "levels"
     head_bytes = PANEL_ROWS * sum(stored_widths(descriptor, columns)[1:])
     code_lines = -(-columns // _CHUNK_COLUMNS) * _field(descriptor, 1)
-    lines = has_levels + -(-head_bytes // _LINE_BYTES) + code_lines
+    lines = -(-head_bytes // _LINE_BYTES) + code_lines
     return -(-rows // PANEL_ROWS), lines * _LINE_BYTES
+
+
+def packed_nbytes(format: Format, shape: Sequence[int]) -> int:
+    """Of a weight of shape `[experts,] out, in`. No other layout is larger."""
+    *experts, rows, columns = shape
+    panels = math.prod(packed_shape(describe(format, 0), rows, columns))
+    words = columns * (format.column_scale + format.permutation) + TABLE_LEVELS * bool(
+        format.levels
+    )
+    return math.prod(experts) * (panels + 4 * words)

@@ -1,24 +1,29 @@
 """The native ops behind the `Kernel` interface."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from tsquant.formats import Components, Format, component_specs
-from tsquant.formats.codec import level_table
+from tsquant.formats.codec import level_table, map_columns
 from tsquant.kernels.base import Kernel, Linear, Packed
 from tsquant.kernels.cpu import ops
-from tsquant.kernels.cpu.descriptor import PANEL_ROWS, describe
+from tsquant.kernels.cpu.descriptor import PANEL_ROWS, TABLE_LEVELS, describe
 from tsquant.kernels.cpu.library import prefer_huge_pages
 
 _COMPONENT_ORDER = ("qdata", "scale", "zero_point", "outer_scale")
+_COLUMN_PARTS = ("column_scale", "permutation")
 _descriptor = cache(describe)
 
 
-def _float_row(values: Sequence[float]) -> Tensor:
-    return torch.tensor([values], dtype=torch.float32, device="cpu")
+def _floats(values: Sequence[float]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu")
+
+
+def _whole_table(levels: Tensor) -> Tensor:
+    return levels.repeat(TABLE_LEVELS // len(levels))
 
 
 def _as_bytes(matrix: Tensor) -> Tensor:
@@ -26,18 +31,18 @@ def _as_bytes(matrix: Tensor) -> Tensor:
 
 
 class CpuKernel(Kernel):
-    """One instruction set. All share a layout, which is a single tensor of panels."""
+    """One instruction set. All share a layout: a tensor of panels, beside a few small ones."""
 
     def __init__(self, instruction_set: str, backend: int) -> None:
         self.name = f"cpu-{instruction_set}"
         self._backend = backend
 
-    def _layout(self, weight: Packed) -> tuple[int, int, int]:
-        return _descriptor(weight.format, self._backend), weight.rows, weight.columns
+    def _layout(self, weight: Packed) -> tuple[Tensor | None, int, int, int]:
+        descriptor = _descriptor(weight.format, self._backend)
+        return weight.parts.get("levels"), descriptor, weight.rows, weight.columns
 
     def supports(self, format: Format, device: torch.device, dtype: torch.dtype) -> bool:
-        is_plain = not (format.column_scale or format.permutation)
-        return device.type == "cpu" and dtype in ops.FLOAT_TYPES and is_plain
+        return device.type == "cpu" and dtype in ops.FLOAT_TYPES
 
     def pack(self, components: Components, format: Format, rows: int, columns: int) -> Packed:
         absent = components["qdata"].new_empty(rows, 0)
@@ -45,13 +50,19 @@ class CpuKernel(Kernel):
             _as_bytes(components[name].expand(rows, -1)) if name in components else absent
             for name in _COMPONENT_ORDER
         ]
-        levels = level_table(format, absent.device)[None]
-        panels = ops.pack(*matrices, levels, _descriptor(format, self._backend), rows, columns)
-        return Packed({"panels": panels}, format, rows, columns)
+        small = {
+            name: components[name].clone(memory_format=torch.contiguous_format)
+            for name in _COLUMN_PARTS
+            if name in components
+        }
+        if format.levels:
+            small["levels"] = _whole_table(level_table(format, absent.device))
+        weight = Packed(small, format, rows, columns)
+        return weight._replace(parts={"panels": ops.pack(*matrices, *self._layout(weight))} | small)
 
     def unpack(self, weight: Packed) -> Components:
         unpacked = ops.unpack(weight.parts["panels"], *self._layout(weight))
-        matrices = dict(zip(_COMPONENT_ORDER, unpacked, strict=True))
+        matrices = dict(zip(_COMPONENT_ORDER, unpacked, strict=True)) | weight.parts
         specs = component_specs(weight.format, (weight.rows, weight.columns))
         return {
             name: matrices[name].view(spec.dtype)[: spec.shape[0]] for name, spec in specs.items()
@@ -66,32 +77,34 @@ class CpuKernel(Kernel):
         if start % PANEL_ROWS:
             return super().slice_rows(weight, start, stop)
         panels = weight.parts["panels"][start // PANEL_ROWS : -(-stop // PANEL_ROWS)]
-        return weight._replace(parts={"panels": panels}, rows=stop - start)
+        return weight._replace(parts=weight.parts | {"panels": panels}, rows=stop - start)
 
     def linear(self, weight: Packed) -> Linear:
         op, panels = ops.linear, weight.parts["panels"]
-        descriptor, rows, columns = self._layout(weight)
-        return lambda input, bias: op(input, panels, bias, descriptor, rows, columns)
+        constants = (*map(weight.parts.get, _COLUMN_PARTS), *self._layout(weight))
+        return lambda input, bias: op(input, panels, bias, *constants)
 
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
-        return ops.grouped_linear(
-            input, experts.parts["panels"], ends.long(), *self._layout(experts)
-        )
+        constants = (*map(experts.parts.get, _COLUMN_PARTS), *self._layout(experts))
+        return ops.grouped_linear(input, experts.parts["panels"], ends.long(), *constants)
+
+    def _decode(self, op: Callable[..., Tensor], weight: Packed, dtype: torch.dtype) -> Tensor:
+        # Column scales apply in float32, so that the result is rounded once.
+        exact = torch.float32 if weight.format.column_scale else dtype
+        values = op(weight.parts["panels"], ops.FLOAT_TYPES.index(exact), *self._layout(weight))
+        return map_columns(values.view(-1, weight.columns), weight.parts).to(dtype)
 
     def lookup(self, indices: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
-        float_type = ops.FLOAT_TYPES.index(dtype)
-        return ops.lookup(indices.long(), weight.parts["panels"], float_type, *self._layout(weight))
+        rows = self._decode(partial(ops.lookup, indices.long()), weight, dtype)
+        return rows.view(*indices.shape, weight.columns)
 
     def dequantize(self, weight: Packed, dtype: torch.dtype) -> Tensor:
-        float_type = ops.FLOAT_TYPES.index(dtype)
-        return ops.dequantize(weight.parts["panels"], float_type, *self._layout(weight))
+        return self._decode(ops.dequantize, weight, dtype)
 
     def search_scales(
         self, weight: Tensor, format: Format, importance: Tensor, targets: Sequence[float]
     ) -> Tensor:
         """A fused form of the symmetric search in `tsquant.algorithms.search`."""
-        levels = _float_row(sorted(format.levels or ()))
-        descriptor = _descriptor(format, self._backend)
-        return ops.search(
-            weight, importance[None], levels, _float_row(targets), descriptor, *weight.shape
-        )
+        levels = _whole_table(_floats(format.levels)).sort().values if format.levels else None
+        layout = (levels, _descriptor(format, self._backend), *weight.shape)
+        return ops.search(weight, importance[None], _floats(targets)[None], *layout)

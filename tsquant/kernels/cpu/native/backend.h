@@ -19,12 +19,19 @@ struct Matrix {
   TSQ_INLINE Matrix from_row(int64_t row) const { return {at(row, 0), type, row_stride}; }
 };
 
+// Column i of the codes meets input `permutation[i]` times `scales[i]`. Either may be null.
+struct ColumnMap {
+  const float* scales;
+  const int32_t* permutation;
+};
+
 struct Product {
   Layout layout;
   const uint8_t* packed;
   Matrix input, output;
   const uint8_t* bias;  // Null, or of the output's type.
   int64_t rows;
+  ColumnMap column_map;
 };
 
 // How one product is computed. A strip is a few input rows that share registers.
@@ -49,10 +56,9 @@ struct Task {
 
 // The inputs of algorithms/search.py's search for the scales of a symmetric format.
 struct ScaleSearch {
-  Layout layout;
+  Layout layout;  // Its levels ascend.
   Matrix weight;
   const float* importance;  // Of each column.
-  const float* levels;      // Ascending, or null for integers.
   const float* targets;
   int64_t target_count;
   float* scales;  // [rows][groups]

@@ -12,7 +12,6 @@ struct Components {
   uint8_t* scales;
   uint8_t* zeros;
   uint8_t* outer_scales;  // One float32 for each row.
-  const float* levels;
 };
 
 // Takes effect only on memory that has not been written yet.

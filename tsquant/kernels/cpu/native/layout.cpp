@@ -16,7 +16,7 @@ int scale_size(ScaleType type) {
 
 }  // namespace
 
-Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns) {
+Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns, const float* levels) {
   check(rows > 0 && rows <= kMaxSide && columns > 0 && columns <= kMaxSide,
         "each side of a weight must be between 1 and 2^28");
   const auto next = [&descriptor](int largest) {
@@ -38,13 +38,16 @@ Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns) {
   layout.level_factor = next(2);
   layout.activations = static_cast<Activations>(next(3));
   layout.backend = next(31);
+  layout.levels = levels;
 
   const bool is_integer = layout.element == Element::kInteger;
   const bool has_levels = layout.element == Element::kLevels;
-  check(descriptor == 0 && (is_integer ? layout.bits >= 2 : layout.bits == (has_levels ? 4 : 8)) &&
+  const int least_bits = is_integer ? 2 : has_levels ? 3 : 8, most_bits = has_levels ? 4 : 8;
+  check(descriptor == 0 && least_bits <= layout.bits && layout.bits <= most_bits &&
             (is_integer || layout.zero_point == ZeroPoint::kNone) &&
             (has_levels || layout.level_factor == 0),
         "the layout descriptor is not valid");
+  check(has_levels == (levels != nullptr), "a table of levels goes with a format that has levels");
 
   layout.panels = ceil_div(rows, kPanelRows);
   layout.chunks = ceil_div(columns, kChunkColumns);
@@ -55,8 +58,7 @@ Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns) {
                          ? layout.scale_size
                          : layout.zero_point == ZeroPoint::kInteger;
 
-  layout.outer_at = has_levels ? kLineBytes : 0;
-  layout.scales_at = layout.outer_at + (layout.has_outer_scale ? kLineBytes : 0);
+  layout.scales_at = layout.has_outer_scale ? kLineBytes : 0;
   layout.zeros_at = layout.scales_at + layout.groups * kPanelRows * layout.scale_size;
   const int64_t zeros_end = layout.zeros_at + layout.groups * kPanelRows * layout.zero_size;
   layout.codes_at = ceil_div(zeros_end, kLineBytes) * kLineBytes;

@@ -1,6 +1,6 @@
 // The packed form of a weight, which is the same for every instruction set.
 //
-// Sixteen output rows form a panel: [levels][outer scales][scales][zero points][codes], each part
+// Sixteen output rows form a panel: [outer scales][scales][zero points][codes], each part
 // interleaved so that one vector load serves neighbouring rows. Codes come in chunks of 32 columns.
 // A chunk takes `bits` lines of 64 bytes, and a line holds one 32-bit word for each row.
 #pragma once
@@ -40,11 +40,12 @@ struct Layout {
   bool has_outer_scale;
   int level_factor;  // Turns every level into an int8 value; 0 if no factor does.
   Activations activations;
-  int backend;  // The first one to try.
+  int backend;          // The first one to try.
+  const float* levels;  // Sixteen, of which narrower codes use the first. Null if there are none.
 
   int64_t panels, chunks, groups;
   int scale_size, zero_size;
-  int64_t outer_at, scales_at, zeros_at, codes_at, panel_bytes;
+  int64_t scales_at, zeros_at, codes_at, panel_bytes;
 
   TSQ_INLINE bool fits_int8() const { return element == Element::kInteger || level_factor != 0; }
   TSQ_INLINE bool has_byte_operands() const { return element != Element::kInteger || bits == 8; }
@@ -56,7 +57,7 @@ struct Layout {
 };
 
 // Throws std::invalid_argument unless the arguments describe a weight that the kernels can run.
-Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns);
+Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns, const float* levels);
 
 // A code is split into planes of 8, 4, 2 and 1 bits, so that no field crosses a byte. A quad is
 // four neighbouring columns: they sit in the four bytes of one word, ready for a dot-product

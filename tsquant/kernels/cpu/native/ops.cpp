@@ -1,5 +1,6 @@
 // The CPU implementations of the ops that kernels/cpu/ops.py declares, and the library's C entry
 // points. Every size and type is checked here, before a kernel sees a pointer.
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <vector>
@@ -27,11 +28,23 @@ void run_product(const Product& product) {
   last_backend = usable_backend(product.layout.backend).name;
 }
 
-// Every op ends with these three arguments.
-Layout layout_at(const Slot* slots) {
-  return parse_layout(static_cast<int64_t>(slots[0]), static_cast<int64_t>(slots[1]),
-                      static_cast<int64_t>(slots[2]));
+const float* floats_in(Tensor& tensor) {
+  return reinterpret_cast<const float*>(tensor.contiguous_data());
 }
+
+// Every op ends with these four arguments.
+struct LayoutArguments {
+  Tensor levels;
+  Layout layout;
+
+  explicit LayoutArguments(const Slot* slots) : levels(Tensor::from_optional(slots[0])) {
+    // A stack of experts repeats its table.
+    check(!levels || (levels.dtype() == DType::kFloat32 && levels.numel() >= 16),
+          "a table of levels must have 16 float32 values");
+    layout = parse_layout(static_cast<int64_t>(slots[1]), static_cast<int64_t>(slots[2]),
+                          static_cast<int64_t>(slots[3]), levels ? floats_in(levels) : nullptr);
+  }
+};
 
 FloatType float_type(DType dtype) {
   check(dtype <= DType::kFloat16, "the CPU kernel takes float32, bfloat16 or float16");
@@ -67,17 +80,6 @@ Tensor empty_matrix(int64_t rows, int64_t columns, DType dtype) {
   return Tensor::empty(sizes, 2, dtype);
 }
 
-const float* floats_in(Tensor& tensor) {
-  return reinterpret_cast<const float*>(tensor.contiguous_data());
-}
-
-const float* level_table(Tensor& levels, const Layout& layout) {
-  const bool has_levels = layout.element == Element::kLevels;
-  check_matrix(levels, DType::kFloat32, 1, has_levels ? 16 : 0,
-               "the level table does not have the size that its format needs");
-  return has_levels ? floats_in(levels) : nullptr;
-}
-
 // The row widths of the stored components, as bytes: codes, scales, zero points and outer scales.
 struct StoredWidths {
   int64_t of[4];
@@ -86,39 +88,63 @@ struct StoredWidths {
            layout.groups * layout.zero_size, layout.has_outer_scale ? 4 : 0} {}
 };
 
-Components components_in(Tensor (&parts)[4], const float* levels) {
+Components components_in(Tensor (&parts)[4]) {
   return {parts[0].contiguous_data(), parts[1].contiguous_data(), parts[2].contiguous_data(),
-          parts[3].contiguous_data(), levels};
+          parts[3].contiguous_data()};
 }
 
 void pack_op(Slot* stack, uint64_t, uint64_t) {
   Tensor parts[] = {Tensor(stack[0]), Tensor(stack[1]), Tensor(stack[2]), Tensor(stack[3])};
-  Tensor levels(stack[4]);
-  const Layout layout = layout_at(stack + 5);
+  const auto [levels, layout] = LayoutArguments(stack + 4);
   for (int i = 0; i < 4; ++i)
     check_matrix(parts[i], DType::kUInt8, layout.rows, StoredWidths(layout).of[i],
                  "a component does not have the size that its format needs");
   Tensor packed = empty_matrix(layout.panels, layout.panel_bytes, DType::kUInt8);
-  pack(torch::thread_pool(), layout, components_in(parts, level_table(levels, layout)),
-       packed.data());
+  pack(torch::thread_pool(), layout, components_in(parts), packed.data());
   stack[0] = packed.release();
 }
 
 void unpack_op(Slot* stack, uint64_t, uint64_t) {
   Tensor packed(stack[0]);
-  const Layout layout = layout_at(stack + 1);
+  const auto [levels, layout] = LayoutArguments(stack + 1);
   const uint8_t* data = packed_data(packed, layout);
-  const auto part = [&](int i) {
+  const auto part = [&layout = layout](int i) {
     return empty_matrix(layout.rows, StoredWidths(layout).of[i], DType::kUInt8);
   };
   Tensor parts[] = {part(0), part(1), part(2), part(3)};
-  unpack(torch::thread_pool(), layout, data, components_in(parts, nullptr));
+  unpack(torch::thread_pool(), layout, data, components_in(parts));
   for (int i = 0; i < 4; ++i) stack[i] = parts[i].release();
 }
 
+// The two optional arguments that hold a ColumnMap for each matrix.
+struct ColumnMaps {
+  Tensor scales, permutations;
+
+  explicit ColumnMaps(const Slot* slots)
+      : scales(Tensor::from_optional(slots[0])), permutations(Tensor::from_optional(slots[1])) {}
+
+  ColumnMap of(int64_t matrix, int64_t matrices, int64_t columns) {
+    const auto data = [&](Tensor& tensor, DType dtype) -> const uint8_t* {
+      if (!tensor) return nullptr;
+      check(
+          tensor.dtype() == dtype && tensor.numel() == matrices * columns,
+          "column scales must be float32 and a permutation int32, with one value for each column");
+      return tensor.contiguous_data() + 4 * matrix * columns;
+    };
+    const ColumnMap map{reinterpret_cast<const float*>(data(scales, DType::kFloat32)),
+                        reinterpret_cast<const int32_t*>(data(permutations, DType::kInt32))};
+    uint32_t largest = 0;
+    for (int64_t i = 0; map.permutation && i < columns; ++i)
+      largest = std::max<uint32_t>(largest, map.permutation[i]);
+    check(largest < columns, "the permutation names a column that the weight does not have");
+    return map;
+  }
+};
+
 void linear_op(Slot* stack, uint64_t, uint64_t) {
   Tensor input(stack[0]), packed(stack[1]), bias = Tensor::from_optional(stack[2]);
-  const Layout layout = layout_at(stack + 3);
+  ColumnMaps maps(stack + 3);
+  const auto [levels, layout] = LayoutArguments(stack + 5);
   const DType dtype = input.dtype();
   const FloatType type = float_type(dtype);
   std::vector<int64_t> sizes(input.sizes(), input.sizes() + input.rank());
@@ -135,14 +161,16 @@ void linear_op(Slot* stack, uint64_t, uint64_t) {
                {input.contiguous_data(), type, layout.columns},
                {output.data(), type, layout.rows},
                bias ? bias.contiguous_data() : nullptr,
-               input.numel() / layout.columns});
+               input.numel() / layout.columns,
+               maps.of(0, 1, layout.columns)});
   stack[0] = output.release();
 }
 
 // Rows [ends[e - 1], ends[e]) of the input go to expert e. Rows past the last end give zeros.
 void grouped_linear_op(Slot* stack, uint64_t, uint64_t) {
   Tensor input(stack[0]), packed(stack[1]), ends(stack[2]);
-  const Layout layout = layout_at(stack + 3);
+  ColumnMaps maps(stack + 3);
+  const auto [levels, layout] = LayoutArguments(stack + 5);
   const FloatType type = float_type(input.dtype());
   check(input.rank() == 2 && input.sizes()[1] == layout.columns,
         "the input must be a matrix of the weight's width");
@@ -163,7 +191,8 @@ void grouped_linear_op(Slot* stack, uint64_t, uint64_t) {
           "the ends of the groups must ascend within the input");
     if (done == end[expert]) continue;
     run_product({layout, weights + expert * layout.panels * layout.panel_bytes, from.from_row(done),
-                 to.from_row(done), nullptr, end[expert] - done});
+                 to.from_row(done), nullptr, end[expert] - done,
+                 maps.of(expert, experts, layout.columns)});
   }
   if (done < rows) std::memset(to.at(done, 0), 0, to.at(rows, 0) - to.at(done, 0));
   stack[0] = result.release();
@@ -172,7 +201,7 @@ void grouped_linear_op(Slot* stack, uint64_t, uint64_t) {
 void dequantize_op(Slot* stack, uint64_t, uint64_t) {
   Tensor packed(stack[0]);
   const DType dtype = requested_dtype(stack[1]);
-  const Layout layout = layout_at(stack + 2);
+  const auto [levels, layout] = LayoutArguments(stack + 2);
   const uint8_t* weight = packed_data(packed, layout);
   Tensor output = empty_matrix(layout.rows, layout.columns, dtype);
   dequantize(torch::thread_pool(), layout, weight,
@@ -183,7 +212,7 @@ void dequantize_op(Slot* stack, uint64_t, uint64_t) {
 void lookup_op(Slot* stack, uint64_t, uint64_t) {
   Tensor indices(stack[0]), packed(stack[1]);
   const DType dtype = requested_dtype(stack[2]);
-  const Layout layout = layout_at(stack + 3);
+  const auto [levels, layout] = LayoutArguments(stack + 3);
   check(indices.dtype() == DType::kInt64, "indices must be int64");
   const uint8_t* weight = packed_data(packed, layout);
   std::vector<int64_t> sizes(indices.sizes(), indices.sizes() + indices.rank());
@@ -196,8 +225,8 @@ void lookup_op(Slot* stack, uint64_t, uint64_t) {
 }
 
 void search_op(Slot* stack, uint64_t, uint64_t) {
-  Tensor weight(stack[0]), importance(stack[1]), levels(stack[2]), targets(stack[3]);
-  const Layout layout = layout_at(stack + 4);
+  Tensor weight(stack[0]), importance(stack[1]), targets(stack[2]);
+  const auto [levels, layout] = LayoutArguments(stack + 3);
   check(layout.element != Element::kE4M3, "the scale search takes integers or levels");
   check_matrix(weight, weight.dtype(), layout.rows, layout.columns,
                "the weight does not have the stated size");
@@ -209,7 +238,6 @@ void search_op(Slot* stack, uint64_t, uint64_t) {
   search_scales(torch::thread_pool(), {layout,
                                        {weight.contiguous_data(), type, layout.columns},
                                        floats_in(importance),
-                                       level_table(levels, layout),
                                        floats_in(targets),
                                        targets.numel(),
                                        reinterpret_cast<float*>(scales.data())});

@@ -99,12 +99,8 @@ template <bool kPacking>
 void move_panel(const Layout& layout, uint8_t* panel, const Components& stored, int64_t first_row) {
   const int rows = least(kPanelRows, layout.rows - first_row);
   const int64_t first_group = first_row * layout.groups;
-  if constexpr (kPacking) {
-    std::memset(panel, 0, layout.codes_at);
-    if (layout.element == Element::kLevels) std::memcpy(panel, stored.levels, kLineBytes);
-  }
-  if (layout.has_outer_scale)
-    copy<kPacking>(panel + layout.outer_at, stored.outer_scales + 4 * first_row, 4 * rows);
+  if constexpr (kPacking) std::memset(panel, 0, layout.codes_at);
+  if (layout.has_outer_scale) copy<kPacking>(panel, stored.outer_scales + 4 * first_row, 4 * rows);
   move_group_values<kPacking>(panel + layout.scales_at,
                               stored.scales + first_group * layout.scale_size, layout.groups, rows,
                               layout.scale_size);

@@ -89,7 +89,7 @@ void connect(const char* library_path) {
       reinterpret_cast<Status (*)(Slot*)>(dlsym(library, "torch_delete_stable_ivalue"));
   api.cpu = constant(library, "aoti_torch_device_type_cpu");
   int32_t* dtype = api.dtypes;
-  for (const char* name : {"float32", "bfloat16", "float16", "uint8", "int64"})
+  for (const char* name : {"float32", "bfloat16", "float16", "uint8", "int64", "int32"})
     *dtype++ = constant(library, (std::string("aoti_torch_dtype_") + name).c_str());
   require(api.init_impl("tsquant", "CPU", "torch_abi.cpp", __LINE__, &api.library));
 }

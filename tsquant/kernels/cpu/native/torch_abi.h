@@ -19,7 +19,7 @@ void connect(const char* library_path);
 void register_cpu_kernel(const char* name, BoxedKernel kernel);
 ThreadPool thread_pool();
 
-enum class DType { kFloat32, kBFloat16, kFloat16, kUInt8, kInt64, kOther };
+enum class DType { kFloat32, kBFloat16, kFloat16, kUInt8, kInt64, kInt32, kOther };
 
 // Owns one reference to a CPU tensor, or nothing.
 class Tensor {

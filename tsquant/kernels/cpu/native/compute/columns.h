@@ -12,17 +12,15 @@ TSQ_INLINE Floats load_scales(const uint8_t* from, ScaleType type) {
 }
 
 struct ColumnVector {
-  const uint8_t *panel, *codes, *scales, *zeros;
+  const uint8_t *codes, *scales, *zeros;
   Floats outer_scale;
 
   ColumnVector() = default;
   TSQ_INLINE ColumnVector(const Layout& layout, const uint8_t* panel, int lane)
-      : panel(panel),
-        codes(panel + layout.codes_at + 4 * lane),
+      : codes(panel + layout.codes_at + 4 * lane),
         scales(panel + layout.scales_at + layout.scale_size * lane),
         zeros(panel + layout.zeros_at + layout.zero_size * lane),
-        outer_scale(layout.has_outer_scale ? load<Floats>(panel + layout.outer_at + 4 * lane)
-                                           : splat(1)) {}
+        outer_scale(layout.has_outer_scale ? load<Floats>(panel + 4 * lane) : splat(1)) {}
 
   // Vector `index` of the tile at `first_panel`. Past the last panel it repeats that one.
   TSQ_INLINE static ColumnVector in_tile(const Product& product, int64_t first_panel, int index) {

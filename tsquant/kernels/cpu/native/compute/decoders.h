@@ -43,7 +43,7 @@ struct IntegerDecoder {
   static constexpr int kBits = kCodeBits, kOperandBits = kCodeBits;
   static constexpr bool kFitsInt8 = true;
 
-  TSQ_INLINE IntegerDecoder(const Layout&, const uint8_t*) {}
+  TSQ_INLINE explicit IntegerDecoder(const Layout&) {}
   template <int kQuad>
   TSQ_INLINE Words bytes(const uint8_t* chunk) const {
     return quad_codes<kBits, kQuad>(chunk) ^ (kBits == 8 && kSignedBytes ? 0x80808080 : 0);
@@ -54,51 +54,54 @@ struct IntegerDecoder {
   }
 };
 
+template <int kCodeBits>
 struct LevelDecoder {
-  static constexpr int kBits = 4, kOperandBits = 8;
+  static constexpr int kBits = kCodeBits, kOperandBits = 8;
   static constexpr bool kFitsInt8 = true;
   FloatTable levels;
   ByteTable operands;
 
-  TSQ_INLINE static ByteTable operand_table(const Layout& layout, const uint8_t* panel) {
+  TSQ_INLINE static ByteTable operand_table(const Layout& layout) {
     uint8_t table[16];
     for (int i = 0; i < 16; i += kLanes) {
-      const Floats level = load<Floats>(panel + 4 * i) * static_cast<float>(layout.level_factor);
+      const Floats level =
+          load<Floats>(layout.levels + i) * static_cast<float>(layout.level_factor);
       store_bytes(table + i, round_to_int(smaller(larger(level, splat(-128)), splat(127))));
     }
     for (uint8_t& entry : table) entry ^= kSignedBytes ? 0 : 128;
     return ByteTable(table);
   }
-  TSQ_INLINE LevelDecoder(const Layout& layout, const uint8_t* panel)
-      : levels(reinterpret_cast<const float*>(panel)), operands(operand_table(layout, panel)) {}
+  TSQ_INLINE explicit LevelDecoder(const Layout& layout)
+      : levels(layout.levels), operands(operand_table(layout)) {}
   template <int kQuad>
   TSQ_INLINE Words bytes(const uint8_t* chunk) const {
-    return operands[quad_codes<4, kQuad>(chunk)];
+    return operands[quad_codes<kBits, kQuad>(chunk)];
   }
   template <int kQuad, int kColumn>
   TSQ_INLINE Floats value(const uint8_t* chunk) const {
-    return levels[unmasked_nibble<kQuad, kColumn>(chunk)];
+    if constexpr (kBits == 4) return levels[unmasked_nibble<kQuad, kColumn>(chunk)];
+    return levels[quad_codes<kBits, kQuad>(chunk) >> 8 * kColumn];
   }
 };
 
-// Any levels, as multiples of `unit`. That rounds them by about 2^-11 of the largest at most.
+// Any 16 levels, as multiples of `unit`. That rounds them by about 2^-11 of the largest at most.
 struct TwoDigitDecoder {
   static constexpr int kBits = 4;
   float unit;
   ByteTable high, low;
 
-  TSQ_INLINE ByteTable digit_table(const uint8_t* panel, int shift, int mask) const {
+  TSQ_INLINE ByteTable digit_table(const float* levels, int shift, int mask) const {
     uint8_t table[16];
     for (int i = 0; i < 16; i += kLanes) {
-      const Floats units = in_steps(load<Floats>(panel + 4 * i), unit, kTwoDigitMiddle - 1);
+      const Floats units = in_steps(load<Floats>(levels + i), unit, kTwoDigitMiddle - 1);
       store_bytes(table + i, (round_to_int(units) + kTwoDigitMiddle) >> shift & mask);
     }
     return ByteTable(table);
   }
-  TSQ_INLINE TwoDigitDecoder(const Layout&, const uint8_t* panel)
-      : unit(largest_magnitude(reinterpret_cast<const float*>(panel), 16) / (kTwoDigitMiddle - 1)),
-        high(digit_table(panel, 4, 127)),
-        low(digit_table(panel, 0, 15)) {}
+  TSQ_INLINE explicit TwoDigitDecoder(const Layout& layout)
+      : unit(largest_magnitude(layout.levels, 16) / (kTwoDigitMiddle - 1)),
+        high(digit_table(layout.levels, 4, 127)),
+        low(digit_table(layout.levels, 0, 15)) {}
   template <int kQuad>
   TSQ_INLINE Digits bytes(const uint8_t* chunk) const {
     const Words codes = quad_codes<4, kQuad>(chunk);
@@ -111,7 +114,7 @@ struct E4M3Decoder {
   static constexpr int kBits = 8, kOperandBits = 8;
   static constexpr bool kFitsInt8 = false;
 
-  TSQ_INLINE E4M3Decoder(const Layout&, const uint8_t*) {}
+  TSQ_INLINE explicit E4M3Decoder(const Layout&) {}
   template <int kQuad, int kColumn>
   TSQ_INLINE Floats value(const uint8_t* chunk) const {
     return shift_e4m3(quad_codes<8, kQuad>(chunk) << (24 - 8 * kColumn));
@@ -124,9 +127,9 @@ struct NibblePairDecoder {
   static constexpr int kBits = 4;
   Words table;
 
-  TSQ_INLINE NibblePairDecoder(const Layout& layout, const uint8_t* panel) {
+  TSQ_INLINE explicit NibblePairDecoder(const Layout& layout) {
     const Floats values = layout.element == Element::kLevels
-                              ? load<Floats>(panel)
+                              ? load<Floats>(layout.levels)
                               : to_floats(BFloat16Math::lane_numbers());
     table = round_to_bfloat16(values, values);
   }
@@ -145,7 +148,8 @@ struct Tag {
 // Calls body(Tag<Decoder>{}) with the decoder of a layout.
 template <class Body>
 TSQ_INLINE void with_decoder(const Layout& layout, Body body) {
-  if (layout.element == Element::kLevels) return body(Tag<LevelDecoder>{});
+  if (layout.element == Element::kLevels)
+    return layout.bits == 4 ? body(Tag<LevelDecoder<4>>{}) : body(Tag<LevelDecoder<3>>{});
   if (layout.element == Element::kE4M3) return body(Tag<E4M3Decoder>{});
   unroll<7>([&](auto index) TSQ_LAMBDA {
     if (layout.bits == index + 2) body(Tag<IntegerDecoder<index + 2>>{});

@@ -17,8 +17,8 @@ Math choose_math(const Product& product, bool has_bf16_dot) {
     return Math::kInt8;
   }
   // Two digits take twice the multiplications, but spare the slow lookup of float levels.
-  if (product.layout.element == Element::kLevels && mode == Activations::kAuto &&
-      product.rows <= kMaxStreamedInt8Rows)
+  if (product.layout.element == Element::kLevels && product.layout.bits == 4 &&
+      mode == Activations::kAuto && product.rows <= kMaxStreamedInt8Rows)
     return Math::kInt8;
   const bool may_round = mode == Activations::kAuto || product.input.type == FloatType::kBFloat16;
   const bool has_decoder = product.rows > kMaxStreamedFloatRows || product.layout.bits == 4;

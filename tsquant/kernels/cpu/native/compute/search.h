@@ -72,10 +72,10 @@ void search_rows(const ScaleSearch& search, int64_t first_row, float* scratch,
 void search_panel(const ScaleSearch& search, int64_t panel, float* scratch) {
   const int64_t end = least((panel + 1) * kPanelRows, search.layout.rows);
   for (int64_t row = panel * kPanelRows; row < end; row += kLanes) {
-    if (search.levels) {
+    if (const float* levels = search.layout.levels) {
       float edges[16] = {};
-      for (int i = 1; i < 16; ++i) edges[i] = (search.levels[i - 1] + search.levels[i]) / 2;
-      search_rows(search, row, scratch, NearestLevel{FloatTable(search.levels), FloatTable(edges)});
+      for (int i = 1; i < 16; ++i) edges[i] = (levels[i - 1] + levels[i]) / 2;
+      search_rows(search, row, scratch, NearestLevel{FloatTable(levels), FloatTable(edges)});
     } else {
       const int middle = 1 << (search.layout.bits - 1);
       search_rows(search, row, scratch, NearestInteger{splat(-middle), splat(middle - 1)});

@@ -41,7 +41,7 @@ struct PackedWeights {
 
   TSQ_INLINE PackedWeights(const Product& product, const Task& task, const Prefetcher& prefetcher)
       : layout(product.layout),
-        decoder(layout, product.packed + task.first_panel * layout.panel_bytes),
+        decoder(layout),
         prefetcher(prefetcher),
         bytes_per_chunk(kVectors / kPanelVectors * layout.panel_bytes / layout.chunks),
         stream_bits(bytes_per_chunk * layout.chunks > 49152 ? 2 : 1),
@@ -171,7 +171,7 @@ __attribute__((noinline)) void decode_tile(const Layout& given, const ColumnVect
   with_decoder(layout, [&](auto tag) TSQ_LAMBDA {
     using Decoder = typename decltype(tag)::type;
     if constexpr (kIsFloat<Kind> || Decoder::kFitsInt8) {
-      const Decoder decoder(layout, columns[0].panel);
+      const Decoder decoder(layout);
       for (int v = 0; v < vectors; ++v) {
         const ColumnVector column = columns[v];
         for (int64_t chunk = begin; chunk < end; ++chunk)

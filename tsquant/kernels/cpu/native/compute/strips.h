@@ -266,13 +266,45 @@ uint8_t* write_records(const Layout& layout, const Plan& plan, const FloatRows& 
   return write_float_records<uint16_t>(layout, plan, input, rows, strip);
 }
 
+// Like read_row(), in the order of `permutation`.
+template <class Bits>
+void gather_row(const uint8_t* from, FloatType type, const int32_t* permutation, int64_t count,
+                float* to, int64_t padded) {
+  constexpr int64_t kBatch = 256;
+  for (int64_t first = 0; first < padded; first += kBatch) {
+    Bits batch[kBatch];
+    const int64_t size = least(kBatch, count - first);
+    for (int64_t i = 0; i < size; ++i)
+      batch[i] = load<Bits>(from + permutation[first + i] * sizeof(Bits));
+    read_row(reinterpret_cast<const uint8_t*>(batch), type, size, to + first,
+             least(kBatch, padded - first));
+  }
+}
+
+// A weight's column scales and permutation go onto the input, which is far smaller.
+void read_input(const Product& product, int64_t row, float* to) {
+  const auto [scales, permutation] = product.column_map;
+  const uint8_t* from = product.input.at(row, 0);
+  const FloatType type = product.input.type;
+  const int64_t count = product.layout.columns, padded = product.layout.chunks * kChunkColumns;
+  if (!permutation)
+    read_row(from, type, count, to, padded);
+  else if (type == FloatType::kFloat32)
+    gather_row<uint32_t>(from, type, permutation, count, to, padded);
+  else
+    gather_row<uint16_t>(from, type, permutation, count, to, padded);
+  if (!scales) return;
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes)
+    store(to + i, load<Floats>(to + i) * load<Floats>(scales + i));
+  for (; i < count; ++i) to[i] *= scales[i];
+}
+
 void prepare_strip(const Product& product, const Plan& plan, int64_t first_row, uint8_t* strip,
                    float* scratch) {
   const Layout layout = product.layout;
   const int rows = least(plan.strip_rows, product.rows - first_row);
   const FloatRows input{scratch, layout.chunks};
-  for (int row = 0; row < rows; ++row)
-    read_row(product.input.at(first_row + row, 0), product.input.type, layout.columns,
-             input.values(row), layout.chunks * kChunkColumns);
+  for (int row = 0; row < rows; ++row) read_input(product, first_row + row, input.values(row));
   store(write_records(layout, plan, input, rows, strip), RecordHeader{kEndOfStrip, {}});
 }
