@@ -1,11 +1,12 @@
 import pytest
 import torch
 from checks import assert_near, assert_same_weight, relative_error
-from samples import DTYPES, VARIANTS
+from samples import DTYPES, LAYOUTS, VARIANTS, compact, uneven_values
 
 import tsquant
 from tsquant.algorithms import statistics
 from tsquant.formats import FORMATS
+from tsquant.formats.table import LUT3
 
 # Relative error on Gaussian weights, a little above what the search reaches.
 ERRORS = {
@@ -62,6 +63,69 @@ def test_quiet_and_loud_columns_are_rounded_with_more_care(monkeypatch, size):
     weighted = error()
     monkeypatch.setattr(statistics, "_MAX_IMPORTANCE", 1)
     assert weighted < 0.9 * error()
+
+
+def rounded(values, format):
+    return tsquant.QuantizedTensor._from_float(values, format).dequantize()
+
+
+def test_columns_that_are_alike_in_all_rows_are_rounded_with_more_care(monkeypatch):
+    values = torch.randn(1024, 256)
+    values[:, ::32] = 1 + values[:, ::32] / 10
+
+    def error():
+        return relative_error(rounded(values, FORMATS["int6"])[:, ::32], values[:, ::32])
+
+    weighted = error()
+    monkeypatch.setattr(statistics, "_MAX_SAMENESS", 1)
+    assert weighted < 0.5 * error()
+
+
+def test_uneven_levels_beat_integers_at_three_bits():
+    values = torch.randn(256, 512)
+    assert_near(
+        rounded(values, LUT3),
+        values,
+        0.94 * relative_error(rounded(values, FORMATS["int3"]), values),
+    )
+
+
+@pytest.mark.parametrize("name", ["int2", "lut4", "int6"])
+def test_compact_scales_lose_next_to_nothing(name):
+    values = torch.randn(64, 512) * torch.randn(64, 1).mul(3).exp()
+    plain = relative_error(rounded(values, FORMATS[name]), values)
+    assert_near(rounded(values, compact(FORMATS[name])), values, 1.05 * plain)
+
+
+def test_column_scales_spare_quiet_columns():
+    values = torch.randn(1024, 256)
+    values[:, ::8] /= 5
+    errors = [
+        relative_error(
+            rounded(values, compact(FORMATS["lut4"], column_scale=each))[:, ::8], values[:, ::8]
+        )
+        for each in (True, False)
+    ]
+    assert errors[0] < 0.6 * errors[1]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("magnitude", [1e-25, 1, 1e25])
+def test_layouts_take_any_magnitude(layout, magnitude):
+    values = uneven_values(40, 300) * magnitude
+    values[0], values[:, 5] = 0, 0
+    result = rounded(values, LAYOUTS[layout])
+    assert not result[0].any()
+    assert_near(result, values, 2 * 2.0 ** -min(LAYOUTS[layout].bits, 6))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_can_be_written_to(layout):
+    weight = tsquant.QuantizedTensor._from_float(uneven_values(40, 300), LAYOUTS[layout])
+    values = uneven_values(40, 300)
+    with pytest.warns(tsquant.TsQuantWarning, match="rounds a quantized weight again"):
+        weight.copy_(values)
+    assert weight.dequantize().equal(rounded(values, LAYOUTS[layout]))
 
 
 @pytest.mark.parametrize(("zero_point", "gain"), [("int", 0.65), ("float", 0.4)])

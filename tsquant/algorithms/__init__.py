@@ -1,6 +1,16 @@
 """Choosing the codes and scales of one weight."""
 
+from tsquant.algorithms.feedback import quantize_with_data
+from tsquant.algorithms.moments import Moments
 from tsquant.algorithms.nearest import quantize_nearest
 from tsquant.algorithms.statistics import require_finite
+from tsquant.algorithms.trials import Curvature, estimate_errors
 
-__all__ = ["quantize_nearest", "require_finite"]
+__all__ = [
+    "Curvature",
+    "Moments",
+    "estimate_errors",
+    "quantize_nearest",
+    "quantize_with_data",
+    "require_finite",
+]

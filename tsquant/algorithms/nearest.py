@@ -1,13 +1,15 @@
-"""Data-free quantization: searched scales, then the nearest code for each weight."""
+"""Rounding to the nearest code under searched scales, which needs no data."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from tsquant.algorithms.scaling import balancing_scales
 from tsquant.algorithms.search import Fit, search
-from tsquant.algorithms.statistics import Statistics, measure, row_blocks
+from tsquant.algorithms.statistics import Statistics, matrices_of, measure, row_blocks
 from tsquant.formats import Components, Format, component_specs, decode
 from tsquant.formats.bits import pack_bits
 from tsquant.formats.codec import encode_groups, group_parameters, split_groups
@@ -16,6 +18,11 @@ from tsquant.formats.scales import encode_scales
 
 _FLOAT16 = torch.finfo(torch.float16)
 _FLOAT16_STEP = 2.0**-24  # Between its subnormal values.
+_FLOAT32 = torch.finfo(torch.float32)
+_COARSE_INT8 = 8  # Below this, neighbouring int8 scales are far apart.
+
+# Takes the index of an expert, its matrix, the format and the matrix's statistics.
+Method = Callable[[int, Tensor, Format, Statistics], Components]
 
 
 def _fits_float16(format: Format, statistics: Statistics, is_rewrite: bool) -> bool:
@@ -24,12 +31,23 @@ def _fits_float16(format: Format, statistics: Statistics, is_rewrite: bool) -> b
     return statistics.largest_peak <= _FLOAT16.max / 2 and smallest_scale >= 8 * _FLOAT16_STEP
 
 
+def _round_up_below(scale: Tensor, limit: float, step: float) -> Tensor:
+    """Small scales are coarse, and rounding one down would clip its group's peak."""
+    rounded_up = (scale.abs() / step).ceil().copysign(scale) * step
+    return torch.where(scale.abs() < limit, rounded_up, scale)
+
+
 def _store_fit(fit: Fit, format: Format, outer_scale: Tensor) -> Components:
+    if format.scale_type == "int8":
+        largest = fit.scale.abs()
+        if fit.zero is not None and format.zero_point == "float":
+            largest = largest.maximum(fit.zero.abs())
+        outer_scale = (largest.amax(-1, keepdim=True) / 127).clamp_(min=_FLOAT32.tiny)
     scale = fit.scale / outer_scale
     if format.scale_type == "float16":
-        # Subnormal scales are coarse, and rounding one down would clip its group's peak.
-        rounded_up = (scale.abs() / _FLOAT16_STEP).ceil().copysign(scale) * _FLOAT16_STEP
-        scale = torch.where(scale.abs() < _FLOAT16.tiny, rounded_up, scale)
+        scale = _round_up_below(scale, _FLOAT16.tiny, _FLOAT16_STEP)
+    elif format.scale_type == "int8":
+        scale = _round_up_below(scale, _COARSE_INT8, 1)
     stored = {"scale": encode_scales(scale, format.scale_type)}
     if fit.zero is not None:
         stored["zero_point"] = (
@@ -52,51 +70,90 @@ def _quantize_block(
     return stored
 
 
-def _quantize_matrix(
-    matrix: Tensor, format: Format, statistics: Statistics, into: Components
-) -> None:
+def _unwritten(format: Format, like: Tensor) -> Components:
+    return {
+        name: torch.empty(spec.shape, dtype=spec.dtype, device=like.device)
+        for name, spec in component_specs(format, like.shape).items()
+    }
+
+
+def fits_dtype(components: Components, format: Format, columns: int, dtype: torch.dtype) -> bool:
+    return bool(decode(components, format, columns).to(dtype).isfinite().all())
+
+
+def is_near_limit(peak: float, dtype: torch.dtype) -> bool:
+    """At the very top of a dtype's range, rounding upwards can overflow it."""
+    return peak > min(torch.finfo(dtype).max, _FLOAT32.max) / 4
+
+
+def round_matrix(
+    matrix: Tensor, format: Format, peak: float, importance: Tensor, column_scale: Tensor
+) -> Components:
+    """Works on a few rows at a time, so that temporaries stay small.
+
+    `column_scale` counts only where the format has one.
+    """
+    components, columns = _unwritten(format, matrix), matrix.shape[1]
     outer_scale = torch.ones(1, 1, dtype=torch.float32, device=matrix.device)
     if format.outer_scale:
-        outer_scale *= statistics.largest_peak / (format.largest_magnitude * E4M3_MAX)
-        into["outer_scale"].copy_(outer_scale.clamp_(min=torch.finfo(torch.float32).tiny))
-    limit = min(torch.finfo(matrix.dtype).max, torch.finfo(torch.float32).max)
+        outer_scale *= peak / (format.largest_magnitude * E4M3_MAX)
+        outer_scale.clamp_(min=_FLOAT32.tiny)
+    shared = {}
+    if format.column_scale:
+        shared["column_scale"] = components["column_scale"].copy_(column_scale)
+        importance = importance * column_scale.square()
+    if format.permutation:
+        torch.arange(columns, out=components["permutation"][0])
     for rows in row_blocks(matrix):
         block = matrix[rows].float().contiguous()
-        stored = _quantize_block(block, format, statistics.importance, outer_scale)
-        # At the very top of the dtype's range, rounding upwards can overflow it.
-        bound = statistics.largest_peak
-        while bound > limit / 4 and not (
-            decode(stored, format, block.shape[1]).to(matrix.dtype).isfinite().all()
-        ):
+        bound, clipped = peak, block
+        while True:
+            evened = clipped / column_scale if format.column_scale else clipped
+            stored = _quantize_block(evened, format, importance, outer_scale)
+            if not is_near_limit(bound, matrix.dtype) or fits_dtype(
+                stored | shared, format, columns, matrix.dtype
+            ):
+                break
             bound *= 0.98
             clipped = block.clamp(-bound, bound)
-            stored = _quantize_block(clipped, format, statistics.importance, outer_scale)
-        for name in stored.keys() - {"outer_scale"}:
-            into[name][rows] = stored[name]
+        for name, values in stored.items():
+            is_single = name == "outer_scale" and format.outer_scale == "tensor"
+            components[name][slice(None) if is_single else rows] = values
+    return components
+
+
+def round_without_data(matrix: Tensor, format: Format, statistics: Statistics) -> Components:
+    scales = balancing_scales(statistics)
+    return round_matrix(matrix, format, statistics.largest_peak, statistics.importance, scales)
 
 
 @torch.no_grad()
-def quantize_nearest(
-    weight: Tensor, format: Format, is_rewrite: bool = False
+def quantize_with(
+    method: Method, weight: Tensor, format: Format, is_rewrite: bool = False
 ) -> tuple[Components, Format]:
-    """Quantizes `[experts,] out, in`, a few rows at a time, so that temporaries stay small.
+    """Quantizes `[experts,] out, in`.
 
     The returned format has bfloat16 scales if float16 ones cannot hold the weight. A rewrite in
     place cannot change the format, so there a few tiny groups make do with coarse scales.
     """
-    if format.column_scale or format.permutation or format.scale_type == "int8":
+    if format.scale_type == "int8" and format.outer_scale != "row":
         raise ValueError(f"{format!r} can be loaded, but weights cannot be rounded to it")
-    matrices = weight.unbind() if weight.ndim == 3 else (weight,)
+    matrices = matrices_of(weight)
     measured = [measure(matrix, format) for matrix in matrices]
     if format.scale_type == "float16" and not all(
         _fits_float16(format, m, is_rewrite) for m in measured
     ):
         format = replace(format, scale_type="bfloat16")
-    components = {
-        name: torch.empty(spec.shape, dtype=spec.dtype, device=weight.device)
-        for name, spec in component_specs(format, weight.shape).items()
-    }
+    if weight.ndim == 2:
+        return method(0, weight, format, measured[0]), format
+    components = _unwritten(format, weight)
     for index, (matrix, statistics) in enumerate(zip(matrices, measured, strict=True)):
-        into = {name: c[index] if weight.ndim == 3 else c for name, c in components.items()}
-        _quantize_matrix(matrix, format, statistics, into)
+        for name, values in method(index, matrix, format, statistics).items():
+            components[name][index] = values
     return components, format
+
+
+def quantize_nearest(
+    weight: Tensor, format: Format, is_rewrite: bool = False
+) -> tuple[Components, Format]:
+    return quantize_with(lambda _, *rest: round_without_data(*rest), weight, format, is_rewrite)

@@ -14,7 +14,8 @@ _CPU_BLOCK_ELEMENTS = 1 << 18
 _DEVICE_BLOCK_ELEMENTS = 1 << 24
 # Columns start from this many average rows, so that a short matrix does not chase noise.
 _PRIOR_ROWS = 64
-_MAX_IMPORTANCE = 16.0
+_MAX_IMPORTANCE = 32.0
+_MAX_SAMENESS = 256.0
 
 
 def row_blocks(matrix: Tensor) -> Iterator[slice]:
@@ -31,25 +32,47 @@ def require_finite(weight: Tensor) -> None:
         raise ValueError("the weight holds NaN or infinite values")
 
 
+def matrices_of(weight: Tensor) -> tuple[Tensor, ...]:
+    return weight.unbind() if weight.ndim == 3 else (weight,)
+
+
 @dataclass(frozen=True)
 class Statistics:
     largest_peak: float  # A group's peak is its largest magnitude.
     smallest_peak: float  # Among groups that are not all zero.
-    importance: Tensor  # Of each column.
+    energy: Tensor  # Of each column, with all rows made equally large. A typical one has 1.
+    importance: Tensor  # Of each column, as guessed without data. A typical one has 1.
+    common_share: float  # How much of the matrix's energy lies in what all rows have in common.
 
 
 def measure(matrix: Tensor, format: Format) -> Statistics:
-    """Unusually quiet columns tend to meet large inputs, and loud ones suffer when clipped."""
+    """Guesses which columns matter.
+
+    Quiet columns tend to meet large inputs, and so do those that are alike in all rows. Loud ones
+    suffer when clipped.
+    """
     peaks = []
-    energy = torch.zeros(matrix.shape[1], dtype=torch.float32, device=matrix.device)
+    total, squares = torch.zeros(2, matrix.shape[1], dtype=torch.float32, device=matrix.device)
     for rows in row_blocks(matrix):
-        magnitudes = matrix[rows].float().abs()
-        peak = split_groups(magnitudes, format).amax(-1)
+        block = matrix[rows].float().contiguous()
+        peak = split_groups(block.abs(), format).amax(-1)
         peaks.append(torch.stack([peak.amax(), torch.where(peak > 0, peak, torch.inf).amin()]))
-        squares = magnitudes.div_(peak.amax(-1, keepdim=True).clamp_(min=1e-38)).square_()
-        energy += squares.div_(squares.mean(-1, keepdim=True).clamp_(min=1e-38)).sum(0)
+        block = block / peak.amax(-1, keepdim=True).clamp_(min=1e-38)
+        block /= block.square().mean(-1, keepdim=True).sqrt_().clamp_(min=1e-19)
+        total += block.sum(0)
+        squares += block.square_().sum(0)
     largest, smallest = torch.stack(peaks).unbind(1)
     require_finite(largest)
-    variance = (energy + _PRIOR_ROWS) / (energy.mean() + _PRIOR_ROWS)
-    importance = torch.maximum(variance, 1 / variance).square().clamp(max=_MAX_IMPORTANCE)
-    return Statistics(largest.amax().item(), smallest.amin().item(), importance)
+    common = total.square() / len(matrix)
+    squares += _PRIOR_ROWS
+    energy, sameness = _relative(squares), _relative(squares / (squares - common).clamp(min=1))
+    importance = torch.maximum(energy, 1 / energy).square().clamp(max=_MAX_IMPORTANCE)
+    importance *= sameness.square().clamp(1, _MAX_SAMENESS)
+    common_share = (common.sum() / squares.sum()).item()
+    return Statistics(
+        largest.amax().item(), smallest.amin().item(), energy, importance, common_share
+    )
+
+
+def _relative(values: Tensor) -> Tensor:
+    return values / values.sort().values[len(values) // 2]

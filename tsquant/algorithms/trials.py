@@ -1,0 +1,87 @@
+"""Estimates of the error that a format would leave, from a sample of a weight's rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from tsquant.algorithms.nearest import round_matrix
+from tsquant.algorithms.scaling import activation_aware_scales, balancing_scales
+from tsquant.algorithms.statistics import Statistics, matrices_of, measure, row_blocks
+from tsquant.formats import Format, decode
+
+_SAMPLE_ROWS = 64
+_SAMPLE_EXPERTS = 4
+
+
+class Curvature(NamedTuple):
+    """An error e in row i and column j of any expert costs `rows[i] * columns[j] * e**2`."""
+
+    rows: Tensor
+    columns: Tensor
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rows drawn in proportion to what is at stake in them, and then made equally large."""
+
+    rows: Tensor
+    importance: Tensor
+    stake: float  # What it would cost to lose the whole matrix.
+
+    @classmethod
+    def of(cls, matrix: Tensor, peak: float, importance: Tensor, row_costs: Tensor | None) -> Self:
+        peak = peak or 1
+        blocks = (matrix[rows].float().contiguous() / peak for rows in row_blocks(matrix))
+        energies = torch.cat([block.square_() @ importance for block in blocks])
+        stakes = energies if row_costs is None else energies * row_costs
+        ends = stakes.cpu().double().cumsum(0)
+        marks = (torch.arange(_SAMPLE_ROWS, device="cpu") + 0.5) / _SAMPLE_ROWS * ends[-1]
+        chosen = torch.searchsorted(ends, marks).to(matrix.device)
+        rows = matrix[chosen].float() / peak / energies[chosen, None].sqrt().clamp_(min=1e-19)
+        return cls(rows, importance, ends[-1].item() * peak**2)
+
+    def relative_error(self, format: Format, column_scale: Tensor) -> float:
+        peak = self.rows.abs().amax().item()
+        components = round_matrix(self.rows, format, peak, self.importance, column_scale)
+        errors = decode(components, format, self.rows.shape[1]) - self.rows
+        return (errors.square_() @ self.importance).mean().item()
+
+    def best_column_scale(self, format: Format, statistics: Statistics) -> Tensor:
+        candidates = activation_aware_scales(statistics, self.importance)
+        if not format.column_scale:
+            return next(candidates)
+        return min(candidates, key=lambda scales: self.relative_error(format, scales))
+
+
+def _guessed_errors(matrix: Tensor, formats: Sequence[Format]) -> list[float]:
+    statistics = measure(matrix, formats[0])
+    sample = Sample.of(matrix, statistics.largest_peak, statistics.importance, None)
+    # Relative to the part of the weight that tells its rows apart.
+    weighting = (statistics.importance * statistics.energy).sum() / statistics.energy.sum()
+    stake = weighting.item() / (1 - statistics.common_share + 1e-6)
+    scales = balancing_scales(statistics)
+    return [stake * sample.relative_error(format, scales) for format in formats]
+
+
+def _measured_errors(matrix: Tensor, formats: Sequence[Format], costs: Curvature) -> list[float]:
+    statistics, unit = measure(matrix, formats[0]), costs.columns.mean()
+    importance = (costs.columns / unit).clamp(min=1e-4)
+    sample = Sample.of(matrix, statistics.largest_peak, importance, costs.rows)
+    scales = next(activation_aware_scales(statistics, importance))
+    return [unit.item() * sample.stake * sample.relative_error(f, scales) for f in formats]
+
+
+@torch.no_grad()
+def estimate_errors(
+    weight: Tensor, formats: Sequence[Format], costs: Curvature | None = None
+) -> list[float]:
+    """For each format: the cost of its error under `costs`, or else the relative error."""
+    matrices = matrices_of(weight)
+    errors = [
+        _measured_errors(matrix, formats, costs) if costs else _guessed_errors(matrix, formats)
+        for matrix in matrices[:: -(-len(matrices) // _SAMPLE_EXPERTS)]
+    ]
+    return [sum(each) / len(each) for each in zip(*errors, strict=True)]
