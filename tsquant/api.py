@@ -1,12 +1,18 @@
 """The public functions."""
 
 import os
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from tsquant.formats import Activations, GroupSize, ZeroPoint, named_format
 from tsquant.integrations.transformers import TsQuantConfig, update_quantizers
+from tsquant.integrations.transformers.sampling import sample_inputs
+from tsquant.model.budget import estimate_damages, room_within, spend
+from tsquant.model.calibration import calibrate, read_examples
 from tsquant.model.conversion import dequantize_weights, plan_quantization, quantize_weights
 from tsquant.model.options import Choice, Options, Overrides, Patterns
 from tsquant.model.report import Report, report_on_model
@@ -39,31 +45,39 @@ def quantize(
 
 def quantize_(
     model: nn.Module,
-    format: str | TsQuantConfig = "int8",
+    format: str | TsQuantConfig | None = None,
     *,
+    bits: float | None = None,
     group_size: GroupSize | None = None,
     zero_point: ZeroPoint = None,
-    embeddings: Choice | None = "int8",
+    embeddings: Choice | None = "auto",
     activations: Activations = "auto",
     skip: Patterns = None,
     overrides: Overrides = None,
     filter_fn: Filter | None = None,
+    calibration: Iterable[Any] | Literal["self"] | None = None,
 ) -> Report:
     """Quantizes a model's weights in place. After an error the model is unchanged.
 
     Args:
         format: A format's name, or a `TsQuantConfig` in place of the options up to `overrides`.
+            Without it or `bits`, the format is "int8".
+        bits: A budget in bits per weight over the whole model, in place of a format.
         group_size: Inputs that share a scale: a multiple of 16 up to 256, or "row".
         zero_point: For integer formats: None (symmetric), "int" or "float".
-        embeddings: The format of embeddings and the output head. None keeps them float.
+        embeddings: The format of embeddings and the output head. None keeps them float. "auto"
+            means "int8", or a part of the budget.
         activations: "auto" lets the kernel round inputs to int8 in small groups, and "float" does
             not. "int8" and "fp8" round each token, on every device.
         skip: Glob patterns of modules or parameters that stay float.
         overrides: From such patterns to a format's name or a dict of options. The last match wins.
         filter_fn: `(module, name) -> bool`, in place of the default selection.
+        calibration: Inputs of the model (tensors, tuples or dicts), or "self", with which a
+            language model writes its own.
     """
     options = Options.parse(
-        format=Options.format if isinstance(format, TsQuantConfig) else format,
+        format=None if isinstance(format, TsQuantConfig) else format,
+        bits=bits,
         group_size=group_size,
         zero_point=zero_point,
         embeddings=embeddings,
@@ -75,15 +89,28 @@ def quantize_(
         if given := [
             name for name, value in vars(options).items() if value != getattr(Options, name)
         ]:
-            raise ValueError(f"pass {given[0]} to the TsQuantConfig, not beside it")
+            option = "bits" if bits is not None else given[0]
+            raise ValueError(f"pass {option} to the TsQuantConfig, not beside it")
         options = format._options()
+        if options.calibrated and calibration is None:
+            raise ValueError("this config is that of a calibrated model; pass calibration= as well")
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of a module and its name, not {filter_fn!r}")
 
+    options = replace(options, calibrated=calibration is not None)
+
     decisions = plan_quantization(model, options, filter_fn)
+    room = None if options.bits is None else room_within(options.bits, summary(model), decisions)
     if any(decision.format for decision in decisions):
+        prepared = {}
+        if calibration is not None:
+            is_self = isinstance(calibration, str) and calibration == "self"
+            examples = read_examples(sample_inputs(model, decisions) if is_self else calibration)
+            prepared = calibrate(model, decisions, examples, room)
+        elif room is not None:
+            decisions = spend(room, decisions, estimate_damages(decisions, {}))
         try:
-            quantize_weights(model, decisions)
+            quantize_weights(model, decisions, prepared)
         finally:
             update_quantizers(model, TsQuantConfig._of(options))
     return summary(model)

@@ -1,23 +1,24 @@
 """Replaces a model's weights in place."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from torch import nn
 
 from tsquant.algorithms import require_finite
 from tsquant.errors import naming, warn
 from tsquant.model.display import update_labels
 from tsquant.model.options import Options
+from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
 from tsquant.model.selection import Decision, Filter, select
-from tsquant.model.weights import find_weights
+from tsquant.model.weights import Weight, find_weights
 from tsquant.tensor import QuantizedTensor
 
-# Less than about a second of work needs no progress bar.
-_PROGRESS_ELEMENTS = 1 << 25
+
+class Rounded(NamedTuple):
+    value: QuantizedTensor
+    note: str | None = None  # What the report says about how it was rounded.
 
 
 def has_quantized_weights(model: nn.Module) -> bool:
@@ -50,26 +51,21 @@ def plan_quantization(
     return pending
 
 
-def _with_progress(decisions: Sequence[Decision]) -> Iterator[Decision]:
-    sizes = [decision.weight.value.numel() if decision.format else 0 for decision in decisions]
-    console = Console(stderr=True)
-    is_shown = sum(sizes) >= _PROGRESS_ELEMENTS and (console.is_terminal or console.is_jupyter)
-    with Progress(console=console, transient=True, disable=not is_shown) as progress:
-        task = progress.add_task("Quantizing", total=sum(sizes))
-        for decision, size in zip(decisions, sizes, strict=True):
-            yield decision
-            progress.advance(task, size)
-
-
-def quantize_weights(model: nn.Module, decisions: Sequence[Decision]) -> None:
+def quantize_weights(
+    model: nn.Module, decisions: Sequence[Decision], prepared: Mapping[Weight, Rounded] = {}
+) -> None:
     """One weight at a time, so memory never grows by much and an interrupted model still runs."""
+    total = sum(d.weight.value.numel() for d in decisions if d.format and d.weight not in prepared)
     try:
-        with closing(_with_progress(decisions)) as steps:  # type: ignore[type-var]
-            for weight, format, transposed, reason in steps:
-                weight.note_reason(reason)
+        with showing_progress("Quantizing", total, total < QUICK_ELEMENTS) as advance:
+            for weight, format, transposed, reason, _ in decisions:
                 if format:
-                    quantized = QuantizedTensor._from_float(weight.value, format, transposed)
+                    quantized, reason = prepared.get(weight) or Rounded(
+                        QuantizedTensor._from_float(weight.value, format, transposed)
+                    )
                     weight.assign(quantized, requires_grad=False)
+                    advance(quantized.numel())
+                weight.note_reason(reason)
     finally:
         update_modules(model)
 

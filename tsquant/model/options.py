@@ -1,8 +1,10 @@
 """The options that `quantize_`, `TsQuantConfig` and the command line share."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 from tsquant.errors import naming
 from tsquant.formats import FORMATS, Activations, Format, GroupSize, ZeroPoint, named_format
@@ -13,27 +15,45 @@ Patterns = str | Sequence[str] | None
 Overrides = Mapping[str, Choice] | Sequence[tuple[str, Choice]] | None
 
 _CHOICE_KEYS = ("format", "group_size", "zero_point", "activations")
+_STAND_IN = "int8"
+
+
+class Request(NamedTuple):
+    format: Format
+    # The budget is going to choose the layout. Until then only `format.activations` counts.
+    is_open: bool
 
 
 @dataclass(frozen=True)
 class Options:
-    format: str = "int8"
+    format: str | None = "int8"  # None under `bits`.
+    bits: float | None = None
     group_size: GroupSize | None = None
     zero_point: ZeroPoint = None
-    embeddings: Choice | None = "int8"
+    embeddings: Choice | None = "int8"  # "auto" leaves them to `bits`.
     activations: Activations = "auto"
     skip: tuple[str, ...] = ()
     # Pairs, because their order matters and a saved config sorts the keys of a dict.
     overrides: tuple[tuple[str, Choice], ...] = ()
+    calibrated: bool = False
 
     @classmethod
     def parse(
         cls, *, skip: Patterns = None, overrides: Overrides = None, **others: Any
     ) -> "Options":
         _check_keys(others, [field.name for field in fields(cls)])
+        others = {"format": None, "embeddings": "auto"} | others
+        if others.get("bits") is not None:
+            others["bits"] = _parse_budget(others)
+        else:
+            for option, unset in (("format", None), ("embeddings", "auto")):
+                if others[option] == unset:
+                    del others[option]
         options = cls(skip=_parse_skip(skip), overrides=_parse_overrides(overrides), **others)
+        if not isinstance(options.calibrated, bool):
+            raise ValueError(f"calibrated={options.calibrated!r} is not valid; use True or False")
         named_format(
-            options.format,
+            _STAND_IN if options.format is None else options.format,
             group_size=options.group_size,
             zero_point=options.zero_point,
             activations=options.activations,
@@ -45,19 +65,37 @@ class Options:
                 options.resolve(override=choice)
         return options
 
-    def resolve(self, is_embedding: bool = False, override: Choice | None = None) -> Format:
+    def resolve(self, is_embedding: bool = False, override: Choice | None = None) -> Request:
         """Later choices inherit what they leave out, where their format can take it."""
         settings: dict[str, Any] = {key: getattr(self, key) for key in _CHOICE_KEYS}
-        for choice in (self.embeddings if is_embedding else None, override):
+        has_own = is_embedding and self.embeddings != "auto"
+        for choice in (self.embeddings if has_own else None, override):
             if choice is None:
                 continue
             given = dict(choice) if isinstance(choice, Mapping) else {"format": choice}
             _check_keys(given, _CHOICE_KEYS)
-            plain = named_format(given.get("format", settings["format"]))
-            if plain.element != "int":
+            if "format" in given and named_format(given["format"]).element != "int":
                 settings["zero_point"] = None
             settings |= given
-        return named_format(settings.pop("format"), **settings)
+        name = settings.pop("format")
+        if name is None and (settings["group_size"] or settings["zero_point"]):
+            raise ValueError("under bits, a group_size or a zero_point needs a format beside it")
+        return Request(named_format(name or _STAND_IN, **settings), is_open=name is None)
+
+
+def _parse_budget(given: Mapping[str, Any]) -> float:
+    bits = given["bits"]
+    if isinstance(bits, bool) or not isinstance(bits, Real) or not 0 < float(bits) < math.inf:
+        raise ValueError(
+            f"bits={bits!r} is not valid; use a number of bits per weight, such as 4.5"
+        )
+    for option in ("format", "group_size", "zero_point"):
+        if given.get(option) is not None:
+            raise ValueError(
+                f"bits chooses the {option} itself, so pass only one of the two; "
+                "overrides can fix it for some weights"
+            )
+    return float(bits)
 
 
 def _check_keys(given: Mapping[str, Any], known: Sequence[str]) -> None:

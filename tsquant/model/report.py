@@ -1,6 +1,7 @@
 """What a model or a checkpoint holds, weight by weight."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,7 @@ class Row:
     format: Format | None = None  # None if it is float.
     kernel: str | None = None  # None if it is float, or still in a file.
     reason: str | None = None  # Why it is float.
+    note: str | None = None  # Why calibration fell back to rounding it without data.
 
     @property
     def numel(self) -> int:
@@ -90,7 +92,7 @@ def _size(rows: list[Row]) -> tuple[str, str]:
 
 
 def _description(row: Row) -> tuple[str, str, str]:
-    notes = [row.reason, row.aliases and f"tied to {', '.join(row.aliases)}"]
+    notes = [row.reason, row.note, row.aliases and f"tied to {', '.join(row.aliases)}"]
     note = "; ".join(text for text in notes if text)
     return "x".join(map(str, row.shape)), str(row.format or row.dtype), note
 
@@ -115,12 +117,12 @@ def _row(weight: Weight) -> Row:
     aliases = tuple(place.name for place in weight.places[1:])
     common = (weight.name, aliases, tuple(value.shape), _dtype_name(value.dtype))
     if isinstance(value, QuantizedTensor):
-        return Row(*common, value.nbytes, value.format, value.kernel)
+        return Row(*common, value.nbytes, value.format, value.kernel, note=weight.noted_reason)
     return Row(*common, value.numel() * value.element_size(), reason=why_float(weight))
 
 
-def report_on_model(model: nn.Module) -> Report:
-    rows = tuple(map(_row, find_weights(model)))
+def report_on_model(model: nn.Module, pending_ties: Mapping[str, str] | None = None) -> Report:
+    rows = tuple(map(_row, find_weights(model, pending_ties)))
     stored = model.state_dict(keep_vars=True)
     return Report(rows, sum(b.nbytes for name, b in model.named_buffers() if name in stored))
 

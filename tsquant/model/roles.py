@@ -25,6 +25,7 @@ class Role(NamedTuple):
     is_embedding: bool = False
     # Its inputs run along the axis before the last.
     transposed: bool = False
+    is_head: bool = False
 
 
 def _is_output_head(place: Place) -> bool:
@@ -62,11 +63,21 @@ def _role_at(place: Place) -> Role:
         return Role(True, is_embedding=True)
     if any(cls.__name__ == "Conv1D" for cls in type(module).__mro__) and hasattr(module, "nf"):
         return Role(True, transposed=True)
-    return Role(True, _is_output_head(place)) if isinstance(module, nn.Linear) else Role()
+    if not isinstance(module, nn.Linear):
+        return Role()
+    is_head = _is_output_head(place)
+    return Role(True, is_embedding=is_head, is_head=is_head)
 
 
 def role_of(weight: Weight) -> Role:
     return Role(*map(any, zip(*map(_role_at, weight.places), strict=True)))
+
+
+def is_in_end_block(weight: Weight) -> bool:
+    for (_, parent), (_, child) in pairwise(weight.places[0].lineage):
+        if isinstance(parent, nn.ModuleList | nn.Sequential) and len(parent) > 3:
+            return child is parent[0] or child is parent[-1]
+    return False
 
 
 def why_impossible(weight: Weight) -> str | None:

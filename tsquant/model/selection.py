@@ -5,10 +5,10 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from tsquant.formats import Format
-from tsquant.model.options import Choice, Options
+from tsquant.model.options import Choice, Options, Request
 from tsquant.model.roles import role_of, why_impossible, why_not_by_default
 from tsquant.model.weights import Place, Weight
 from tsquant.tensor import QuantizedTensor
@@ -22,6 +22,11 @@ class Decision(NamedTuple):
     transposed: bool = False
     # Only where the options are the cause. Other reasons can be read off the model.
     reason: str | None = None
+    is_open: bool = False  # The budget has yet to choose its format.
+
+    def oriented(self, values: Tensor) -> Tensor:
+        """From the model's shape to `[experts,] out, in`, or back."""
+        return values.mT if self.transposed else values
 
 
 def _names(place: Place) -> list[str]:
@@ -47,15 +52,15 @@ def _check_patterns(option: str, patterns: Sequence[str], names: set[str], subje
             raise ValueError(f"the pattern {pattern!r} in {option} matches no {subject}{hint}")
 
 
-def _format_of(weight: Weight, options: Options) -> Format:
+def _request_for(weight: Weight, options: Options) -> Request:
     is_embedding = role_of(weight).is_embedding
-    formats: dict[Format, str] = {}
+    formats: dict[Request, str] = {}
     for place in weight.places:
         choices: list[Choice] = [c for pattern, c in options.overrides if _matches(pattern, place)]
         if choices:
             formats[options.resolve(is_embedding, choices[-1])] = place.name
     if len(formats) > 1:
-        wishes = " and ".join(f"{format} for {name}" for format, name in formats.items())
+        wishes = " and ".join(f"{each.format} for {name}" for each, name in formats.items())
         raise ValueError(f"overrides asks for {wishes}, but they are one tied weight")
     return next(iter(formats), None) or options.resolve(is_embedding)
 
@@ -77,7 +82,8 @@ def _decide(weight: Weight, options: Options, filter_fn: Filter | None) -> Decis
             return Decision(weight)
         if role.is_embedding and options.embeddings is None:
             return Decision(weight, reason="embeddings=None")
-    return Decision(weight, _format_of(weight, options), role.transposed)
+    format, is_open = _request_for(weight, options)
+    return Decision(weight, format, role.transposed, is_open=is_open)
 
 
 def select(
@@ -96,7 +102,7 @@ def select(
     if not any(d.format or isinstance(d.weight.value, QuantizedTensor) for d in decisions):
         reasons = [
             f"{weight.name} ({reason or why_impossible(weight) or why_not_by_default(weight)})"
-            for weight, _, _, reason in decisions
+            for weight, _, _, reason, _ in decisions
             if weight.value.ndim > 1
         ]
         listed = ", ".join(reasons[:3]) + (f" and {len(reasons) - 3} more" * (len(reasons) > 3))

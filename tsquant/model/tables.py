@@ -33,7 +33,7 @@ def render_table(columns: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
 
-def _ranges(numbers: set[int]) -> str:
+def number_ranges(numbers: set[int]) -> str:
     runs = [
         [number for _, number in run]
         for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
@@ -60,7 +60,7 @@ def collapse_names(
     def join(group: list[tuple[list[str], Item]]) -> Iterator[tuple[str, list[Item]]]:
         choices = [set(words) for words in zip(*(words for words, _ in group), strict=True)]
         if math.prod(map(len, choices)) == len(group):
-            parts = [_ranges({*map(int, c)}) if len(c) > 1 else min(c) for c in choices]
+            parts = [number_ranges({*map(int, c)}) if len(c) > 1 else min(c) for c in choices]
             yield ".".join(parts), [item for _, item in group]
             return
         # Some combinations are absent, and the ranges would claim them.

@@ -50,7 +50,7 @@ class Weight:
 
     @property
     def noted_reason(self) -> str | None:
-        """Why it was left float, where the model alone would not tell."""
+        """Why it was left float or uncalibrated, where the model alone would not tell."""
         return vars(self.places[0].module).get(_REASONS, {}).get(self.places[0].leaf)
 
     def note_reason(self, reason: str | None) -> None:

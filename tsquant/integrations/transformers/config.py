@@ -11,6 +11,10 @@ from tsquant.formats import Activations, GroupSize, ZeroPoint
 from tsquant.model.options import Choice, Options, Overrides, Patterns
 
 METHOD = "tsquant"
+CANNOT_CALIBRATE = (
+    "from_pretrained cannot calibrate, because it never holds the whole float model. Load that, "
+    "and call tsquant.quantize_(model, ..., calibration=...)."
+)
 
 
 @register_quantization_config(METHOD)
@@ -19,17 +23,22 @@ class TsQuantConfig(QuantizationConfigMixin):
 
     def __init__(
         self,
-        format: str = "int8",
+        format: str | None = None,
         *,
+        bits: float | None = None,
         group_size: GroupSize | None = None,
         zero_point: ZeroPoint = None,
-        embeddings: Choice | None = "int8",
+        embeddings: Choice | None = "auto",
         activations: Activations = "auto",
         skip: Patterns = None,
         overrides: Overrides = None,
+        calibration: object = None,
     ) -> None:
+        if calibration is not None:
+            raise ValueError(CANNOT_CALIBRATE)
         options = Options.parse(
             format=format,
+            bits=bits,
             group_size=group_size,
             zero_point=zero_point,
             embeddings=embeddings,
@@ -45,7 +54,9 @@ class TsQuantConfig(QuantizationConfigMixin):
 
     @classmethod
     def _of(cls, options: Options) -> "TsQuantConfig":
-        return cls(**asdict(options))
+        config = cls()
+        vars(config).update(asdict(options))
+        return config
 
     @classmethod
     def from_dict(
@@ -53,7 +64,9 @@ class TsQuantConfig(QuantizationConfigMixin):
     ) -> Any:
         with naming("quantization_config (is it from a newer tsquant?)", CheckpointError):
             options = _parse(config_dict)
-        return super().from_dict(asdict(options), return_unused_kwargs, **kwargs)
+        config = cls._of(options)
+        unused = config.update(**kwargs)
+        return (config, unused) if return_unused_kwargs else config
 
     def get(self, key: str, default: Any = None) -> Any:
         # Transformers takes this for a dict when `from_pretrained` is given a model's config.
@@ -65,4 +78,6 @@ class TsQuantConfig(QuantizationConfigMixin):
 
 
 def _parse(fields: dict[str, Any]) -> Options:
+    if fields.get("calibration") is not None:
+        raise ValueError(CANNOT_CALIBRATE)
     return Options.parse(**{key: value for key, value in fields.items() if key != "quant_method"})

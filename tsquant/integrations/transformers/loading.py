@@ -14,7 +14,7 @@ from tsquant.checkpoint import Manifest, component_key, rebuild
 from tsquant.errors import CheckpointError, naming
 from tsquant.formats import component_specs, stored_nbytes
 from tsquant.model.options import Options
-from tsquant.model.selection import select
+from tsquant.model.selection import Decision, select
 from tsquant.model.storage import restore_reasons
 from tsquant.model.weights import find_weights
 from tsquant.tensor import QuantizedTensor
@@ -61,9 +61,12 @@ class LoadingOp(ConversionOps):
         """Of a weight that is going to be quantized."""
         return None
 
-    def finish(self, model: PreTrainedModel) -> None:
+    def raise_any_error(self) -> None:
         if self._error is not None:
             raise self._error
+
+    def finish(self, model: PreTrainedModel) -> None:
+        self.raise_any_error()
         # Transformers 5.17 compares no shapes while a quantizer is active.
         for name, tensor in model.state_dict(keep_vars=True).items():
             expected = self.skeleton.get(name, tensor)
@@ -83,11 +86,11 @@ class Quantize(LoadingOp):
 
     def __init__(self, model: PreTrainedModel, options: Options) -> None:
         super().__init__(model)
-        weights = find_weights(model, model.all_tied_weights_keys)
+        self._follow(select(model, find_weights(model, model.all_tied_weights_keys), options))
+
+    def _follow(self, decisions: Sequence[Decision]) -> None:
         # A checkpoint may hold a tie under any of its names.
-        self._decisions = {
-            p.name: d for d in select(model, weights, options) for p in d.weight.places
-        }
+        self._decisions = {place.name: d for d in decisions for place in d.weight.places}
 
     def quantizes(self, name: str) -> bool:
         return name in self._decisions and self._decisions[name].format is not None
@@ -96,10 +99,7 @@ class Quantize(LoadingOp):
         decision = self._decisions.get(name)
         if decision is None or decision.format is None:
             return None
-        outline = self.skeleton[name]
-        return stored_nbytes(
-            decision.format, (outline.mT if decision.transposed else outline).shape
-        )
+        return stored_nbytes(decision.format, decision.oriented(self.skeleton[name]).shape)
 
     def _convert(self, name: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         # A fused weight that was split arrives as several.
@@ -114,7 +114,11 @@ class Quantize(LoadingOp):
             del self._decisions[name]
             return tensor
         with naming(name):
-            quantized = QuantizedTensor._from_float(tensor, decision.format, decision.transposed)
+            return self._round(decision, tensor)
+
+    def _round(self, decision: Decision, tensor: Tensor) -> Tensor:
+        assert decision.format is not None
+        quantized = QuantizedTensor._from_float(tensor, decision.format, decision.transposed)
         return nn.Parameter(quantized, requires_grad=False)
 
     def finish(self, model: PreTrainedModel) -> None:

@@ -41,12 +41,12 @@ def find_checkpoint_files(source: str) -> list[Path]:
 
 
 def load_pretrained(
-    source: str, dtype: str, quantization: TsQuantConfig | None = None
+    source: str, dtype: str, quantization: TsQuantConfig | None = None, must_be_float: bool = False
 ) -> PreTrainedModel:
     """With the class that saved it, so that no head is dropped or made up."""
     require_source(source)
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    if quantization and getattr(config, "quantization_config", None):
+    if (quantization or must_be_float) and getattr(config, "quantization_config", None):
         raise ValueError(f"{source} is already quantized; start from the float model")
     name = next(iter(config.architectures or ()), "AutoModel")
     model_class = getattr(transformers, name, None)
@@ -75,6 +75,13 @@ def load_preprocessor(source: str) -> Any:
         return None
     loader = AutoProcessor if any("processor" in name for name in present) else AutoTokenizer
     return loader.from_pretrained(source, trust_remote_code=False)
+
+
+def require_tokenizer(*sources: str) -> Any:
+    for source in sources:
+        if (preprocessor := load_preprocessor(source)) is not None:
+            return getattr(preprocessor, "tokenizer", preprocessor)
+    raise ValueError(f"{sources[0]} has no tokenizer, so it cannot read a text")
 
 
 def sample_text(model: Any, preprocessor: Any, prompt: str, new_tokens: int = 48) -> str:

@@ -14,7 +14,8 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from tsquant.checkpoint import METADATA_KEY, open_checkpoint, store
 from tsquant.errors import warn
 from tsquant.formats import FORMATS
-from tsquant.integrations.transformers.config import METHOD, TsQuantConfig
+from tsquant.integrations.transformers.budgeting import QuantizeAfterLoading, QuantizeWithinBudget
+from tsquant.integrations.transformers.config import CANNOT_CALIBRATE, METHOD, TsQuantConfig
 from tsquant.integrations.transformers.loading import Deserialize, LoadingOp, Quantize
 from tsquant.model.conversion import dequantize_weights, has_quantized_weights, update_modules
 from tsquant.model.display import InstanceMethod, remove_instance_method
@@ -24,9 +25,14 @@ from tsquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
 
 @register_quantizer(METHOD)
 class TsQuantQuantizer(HfQuantizer):
-    requires_calibration = False
     quantization_config: TsQuantConfig
     _op: LoadingOp | None = None  # Only while a model loads.
+
+    def __init__(self, quantization_config: TsQuantConfig, **kwargs: Any) -> None:
+        self.requires_calibration = quantization_config._options().calibrated
+        if self.requires_calibration and not kwargs.get("pre_quantized", True):
+            raise ValueError(CANNOT_CALIBRATE)
+        super().__init__(quantization_config, **kwargs)
 
     def is_serializable(self) -> bool:
         return True
@@ -75,7 +81,13 @@ class TsQuantQuantizer(HfQuantizer):
             self.pre_quantized = False
             self._op = LoadingOp(model)
         else:
-            self._op = Quantize(model, self.quantization_config._options())
+            options = self.quantization_config._options()
+            if options.bits is None:
+                self._op = Quantize(model, options)
+            elif checkpoint_files:
+                self._op = QuantizeWithinBudget(model, options, checkpoint_files, compute_dtype)
+            else:
+                self._op = QuantizeAfterLoading(model, options)
 
     def param_needs_quantization(
         self, model: PreTrainedModel, param_name: str, **kwargs: Any
@@ -93,6 +105,9 @@ class TsQuantQuantizer(HfQuantizer):
         return self._op.converters() if isinstance(self._op, Deserialize) else []
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
+        if isinstance(op := self._op, QuantizeWithinBudget):
+            # The first moment at which it is known how the checkpoint's keys map to the model's.
+            op.make_first_pass(self, weight_conversions)
         if not isinstance(self._op, Deserialize):
             return weight_conversions
         return self._op.take_key_mapping(weight_conversions) + self.get_weight_conversions()

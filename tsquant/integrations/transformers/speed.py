@@ -7,15 +7,11 @@ from typing import Any
 import torch
 
 from tsquant.integrations.transformers.pretrained import random_inputs
+from tsquant.integrations.transformers.traits import is_causal
 
 PREFILL_TOKENS = 256
 DECODE_TOKENS = 32
 _PROMPT_TOKENS = 8
-
-
-def is_causal(model: Any) -> bool:
-    takes_text = model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
-    return takes_text and model.can_generate()
 
 
 def forward_call(model: Any) -> Callable[[], object]:

@@ -1,0 +1,190 @@
+"""Calibration on the ways in which models use their weights."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from checks import assert_same_weight, relative_error, runs_natively
+from samples import DTYPES, correlated_inputs, mlp, tiny_llama, tiny_moe
+from torch import nn
+
+import tsquant
+from tsquant.algorithms import Moments
+from tsquant.model.calibration import lanes, layerwise, pipeline
+
+
+def batches(count=4, rows=200, width=64):
+    return [correlated_inputs(rows, width, seed) for seed in range(1, count + 1)]
+
+
+def gain(plain, inputs, unseen, format="int4"):
+    """The output error with calibration, as a share of that without."""
+    errors = []
+    for calibration in (inputs, None):
+        model = copy.deepcopy(plain)
+        report = tsquant.quantize_(model, format, calibration=calibration)
+        assert not any(row.note for row in report.rows)
+        with torch.no_grad(), runs_natively():
+            errors.append(relative_error(model.eval()(unseen), plain.eval()(unseen)))
+    return errors[0] / errors[1]
+
+
+def assert_same_weights(model, other):
+    for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
+        if isinstance(ours, tsquant.QuantizedTensor):
+            assert_same_weight(ours, theirs)
+
+
+class Product(nn.Module):
+    def __init__(self, multiply):
+        super().__init__()
+        self.layer, self.multiply = nn.Linear(64, 64), multiply
+
+    def forward(self, input):
+        return self.multiply(input, self.layer.weight)
+
+
+PRODUCTS = {
+    "linear": F.linear,
+    "left": lambda x, w: (w @ x.T).T,
+    "einsum": lambda x, w: torch.einsum("bi,oi->bo", x, w),
+    "batched": lambda x, w: F.linear(x.view(2, -1, 64).transpose(0, 1), w),
+    "halves": lambda x, w: F.linear(x, w[:32]) + F.linear(x, w[32:]),
+    "twice": lambda x, w: F.linear(x, w) + F.linear(x.flip(0), w),
+    "cast": lambda x, w: F.linear(x.half(), w.half()).float(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*has no fused kernel")
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_any_product_is_seen(name):
+    plain, unseen = Product(PRODUCTS[name]), correlated_inputs(200, 64)
+    errors = []
+    for calibration in (batches(), None):
+        tsquant.quantize_(model := copy.deepcopy(plain), "int4", calibration=calibration)
+        errors.append(
+            relative_error(F.linear(unseen, model.layer.weight), unseen @ plain.layer.weight.T)
+        )
+    assert errors[0] < 0.6 * errors[1]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_plain_network(dtype):
+    inputs = [each.to(dtype) for each in batches(12)]
+    assert gain(mlp().to(dtype), inputs, correlated_inputs(200, 64).to(dtype)) < 0.6
+
+
+def test_conv1d():
+    model = transformers.pytorch_utils.Conv1D(96, 64)
+    assert gain(model, batches(), correlated_inputs(200, 64)) < 0.6
+
+
+def test_torchs_own_transformer():
+    layer = nn.TransformerEncoderLayer(64, 4, 96, batch_first=True)
+    inputs = [each.view(4, -1, 64) for each in batches(6)]
+    assert gain(nn.TransformerEncoder(layer, 2), inputs[1:], inputs[0]) < 0.8
+
+
+def test_a_model_that_draws_random_numbers():
+    model = nn.Sequential(Product(lambda x, w: F.linear(x + torch.randn_like(x) / 5, w)), mlp())
+    tsquant.quantize_(quantized := copy.deepcopy(model), "int8", calibration=batches())
+    assert relative_error(quantized[1][0].weight.dequantize(), model[1][0].weight) < 0.02
+
+
+def test_tensors_tuples_and_dicts_are_alike():
+    plain, inputs = mlp(), batches()
+    tsquant.quantize_(expected := copy.deepcopy(plain), "int4", calibration=inputs)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.cat(inputs)), 200)
+    for calibration in (((each,) for each in inputs), [{"input": each} for each in inputs], loader):
+        tsquant.quantize_(model := copy.deepcopy(plain), "int4", calibration=calibration)
+        assert_same_weights(model, expected)
+
+
+def test_padding_does_not_count():
+    plain, ids, results = tiny_llama(), torch.randint(96, (4, 8, 40)), []
+    mask = (torch.arange(40) < 30).long().expand(8, 40)
+    for filler in (0, 7):
+        inputs = [
+            {"input_ids": each.where(mask == 1, filler), "attention_mask": mask} for each in ids
+        ]
+        tsquant.quantize_(model := copy.deepcopy(plain), "int4", calibration=inputs)
+        results.append(model)
+    assert_same_weights(*results)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
+def test_each_expert_gets_its_own_tokens(implementation, monkeypatch):
+    model, counts = tiny_moe(num_hidden_layers=1, num_experts=4), []
+    model.set_experts_implementation(implementation)
+    block, ids = model.model.layers[0].mlp, torch.randint(96, (8, 64))
+    block.gate.register_forward_hook(
+        lambda _, __, output: counts.append(output[2].flatten().bincount(minlength=4).tolist())
+    )
+    seen, quantize = {}, layerwise.quantize_with_data
+
+    def spy(weight, format, moments):
+        seen[weight.shape] = [moments[expert].count for expert in sorted(moments)]
+        return quantize(weight, format, moments)
+
+    monkeypatch.setattr(layerwise, "quantize_with_data", spy)
+    report = tsquant.quantize_(model, "int4", calibration=[ids])
+    assert (
+        seen[block.experts.gate_up_proj.shape] == seen[block.experts.down_proj.shape] == counts[-1]
+    )
+    assert not any(row.note for row in report.rows)
+
+
+def test_each_layer_runs_twice_and_few_statistics_exist_at_once(monkeypatch):
+    alive, most, calls, initialise = weakref.WeakSet(), [], [], Moments.__init__
+
+    def spy(self, columns):
+        initialise(self, columns)
+        alive.add(self)
+        most.append(len(alive))
+
+    monkeypatch.setattr(Moments, "__init__", spy)
+    shared = [Product(PRODUCTS["twice"]) for _ in range(6)]
+    model = nn.Sequential(*(part for each in shared for part in (each, nn.Linear(64, 64))))
+    model[0].register_forward_hook(lambda *_: calls.append(1))
+    monkeypatch.setattr(pipeline, "distill", lambda model, rounded, *_: rounded)
+    tsquant.quantize_(model, "int4", calibration=batches(3))
+    assert (len(most), max(most)) == (12, 1)
+    assert len(calls) == 3 * 2 + 3  # And once to find the order.
+
+
+def test_many_inputs_leave_the_thread_count_alone(monkeypatch):
+    monkeypatch.setattr(lanes, "_MAX_TEAM_THREADS", 4)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert gain(mlp(), batches(100, rows=4), correlated_inputs(200, 64)) < 0.7
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_the_result_repeats_and_nothing_else_changes():
+    plain, results = tiny_llama(attention_dropout=0.5).train(), []
+    plain.model.norm.eval()
+    for seed in (1, 2):
+        model = copy.deepcopy(plain)
+        state = torch.manual_seed(seed).get_state()
+        with torch.inference_mode(seed == 2):
+            tsquant.quantize_(model, bits=5, calibration="self")
+        assert torch.get_rng_state().equal(state)
+        assert [each.training for each in model.modules()] == [m.training for m in plain.modules()]
+        assert model.config.use_cache
+        assert model.generation_config == plain.generation_config
+        assert all(parameter.grad is None for parameter in model.parameters())
+        results.append(model)
+    assert_same_weights(*results)
+
+
+def test_progress_is_shown(capsys):
+    tsquant.quantize_(mlp(), bits=6, calibration=batches())
+    output = capsys.readouterr()
+    assert "Rounding layer by layer" in output.err
+    assert not output.out

@@ -1,0 +1,120 @@
+"""Spends a budget of bits where it does the most good."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import median
+
+from torch import Tensor
+
+from tsquant.algorithms import Curvature, estimate_errors
+from tsquant.formats import FORMATS, Format
+from tsquant.formats.table import LUT3
+from tsquant.kernels import packed_nbytes
+from tsquant.model.knapsack import Offer, choose, smallest_nbytes
+from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
+from tsquant.model.report import Report
+from tsquant.model.roles import is_in_end_block, role_of
+from tsquant.model.selection import Decision
+from tsquant.model.weights import Weight
+
+_LADDER = (FORMATS["int2"], LUT3, FORMATS["lut4"], *(FORMATS[f"int{n}"] for n in range(5, 9)))
+# For a weight whose groups differ too much in size for compact scales.
+_PLAIN = (FORMATS["lut4"], FORMATS["int8"])
+# Without data: how much an embedding's relative error matters, against all other weights together.
+_HEAD_SHARE = 0.2
+_TABLE_SHARE = 0.1
+# The first and the last block of a stack tend to matter more than those between.
+_END_FACTOR = 3
+
+# For each open weight, the error of each of its candidates.
+Errors = Mapping[Weight, Sequence[float]]
+
+
+def _shape(decision: Decision) -> tuple[int, ...]:
+    return tuple(decision.oriented(decision.weight.value).shape)
+
+
+def _candidates(decision: Decision) -> list[Format]:
+    assert decision.format is not None
+    formats, shape = [], _shape(decision)
+    for plain in _LADDER:
+        compact = replace(plain, scale_type="int8", outer_scale="row")
+        smaller = min(plain, compact, key=lambda format: packed_nbytes(format, shape))
+        formats += [smaller, replace(smaller, column_scale=True)]
+    activations = decision.format.activations
+    return [replace(each, activations=activations) for each in dict.fromkeys([*formats, *_PLAIN])]
+
+
+def try_formats(decision: Decision, values: Tensor, costs: Curvature | None = None) -> list[float]:
+    return estimate_errors(decision.oriented(values.detach()), _candidates(decision), costs)
+
+
+def _menu(decision: Decision, damages: Sequence[float]) -> list[Offer]:
+    return [
+        Offer(packed_nbytes(format, _shape(decision)), damage, format)
+        for format, damage in zip(_candidates(decision), damages, strict=True)
+    ]
+
+
+def room_within(bits: float, report: Report, decisions: Sequence[Decision]) -> int:
+    """The bytes that the open weights may take. `report` is on the model as it is now."""
+    planned = {decision.weight.name: decision for decision in decisions if decision.format}
+    fixed = report.nbytes - sum(row.nbytes for row in report.rows if row.name in planned)
+    menus = []
+    for decision in planned.values():
+        if decision.is_open:
+            menus.append(_menu(decision, [0] * len(_candidates(decision))))
+        elif decision.format:
+            fixed += packed_nbytes(decision.format, _shape(decision))
+    count = sum(row.numel for row in report.rows)
+    room = math.floor(bits * count / 8) - fixed
+    if room < smallest_nbytes(menus):
+        least = math.ceil(800 * (fixed + smallest_nbytes(menus)) / count + 1e-6) / 100
+        raise ValueError(
+            f"bits={bits:g} cannot be reached: the smallest possible is bits={least:.2f}, of which "
+            f"{8 * fixed / count:.2f} go to tensors that stay float or have a fixed format"
+        )
+    return room
+
+
+def guessed_damages(decisions: Sequence[Decision], errors: Errors) -> Errors:
+    """Weighs relative errors by what a weight's size and role say about it."""
+    roles = {d.weight: role_of(d.weight) for d in decisions if d.format}
+    factors = {
+        weight: math.prod(weight.value.shape[-2:]) ** 0.5
+        * (_END_FACTOR if is_in_end_block(weight) else 1)
+        for weight, role in roles.items()
+        if not role.is_embedding
+    }
+    body = math.fsum(factors.values()) or 1
+    for weight in errors.keys() - factors.keys():
+        factors[weight] = body * (_HEAD_SHARE if roles[weight].is_head else _TABLE_SHARE)
+    return {weight: [factors[weight] * error for error in errors[weight]] for weight in errors}
+
+
+def estimate_damages(decisions: Sequence[Decision], costs: Mapping[Weight, Curvature]) -> Errors:
+    """A weight without costs gets a guess, in the units of those that have them."""
+    pending = [decision for decision in decisions if decision.is_open]
+    needs_guesses = any(decision.weight not in costs for decision in pending)
+    relative, measured = {}, {}
+    total = sum(decision.weight.value.numel() for decision in pending)
+    with showing_progress("Trying formats", total, total < QUICK_ELEMENTS) as advance:
+        for decision in pending:
+            weight = decision.weight
+            if needs_guesses:
+                relative[weight] = try_formats(decision, weight.value)
+            if weight in costs:
+                measured[weight] = try_formats(decision, weight.value, costs[weight])
+            advance(weight.value.numel())
+    guessed = guessed_damages(decisions, relative)
+    ratios = [measured[w][0] / guessed[w][0] for w in measured if w in guessed and guessed[w][0]]
+    unit = median(ratios or [1])
+    return {w: [unit * damage for damage in guessed[w]] for w in guessed} | measured
+
+
+def spend(room: int, decisions: Sequence[Decision], damages: Errors) -> list[Decision]:
+    pending = [decision for decision in decisions if decision.is_open]
+    offers = choose([_menu(decision, damages[decision.weight]) for decision in pending], room)
+    formats = {d.weight: offer.format for d, offer in zip(pending, offers, strict=True)}
+    return [d._replace(format=formats.get(d.weight, d.format), is_open=False) for d in decisions]

@@ -1,0 +1,144 @@
+"""Rounds the weights in the order of their use, each with the inputs that it is going to get.
+
+Every example runs twice, through the float model and through the one quantized so far. All passes
+wait at a weight until it is rounded, so only that weight's statistics exist, and no layer runs
+more than those two times. Experts and shared weights are not waited for: they run as floats, and
+are rounded once all passes are beyond them.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor, nn
+
+from tsquant.algorithms import Moments, quantize_with_data
+from tsquant.model.calibration.examples import Example
+from tsquant.model.calibration.lanes import Lane, Pause, running_lanes
+from tsquant.model.calibration.running import devices_of, reseed
+from tsquant.model.calibration.schedule import Schedule
+from tsquant.model.calibration.watching import Atlas, Use, watching
+from tsquant.model.conversion import Rounded
+from tsquant.model.progress import showing_progress
+from tsquant.model.roles import role_of
+from tsquant.model.selection import Decision
+from tsquant.model.tables import number_ranges
+from tsquant.model.weights import Weight
+from tsquant.tensor import QuantizedTensor
+
+# Rows that differ by more than this are not the same tokens: a router has sent them other ways.
+_LARGEST_DRIFT = 0.9
+
+
+def _note(weight: Weight, fallbacks: dict[int, str]) -> str | None:
+    role = role_of(weight)
+    if not fallbacks or (role.is_embedding and not role.is_head):
+        return None  # Nothing can be learnt about a table that is only looked up.
+    if weight.value.ndim == 2:
+        return f"data-free fallback: {fallbacks[0]}"
+    causes = (
+        f"expert {number_ranges({e for e in fallbacks if fallbacks[e] == cause})}: {cause}"
+        for cause in sorted(set(fallbacks.values()))
+    )
+    return f"data-free fallback for {', and '.join(causes)}"
+
+
+class _Rounding:
+    def __init__(
+        self, model: nn.Module, decisions: Sequence[Decision], atlas: Atlas, schedule: Schedule
+    ) -> None:
+        self._model, self._atlas = model, atlas
+        self._decisions = {decision.weight: decision for decision in decisions}
+        self._stops = set(schedule.stops)
+        self._moments: dict[Weight, dict[int, Moments]] = {}
+        self.results: dict[Weight, Rounded] = {}
+
+    def run(self, example: Example, is_quantized: bool, pause: Pause) -> None:
+        def observe(use: Use) -> Tensor | None:
+            if use.weight in self._stops and use.is_whole and use.weight not in self.results:
+                pause(use)
+            elif is_quantized and use.weight not in self.results:
+                self.record(example, use)
+            if is_quantized and use.is_whole and use.weight in self.results:
+                return self._decisions[use.weight].oriented(self.results[use.weight].value)
+            return None
+
+        with watching(self._atlas, observe):
+            example.run(self._model)
+
+    def record(self, example: Example, use: Use, original: Use | None = None) -> None:
+        moments = self._moments.setdefault(use.weight, {})
+        for expert, rows in use.inputs.items():
+            is_matrix = use.weight.value.ndim == 2
+            rows = example.without_padding(rows) if is_matrix else rows
+            example.require_finite(rows, f"the input of {use.weight.name}")
+            originals = example.without_padding(original.inputs[0]) if original else None
+            if originals is not None and not _are_aligned(rows, originals):
+                originals = None
+            if expert not in moments:
+                moments[expert] = Moments(rows.shape[1])
+            moments[expert].add(rows, originals)
+
+    def finish(self, weight: Weight) -> None:
+        decision = self._decisions[weight]
+        assert decision.format is not None
+        values = decision.oriented(weight.value.detach())
+        components, format, fallbacks = quantize_with_data(
+            values, decision.format, self._moments.pop(weight, {})
+        )
+        quantized = QuantizedTensor._from_components(
+            components, format, values.shape, values.dtype, decision.transposed
+        )
+        self.results[weight] = Rounded(quantized, _note(weight, fallbacks))
+
+
+def _are_aligned(rows: Tensor, originals: Tensor) -> bool:
+    if rows.shape != originals.shape:
+        return False
+    return bool((rows - originals).float().norm() < _LARGEST_DRIFT * originals.float().norm())
+
+
+def _waits_at(lane: Lane, weight: Weight) -> bool:
+    return lane.request is not None and lane.request.weight is weight
+
+
+def round_in_order(
+    model: nn.Module,
+    decisions: Sequence[Decision],
+    atlas: Atlas,
+    schedule: Schedule,
+    examples: Sequence[Example],
+) -> dict[Weight, Rounded]:
+    rounding, devices = _Rounding(model, decisions, atlas, schedule), devices_of(model)
+    jobs = [partial(rounding.run, example, kind) for example in examples for kind in (False, True)]
+    total = sum(decision.weight.value.numel() for decision in decisions)
+    with (
+        running_lanes(jobs) as lanes,
+        showing_progress("Rounding layer by layer", total, is_logged=True) as advance,
+    ):
+
+        def finish(weight: Weight) -> None:
+            rounding.finish(weight)
+            advance(weight.value.numel())
+
+        def resume(stop: Weight | None, step: int) -> None:
+            for index, lane in enumerate(lanes):
+                if stop is None or _waits_at(lane, stop):
+                    # A model that draws random numbers gets the same ones in both passes.
+                    reseed(devices, step * len(lanes) + index // 2)
+                    lane.advance()
+
+        resume(None, 0)
+        for step, stop in enumerate(schedule.stops):
+            for weight, last_use in schedule.last_uses.items():
+                if last_use == step:
+                    finish(weight)
+            for example, original, lane in zip(examples, lanes[::2], lanes[1::2], strict=True):
+                if _waits_at(lane, stop):
+                    twin = original.request if _waits_at(original, stop) else None
+                    rounding.record(example, lane.request, twin)
+            finish(stop)
+            resume(stop, step + 1)
+        for decision in decisions:
+            if decision.weight not in rounding.results:
+                finish(decision.weight)
+    return rounding.results

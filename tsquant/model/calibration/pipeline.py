@@ -1,0 +1,65 @@
+"""The stages of a calibration. The model is left as it was, and only the results are returned."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import nn
+
+from tsquant.errors import warn
+from tsquant.model.budget import estimate_damages, spend
+from tsquant.model.calibration.distillation import distill
+from tsquant.model.calibration.examples import Example
+from tsquant.model.calibration.layerwise import round_in_order
+from tsquant.model.calibration.objective import NoGradient
+from tsquant.model.calibration.running import calibrating
+from tsquant.model.calibration.schedule import find_schedule, trace
+from tsquant.model.calibration.sensitivity import measure_curvatures
+from tsquant.model.calibration.watching import Atlas
+from tsquant.model.conversion import Rounded
+from tsquant.model.selection import Decision
+from tsquant.model.weights import Weight
+
+# Sensitivity needs about this many examples, and no less than one in so many.
+_SENSITIVITY_EXAMPLES, _SENSITIVITY_EVERY = 8, 4
+_HELD_OUT_EVERY = 10
+_FIRST_HELD_OUT = 3
+
+
+@contextmanager
+def _needing_gradients(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except NoGradient as cause:
+        warn(f"the model's outputs have no gradient ({cause}), so {consequence}.")
+
+
+def _allocate(
+    model: nn.Module, decisions: Sequence[Decision], examples: Sequence[Example], room: int
+) -> list[Decision]:
+    sample = examples[:: min(_SENSITIVITY_EVERY, -(-len(examples) // _SENSITIVITY_EXAMPLES))]
+    curvatures = {}
+    if pending := [decision for decision in decisions if decision.is_open]:
+        with _needing_gradients("the budget is spent as it would be without data"):
+            curvatures = measure_curvatures(model, pending, sample)
+    return spend(room, decisions, estimate_damages(decisions, curvatures))
+
+
+def calibrate(
+    model: nn.Module, decisions: Sequence[Decision], examples: Sequence[Example], room: int | None
+) -> dict[Weight, Rounded]:
+    """`room` is the bytes that a budget leaves for the open weights."""
+    decisions = [decision for decision in decisions if decision.format]
+    held_out = examples[_FIRST_HELD_OUT::_HELD_OUT_EVERY]
+    examples = [example for example in examples if example not in held_out]
+    with calibrating(model):
+        atlas = Atlas(decisions)
+        for example in held_out:
+            trace(model, atlas, example)  # Or a bad one would come to light only at the end.
+        schedule = find_schedule(model, atlas, examples)
+        if room is not None:
+            decisions = _allocate(model, decisions, examples, room)
+        rounded = round_in_order(model, decisions, atlas, schedule, examples)
+        if held_out:
+            with _needing_gradients("the scales are not tuned"):
+                rounded = distill(model, rounded, examples, held_out)
+    return rounded

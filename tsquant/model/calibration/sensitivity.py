@@ -1,0 +1,49 @@
+"""Measures how much an error in each weight would change the model's outputs."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from tsquant.algorithms import Curvature
+from tsquant.model.calibration.examples import Example
+from tsquant.model.calibration.objective import Objective, backward
+from tsquant.model.calibration.running import WideProducts, substituting
+from tsquant.model.progress import showing_progress
+from tsquant.model.selection import Decision
+from tsquant.model.weights import Weight
+
+
+def measure_curvatures(
+    model: nn.Module, decisions: Sequence[Decision], examples: Sequence[Example]
+) -> dict[Weight, Curvature]:
+    """From the sums of squared gradients along rows and columns. Leaves out what has none."""
+    sums: dict[Weight, Curvature] = {}
+
+    def absorb(decision: Decision, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        squares = decision.oriented(parameter.grad.to_dense()).float().square_()
+        parameter.grad = None  # At once, or all gradients would exist together.
+        squares = squares.sum(0) if squares.ndim == 3 else squares
+        rows, columns = sums.get(decision.weight, (0, 0))
+        sums[decision.weight] = Curvature(rows + squares.sum(1), columns + squares.sum(0))
+
+    leaves = {d.weight: nn.Parameter(d.weight.value.detach()) for d in decisions}
+    for decision in decisions:
+        leaves[decision.weight].register_post_accumulate_grad_hook(partial(absorb, decision))
+    objective = Objective(model)
+    with (
+        substituting(leaves),
+        torch.enable_grad(),
+        WideProducts(),
+        showing_progress("Measuring sensitivity", len(examples), is_logged=True) as advance,
+    ):
+        for example in examples:
+            backward(objective.random_loss(objective.outputs(example)), leaves.values())
+            advance(1)
+    return {
+        weight: Curvature(rows / rows.sum(), columns)
+        for weight, (rows, columns) in sums.items()
+        if 0 < rows.sum() < torch.inf
+    }
