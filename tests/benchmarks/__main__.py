@@ -1,15 +1,21 @@
 """Prints each figure beside its target. docs/benchmarks.md gives the methods."""
 
+import budgets
 import encoders
 import experts
 import layers
+import layouts
 import lora
 import models
 import quality
+import transfer
 import typer
 from harness import describe_machine
 
-BENCHMARKS = [module.run for module in (layers, models, encoders, experts, lora, quality)]
+BENCHMARKS = [
+    module.run
+    for module in (layers, layouts, models, encoders, experts, lora, quality, budgets, transfer)
+]
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for benchmark in BENCHMARKS:

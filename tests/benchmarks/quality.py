@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tsquant
 from tsquant.formats import FORMATS
+from tsquant.integrations.transformers.texts import read_windows
 
 WINDOWS, WINDOW_TOKENS = 8, 512
 CASES = {name: {"format": name} for name in FORMATS} | {
@@ -18,14 +19,24 @@ CASES = {name: {"format": name} for name in FORMATS} | {
 }
 
 
-def log_probabilities(model, windows):
-    return [model(window[None]).logits[0].log_softmax(-1) for window in windows]
+class Yardstick:
+    """What `tsquant eval` measures, with the float model's part done once."""
 
+    def __init__(self, name, text):
+        self.plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        self._windows = read_windows(text, tokenizer, WINDOWS, WINDOW_TOKENS)
+        self._expected = list(self._log_probabilities(self.plain))
 
-def divergence(model, windows, expected):
-    pairs = zip(log_probabilities(model, windows), expected, strict=True)
-    each = [F.kl_div(q, p, log_target=True, reduction="batchmean") for q, p in pairs]
-    return torch.stack(each).mean().item()
+    @torch.no_grad()
+    def _log_probabilities(self, model):
+        for window in self._windows:
+            yield model(window[None], use_cache=False).logits[0].log_softmax(-1)
+
+    def kl(self, model):
+        pairs = zip(self._log_probabilities(model), self._expected, strict=True)
+        each = [F.kl_div(q, p, log_target=True, reduction="batchmean") for q, p in pairs]
+        return torch.stack(each).mean().item()
 
 
 def run(text: Path | None = None, model: str = SMALL_MODEL):
@@ -33,18 +44,13 @@ def run(text: Path | None = None, model: str = SMALL_MODEL):
     if text is None:
         print("Quality is not measured: it needs `quality --text FILE`.")
         return
-    ids = AutoTokenizer.from_pretrained(model)(text.read_text("utf-8-sig"), return_tensors="pt")
-    windows = ids.input_ids[0, : WINDOWS * WINDOW_TOKENS].view(WINDOWS, WINDOW_TOKENS)
-    plain = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    bits, auto, exact = {}, {}, {}
-    with torch.no_grad():
-        expected = log_probabilities(plain, windows)
-        for name, options in CASES.items():
-            quantized = copy.deepcopy(plain)
-            bits[name] = tsquant.quantize_(quantized, **options).bits_per_weight
-            auto[name] = divergence(quantized, windows, expected)
-            tsquant.dequantize_(quantized)
-            exact[name] = divergence(quantized, windows, expected)
+    yardstick, bits, auto, exact = Yardstick(model, text), {}, {}, {}
+    for name, options in CASES.items():
+        quantized = copy.deepcopy(yardstick.plain)
+        bits[name] = tsquant.quantize_(quantized, **options).bits_per_weight
+        auto[name] = yardstick.kl(quantized)
+        tsquant.dequantize_(quantized)
+        exact[name] = yardstick.kl(quantized)
     print_table(
         ["Format", "Bits per weight", "KL", "KL, dequantized"],
         [[name, f"{bits[name]:.2f}", f"{auto[name]:.4f}", f"{exact[name]:.4f}"] for name in CASES],

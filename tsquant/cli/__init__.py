@@ -7,13 +7,15 @@ from typing import Annotated
 import typer
 
 from tsquant.cli.bench import bench
+from tsquant.cli.evaluate import evaluate
 from tsquant.cli.inspect import inspect
 from tsquant.cli.output import print_text
 from tsquant.cli.quantize import quantize
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (quantize, inspect, bench):
-    app.command(no_args_is_help=True)(_command)
+_COMMANDS = {"quantize": quantize, "inspect": inspect, "eval": evaluate, "bench": bench}
+for _name, _command in _COMMANDS.items():
+    app.command(_name, no_args_is_help=True)(_command)  # type: ignore[type-var]
 
 
 def _show_version(is_requested: bool) -> None:
@@ -28,7 +30,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Quantize PyTorch models, look inside them and time them."""
+    """Quantize PyTorch models, look inside them, and measure their quality and speed."""
 
 
 def main() -> None:

@@ -85,10 +85,11 @@ def bench(
     target: Annotated[
         str, typer.Argument(help="A model's folder or Hub name, or a layer as OUTPUTSxINPUTS.")
     ],
-    format: flags.FormatFlag = "int8",
+    format: flags.FormatFlag = None,
+    bits: flags.BitsFlag = None,
     group_size: flags.GroupSizeFlag = None,
     zero_point: flags.ZeroPointFlag = "none",
-    embeddings: flags.EmbeddingsFlag = "int8",
+    embeddings: flags.EmbeddingsFlag = "auto",
     activations: flags.ActivationsFlag = "auto",
     skip: flags.SkipFlag = None,
     override: flags.OverrideFlag = None,
@@ -98,7 +99,7 @@ def bench(
 ) -> None:
     """Time a model or a layer against its float self."""
     config = flags.config_from_flags(
-        format, group_size, zero_point, embeddings, activations, skip, override
+        format, bits, group_size, zero_point, embeddings, activations, skip, override
     )
     row_counts = _row_counts(rows)
     shape = None if Path(target).exists() else re.fullmatch(r"(\d+)[xX](\d+)", target)

@@ -18,14 +18,24 @@ class DType(StrEnum):
     float16 = "float16"
 
 
-FormatFlag = Annotated[str, typer.Option("--format", "-f", help=f"One of {', '.join(FORMATS)}.")]
+FormatFlag = Annotated[
+    str | None,
+    typer.Option("--format", "-f", help=f"One of {', '.join(FORMATS)}.", show_default="int8"),
+]
+BitsFlag = Annotated[
+    float | None, typer.Option(help="A budget in bits per weight, in place of a format.")
+]
 GroupSizeFlag = Annotated[
     str | None,
     typer.Option(help="Inputs that share a scale: a multiple of 16 up to 256, or 'row'."),
 ]
 ZeroPointFlag = Annotated[str, typer.Option(help="For integer formats: none, int or float.")]
 EmbeddingsFlag = Annotated[
-    str, typer.Option(help="Format of embeddings and the output head; 'none' keeps them float.")
+    str,
+    typer.Option(
+        help="Format of embeddings and the output head. 'none' keeps them float, and 'auto' means "
+        "int8 or a part of the budget."
+    ),
 ]
 ActivationsFlag = Annotated[str, typer.Option(help="One of auto, float, int8 or fp8.")]
 SkipFlag = Annotated[
@@ -58,7 +68,8 @@ def _override(text: str) -> tuple[str, Choice]:
 
 
 def config_from_flags(
-    format: str,
+    format: str | None,
+    bits: float | None,
     group_size: Any,
     zero_point: str,
     embeddings: str,
@@ -68,6 +79,7 @@ def config_from_flags(
 ) -> TsQuantConfig:
     return TsQuantConfig(
         format,
+        bits=bits,
         group_size=int(group_size) if group_size and group_size.isdecimal() else group_size,
         zero_point=_unless_none(zero_point),
         embeddings=_unless_none(embeddings),
