@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from checks import run_python
+from samples import SMOLLM, tiny_llama
 from tampering import read_raw
 from torch import nn
 from transformers import AutoTokenizer
@@ -40,6 +41,18 @@ def test_commands(capsys):
     for line in block.splitlines():
         cli.app(shlex.split(line)[2:], standalone_mode=False)
         assert "kernel" in (output := capsys.readouterr().out) or "int6 g32" in output
+
+
+def test_calibration_commands(capsys):
+    """On a tiny model with the same tokenizer, since the real one takes minutes."""
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    for part in (tiny_llama(vocab_size=len(tokenizer), hidden_size=32), tokenizer):
+        part.save_pretrained("tiny")
+    Path("sample.txt").write_text("The ferry left at dawn with a crate of lemons.")
+    for line in blocks("calibration.md", "console")[0].replace(SMOLLM, "tiny").splitlines():
+        cli.app(shlex.split(line)[2:], standalone_mode=False)
+    assert "KL divergence" in capsys.readouterr().out
+    assert Path("errors.png").exists()
 
 
 def test_the_first_command_of_the_readme(tmp_path):

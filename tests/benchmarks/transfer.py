@@ -3,6 +3,7 @@
 import copy
 import math
 from pathlib import Path
+from unittest import mock
 
 import peers
 import torch
@@ -13,6 +14,7 @@ from quality import Yardstick
 from transformers import AutoModelForImageClassification
 
 import tsquant
+from tsquant.model.calibration import pipeline
 
 GPT2 = "openai-community/gpt2"
 
@@ -47,11 +49,13 @@ def vision():
         return report.bits_per_weight, error.item()
 
     bits, error = measure(format="int4")
+    with mock.patch.object(pipeline, "distill", lambda model, rounded, *_: rounded):
+        untuned = measure(format="int4", calibration=calibration)
     calibrated = {
         "int4, calibrated": measure(format="int4", calibration=calibration),
         "The same bits, calibrated": measure(bits=rounded_down(bits), calibration=calibration),
     }
-    cases = {"int4": (bits, error)} | calibrated
+    cases = {"int4": (bits, error), "int4, calibrated, untuned": untuned} | calibrated
     print_table(
         ["ViT-base", "Bits per weight", "Error of the logits"],
         [[name, f"{size:.2f}", f"{each:.2%}"] for name, (size, each) in cases.items()],

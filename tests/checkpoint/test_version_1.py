@@ -72,3 +72,12 @@ def test_the_documented_layout_is_enough_to_read_a_weight():
 
     values = torch.tensor([[value(r, c) for c in range(columns)] for r in range(rows)])
     torch.testing.assert_close(values, WEIGHTS["int3-g16-zero-float"])
+
+
+def test_the_layouts_of_a_budget_open(kernel):
+    expected = load_file(FOLDER / "budget-expected.safetensors")
+    model = nn.ParameterDict({name: torch.empty_like(value) for name, value in expected.items()})
+    tsquant.load(model, FOLDER / "budget.safetensors")
+    assert {model[name].format.name for name in expected} == {"lut3", "lut4", "int5"}
+    for name, values in expected.items():
+        assert model[name].dequantize().equal(values), name

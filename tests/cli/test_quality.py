@@ -26,7 +26,7 @@ def run(run):
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    template = "{% for each in messages %}{{ each.content }}{% endfor %}"
+    template = "{% for each in messages %}{{ each.content or raise_exception('No') }}{% endfor %}"
     PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template).save_pretrained("float")
     tiny_llama(initializer_range=0.2).save_pretrained("float")
     Path("text.txt").write_text("\n".join(LINES), "utf-8")
@@ -55,10 +55,10 @@ def test_the_figures_are_those_of_the_definitions(run):
     assert f"{scores['kl']:.4f}" in run(*EVAL, "text.txt")
 
 
-def test_a_model_is_no_distance_from_itself(run):
-    scores = json.loads(
-        run("eval", "float", "--reference", "float", "--text", "text.txt", "--json")
-    )
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "auto"])
+def test_a_model_is_no_distance_from_itself(run, dtype):
+    flags = f"--reference float --text text.txt --dtype {dtype} --json"
+    scores = json.loads(run("eval", "float", *flags.split()))
     assert (scores["kl"], scores["top1_agreement"], scores["tokens"]) == (0, 1, 1024)
 
 
@@ -102,6 +102,7 @@ BAD_FILES = {
     "wide.txt": ("é1 é2".encode("utf-16"), "not UTF-8"),
     "half.jsonl": (b'"a \\ud800"', "not UTF-8"),
     "cut.jsonl": (b'"a b"\n{"text": ', "line 2: not valid JSON"),
+    "chat.jsonl": (b'{"messages": [{"role": "user", "content": ""}]}', "line 1: the chat template"),
     "keys.jsonl": (b'{"body": "a b"}', 'line 1: expected a string, an object with "text"'),
 }
 

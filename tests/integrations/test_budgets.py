@@ -101,3 +101,10 @@ def test_from_pretrained_refuses_to_calibrate(tmp_path):
             AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=make())
     with pytest.raises(ValueError, match="pass calibration= as well"):
         tsquant.quantize_(tiny_llama(), model.config.quantization_config)
+
+
+def test_a_later_call_does_not_hide_a_calibration():
+    tsquant.quantize_(model := tiny_llama(), skip="*.mlp", calibration=[torch.randint(96, (4, 32))])
+    with pytest.warns(tsquant.TsQuantWarning, match="already quantized"):
+        tsquant.quantize_(model)
+    assert model.config.quantization_config.calibrated

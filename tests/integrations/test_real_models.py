@@ -1,11 +1,14 @@
 """Published checkpoints through quantize, run, save and reload."""
 
+import copy
+import inspect
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from checks import assert_near, float_twin, quantized_names, runs_natively
+from checks import assert_near, float_twin, quantized_names, relative_error, runs_natively
 from samples import SMOLLM
 
 import tsquant
@@ -149,3 +152,24 @@ def test_a_diffusers_transformer_inside_its_pipeline(tmp_path):
     tsquant.save(model, tmp_path / "model.safetensors")
     tsquant.load(again := transformer(), tmp_path / "model.safetensors")
     assert draw(again).equal(picture)
+
+
+@torch.no_grad()
+def test_calibration_helps_a_real_encoder():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    # Prose that every installation has.
+    sentences = [line for line in inspect.getdoc(torch.nn.LSTM).split(".") if line.strip()]
+    sentences += inspect.getdoc(torch.autograd.backward).split(".")
+    inputs = [
+        tokenizer(
+            sentences[at::3], padding=True, truncation=True, max_length=48, return_tensors="pt"
+        )
+        for at in range(3)
+    ]
+    plain, unseen, errors = transformers.AutoModel.from_pretrained(name), text_inputs(name), []
+    for calibration in (inputs, None):
+        tsquant.quantize_(model := copy.deepcopy(plain), "int4", calibration=calibration)
+        with runs_natively():
+            errors.append(relative_error(model(**unseen)[0], plain(**unseen)[0]))
+    assert errors[0] < 0.95 * errors[1]

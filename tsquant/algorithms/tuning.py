@@ -32,6 +32,7 @@ class ScaleCorrections:
         if self._format.column_scale:
             sums.append((self.columns, products.sum(-2, keepdim=True)))
         for logarithm, gradient in sums:
+            gradient = gradient.nan_to_num(0, 0, 0)  # A finite output may have no finite gradient.
             logarithm.grad = gradient if logarithm.grad is None else logarithm.grad + gradient
 
     def components(self) -> Components:

@@ -16,6 +16,7 @@ from tsquant.cli import options as flags
 from tsquant.cli.output import print_json, print_text
 from tsquant.integrations.transformers import TsQuantConfig, speed
 from tsquant.integrations.transformers.pretrained import load_pretrained
+from tsquant.integrations.transformers.traits import is_causal
 from tsquant.model.conversion import has_quantized_weights
 from tsquant.model.tables import format_bytes, render_table
 from tsquant.model.timing import RotatingLinear, median_seconds
@@ -60,8 +61,8 @@ def _time_layers(plain: nn.Linear, quantized: nn.Linear, row_counts: list[int]) 
 
 def _time_models(*models: nn.Module) -> Iterator[Timing]:
     seconds = median_seconds({model: speed.forward_call(model) for model in models}, rounds=3)
-    yield Timing("prefill" if speed.is_causal(models[0]) else "forward", *seconds.values())
-    if speed.is_causal(models[0]):
+    yield Timing("prefill" if is_causal(models[0]) else "forward", *seconds.values())
+    if is_causal(models[0]):
         steps = speed.DECODE_TOKENS
         calls = {(m, count): speed.generate_call(m, count) for m in models for count in (0, steps)}
         totals = median_seconds(calls, rounds=3)

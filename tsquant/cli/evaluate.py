@@ -76,7 +76,7 @@ def evaluate(
     if plot:
         require_plottable(plot)
     model, report = _load(quantized, dtype.value)
-    plain = load_pretrained(reference, dtype.value, must_be_float=True).to(model.dtype)
+    plain = load_pretrained(reference, model.dtype, must_be_float=True)
     _require_comparable(model, plain, reference)
     tokenizer = require_tokenizer(reference, quantized)
     tokens = read_windows(text, tokenizer, windows, _window_length(plain, window))

@@ -22,7 +22,7 @@ _LADDER = (FORMATS["int2"], LUT3, FORMATS["lut4"], *(FORMATS[f"int{n}"] for n in
 # For a weight whose groups differ too much in size for compact scales.
 _PLAIN = (FORMATS["lut4"], FORMATS["int8"])
 # Without data: how much an embedding's relative error matters, against all other weights together.
-_HEAD_SHARE = 0.2
+_HEAD_SHARE = 0.04
 _TABLE_SHARE = 0.1
 # The first and the last block of a stack tend to matter more than those between.
 _END_FACTOR = 3

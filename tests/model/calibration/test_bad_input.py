@@ -129,8 +129,18 @@ def overwritten(output):
     return output.sigmoid().mul_(2)
 
 
-@pytest.mark.parametrize("finish", [torch.argmax, torch.Tensor.detach, overwritten, lambda _: None])
+@pytest.mark.parametrize(
+    "finish", [torch.argmax, torch.Tensor.detach, overwritten, torch.Tensor.numpy, lambda _: None]
+)
 def test_outputs_without_a_gradient(finish):
     with pytest.warns(tsquant.TsQuantWarning, match="gradient"):
         report = tsquant.quantize_(WithSpare(finish), bits=6.2, calibration=[GOOD] * 5)
     assert (report.rows[0].format.bits, report.rows[0].note) == (5, None)
+
+
+def test_a_model_that_was_built_in_inference_mode():
+    with torch.inference_mode():
+        model = nn.Sequential(mlp(), nn.LayerNorm(48))
+    with pytest.warns(tsquant.TsQuantWarning, match="no gradient .Inference tensors"):
+        report = tsquant.quantize_(model, bits=6, calibration=[GOOD] * 5)
+    assert [row.note for row in report.rows if row.format] == [None, None]

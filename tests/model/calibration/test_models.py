@@ -1,6 +1,7 @@
 """Calibration on the ways in which models use their weights."""
 
 import copy
+import threading
 import weakref
 
 import pytest
@@ -8,12 +9,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 from checks import assert_same_weight, relative_error, runs_natively
-from samples import DTYPES, correlated_inputs, mlp, tiny_llama, tiny_moe
+from samples import DTYPES, correlated_inputs, logits, mlp, tiny_llama, tiny_moe
 from torch import nn
 
 import tsquant
 from tsquant.algorithms import Moments
-from tsquant.model.calibration import lanes, layerwise, pipeline
+from tsquant.model.calibration import layerwise, pipeline
 
 
 def batches(count=4, rows=200, width=64):
@@ -119,7 +120,7 @@ def test_padding_does_not_count():
 def test_each_expert_gets_its_own_tokens(implementation, monkeypatch):
     model, counts = tiny_moe(num_hidden_layers=1, num_experts=4), []
     model.set_experts_implementation(implementation)
-    block, ids = model.model.layers[0].mlp, torch.randint(96, (8, 64))
+    block, ids = model.model.layers[0].mlp, torch.randint(3, 96, (8, 64))
     block.gate.register_forward_hook(
         lambda _, __, output: counts.append(output[2].flatten().bincount(minlength=4).tolist())
     )
@@ -155,15 +156,43 @@ def test_each_layer_runs_twice_and_few_statistics_exist_at_once(monkeypatch):
     assert len(calls) == 3 * 2 + 3  # And once to find the order.
 
 
-def test_many_inputs_leave_the_thread_count_alone(monkeypatch):
-    monkeypatch.setattr(lanes, "_MAX_TEAM_THREADS", 4)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
-        assert gain(mlp(), batches(100, rows=4), correlated_inputs(200, 64)) < 0.7
-        assert torch.get_num_threads() == 3
-    finally:
-        torch.set_num_threads(threads)
+def test_many_inputs_all_compute_on_the_callers_thread():
+    threads = set()
+
+    @torch.library.custom_op("tests::noting_thread", mutates_args=())
+    def noting_thread(input: torch.Tensor) -> torch.Tensor:
+        threads.add(threading.get_ident())
+        return input.clone()
+
+    model = mlp()
+    model.register_forward_pre_hook(lambda _, args: noting_thread(*args))
+    assert gain(model, batches(100, rows=4), correlated_inputs(200, 64)) < 0.7
+    assert threads == {threading.get_ident()}
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+
+
+def test_a_padded_encoder_whose_first_layer_stays_float():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 96, batch_first=True), 2)
+    mask = (torch.arange(50) >= 30).expand(4, 50)
+    inputs = [{"src": each.view(4, 50, 64), "src_key_padding_mask": mask} for each in batches()]
+    report = tsquant.quantize_(model, bits=20, skip="layers.0", calibration=inputs)
+    assert [row.note for row in report.rows if row.format] == [None] * 4
+
+
+def test_an_activation_whose_gradient_is_nan():
+    root = Product(lambda x, w: F.linear(x + torch.where(x > 0, x.sqrt(), 0), w))
+    assert gain(nn.Sequential(nn.Linear(64, 64), root), batches(), correlated_inputs(200, 64)) < 0.8
+
+
+@pytest.mark.filterwarnings("ignore:.*no gradient")
+def test_a_model_that_rescales_its_weights_as_it_first_runs():
+    config = transformers.RwkvConfig(
+        vocab_size=96, hidden_size=32, num_hidden_layers=3, context_length=8, rescale_every=1
+    )
+    model = transformers.RwkvForCausalLM(config).eval()
+    expected = logits(copy.deepcopy(model))
+    tsquant.quantize_(model, calibration="self")
+    assert relative_error(logits(model), expected) < 0.1
 
 
 def test_the_result_repeats_and_nothing_else_changes():

@@ -17,11 +17,11 @@ from tsquant.model.budget import (
     spend,
     try_formats,
 )
-from tsquant.model.conversion import quantize_weights
+from tsquant.model.conversion import plan_quantization, quantize_weights
 from tsquant.model.options import Options
 from tsquant.model.report import report_on_model
-from tsquant.model.selection import Decision, select
-from tsquant.model.weights import Weight, find_weights
+from tsquant.model.selection import Decision
+from tsquant.model.weights import Weight
 
 
 class QuantizeWithinBudget(Quantize):
@@ -86,6 +86,6 @@ class QuantizeAfterLoading(LoadingOp):
     def finish(self, model: PreTrainedModel) -> None:
         super().finish(model)
         assert self._options.bits is not None
-        decisions = select(model, find_weights(model), self._options)
+        decisions = plan_quantization(model, self._options, None)
         room = room_within(self._options.bits, report_on_model(model), decisions)
         quantize_weights(model, spend(room, decisions, estimate_damages(decisions, {})))

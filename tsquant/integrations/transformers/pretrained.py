@@ -41,7 +41,10 @@ def find_checkpoint_files(source: str) -> list[Path]:
 
 
 def load_pretrained(
-    source: str, dtype: str, quantization: TsQuantConfig | None = None, must_be_float: bool = False
+    source: str,
+    dtype: str | torch.dtype,
+    quantization: TsQuantConfig | None = None,
+    must_be_float: bool = False,
 ) -> PreTrainedModel:
     """With the class that saved it, so that no head is dropped or made up."""
     require_source(source)

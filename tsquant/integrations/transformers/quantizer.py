@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -198,6 +199,8 @@ def update_quantizers(model: nn.Module, config: TsQuantConfig | None = None) -> 
         current = getattr(module, "hf_quantizer", None)
         if has_quantized_weights(module):
             kept = current.quantization_config if isinstance(current, TsQuantQuantizer) else None
+            if config and kept and kept._options().calibrated:
+                config = TsQuantConfig._of(replace(config._options(), calibrated=True))
             quantizer = TsQuantQuantizer(config or kept or _describe(module))
             _attach(module, quantizer)
             if module not in inner:

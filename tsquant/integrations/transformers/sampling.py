@@ -42,7 +42,8 @@ def calibration_shape(model: Any) -> tuple[int, int, int]:
 
 def _fast_stand_ins(decisions: Sequence[Decision]) -> dict[Weight, Tensor]:
     """int8 writes the same kind of text, and sooner where it has a fused kernel."""
-    format, stand_ins = FORMATS["int8"], {}
+    format = FORMATS["int8"]
+    stand_ins: dict[Weight, Tensor] = {}
     for decision in decisions:
         value = decision.weight.value
         kernel = find_kernel(format, value.device, value.dtype)
@@ -50,7 +51,7 @@ def _fast_stand_ins(decisions: Sequence[Decision]) -> dict[Weight, Tensor]:
             stand_ins[decision.weight] = QuantizedTensor._from_float(
                 value, format, decision.transposed
             )
-    return dict(stand_ins)
+    return stand_ins
 
 
 def _write(model: Any, count: int, length: int, advance: Advance) -> Tensor:
@@ -90,10 +91,9 @@ def sample_inputs(model: nn.Module, decisions: Sequence[Decision]) -> list[dict[
     inputs, sequences, length = calibration_shape(inner)
     rounds = torch.arange(inputs * sequences).split(_ROUND_SEQUENCES)
     total = inputs * sequences * (length - 1)
-    with (
-        calibrating(model),
-        showing_progress("Sampling text", total, is_logged=True) as advance,
-        substituting(_fast_stand_ins(decisions)),
-    ):
-        text = torch.cat([_write(inner, len(each), length, advance) for each in rounds])
+    with calibrating(model), showing_progress("Sampling text", total, is_logged=True) as advance:
+        # RWKV rescales its weights as it first runs, which has to reach the real ones.
+        inner(input_ids=torch.zeros(1, 1, dtype=torch.long, device=inner.device))
+        with substituting(_fast_stand_ins(decisions)):
+            text = torch.cat([_write(inner, len(each), length, advance) for each in rounds])
     return [{"input_ids": ids} for ids in text.split(sequences)]

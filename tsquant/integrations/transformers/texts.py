@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 
 from tsquant.errors import naming
@@ -22,7 +23,10 @@ def _text_of(record: object, tokenizer: Any) -> str:
         case {"messages": [_, *_] as messages} if all(map(_is_message, messages)):
             if not tokenizer.chat_template:
                 raise ValueError("it holds messages, but the tokenizer has no chat template")
-            return tokenizer.apply_chat_template(messages, tokenize=False)
+            try:
+                return tokenizer.apply_chat_template(messages, tokenize=False)
+            except TemplateError as error:
+                raise ValueError(f"the chat template refuses it: {error}") from None
     raise ValueError(
         'expected a string, an object with "text", or one with "messages", '
         'each of which has a "role" and a "content"'

@@ -1,6 +1,6 @@
 """A short training of the scales, so that the whole model's outputs come closer to the float's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -8,8 +8,14 @@ from torch import Tensor, nn
 
 from tsquant.algorithms.tuning import ScaleCorrections, is_tunable
 from tsquant.model.calibration.examples import Example
-from tsquant.model.calibration.objective import Objective, backward
-from tsquant.model.calibration.running import WideProducts, devices_of, reseed, substituting
+from tsquant.model.calibration.objective import Objective
+from tsquant.model.calibration.running import (
+    Unfused,
+    WideProducts,
+    devices_of,
+    reseed,
+    substituting,
+)
 from tsquant.model.conversion import Rounded
 from tsquant.model.progress import showing_progress
 from tsquant.model.weights import Weight
@@ -33,16 +39,20 @@ class _Student:
             if is_tunable(value.format) and not fallback
         }
 
-    def _divergence(self, example: Example, parameters: Mapping[Weight, Tensor]) -> Tensor:
+    def _distance_from_float(self, example: Example) -> Callable[[list[Tensor]], Tensor]:
+        """The next run gets the same random numbers as the float model's."""
         reseed(self._devices, example.number)
-        with torch.no_grad():
-            expected = self._objective.outputs(example)
+        expected = self._objective.outputs(example)
         reseed(self._devices, example.number)
-        with substituting(parameters):
-            return self._objective.divergence(self._objective.outputs(example), expected)
+        return partial(self._objective.divergence, expected=expected)
 
     def loss(self, examples: Sequence[Example]) -> float:
-        return sum(self._divergence(example, self.weights).item() for example in examples)
+        total = 0.0
+        for example in examples:
+            distance = self._distance_from_float(example)
+            with substituting(self.weights):
+                total += distance(self._objective.outputs(example)).item()
+        return total
 
     def _absorb(self, weight: Weight, parameter: QuantizedTensor) -> None:
         assert parameter.grad is not None
@@ -51,13 +61,14 @@ class _Student:
         transposed = parameter._spec.transposed
         self.corrections[weight].add_gradient(products.mT if transposed else products)
 
-    @torch.enable_grad()
     def add_gradients(self, examples: Sequence[Example]) -> None:
         leaves = {weight: nn.Parameter(self.weights[weight]) for weight in self.corrections}
         for weight, leaf in leaves.items():
             leaf.register_post_accumulate_grad_hook(partial(self._absorb, weight))
         for example in examples:
-            backward(self._divergence(example, self.weights | leaves), leaves.values())
+            distance = self._distance_from_float(example)
+            with substituting(self.weights | leaves):
+                self._objective.differentiate(example, distance, leaves.values())
 
     def apply_corrections(self) -> None:
         for weight, corrections in self.corrections.items():
@@ -94,7 +105,11 @@ def distill(
     rates = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / _WARM_UP_STEPS, 1 - step / _STEPS)
     )
-    with WideProducts(), showing_progress("Tuning scales", _STEPS, is_logged=True) as advance:
+    with (
+        Unfused(),
+        WideProducts(),
+        showing_progress("Tuning scales", _STEPS, is_logged=True) as advance,
+    ):
         best, least = dict(student.weights), student.loss(held_out)
         for step in range(_STEPS):
             # Many examples share a step, and few are used again.

@@ -1,77 +1,93 @@
 """Forward passes that can be paused in the middle. Each has a thread, and one runs at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-# OpenMP keeps a team for each thread that has called it, and aborts if it cannot start one.
-_MAX_TEAM_THREADS = 512
-
-# Hands a request to the lane's driver, and gives the reply.
-Pause = Callable[[Any], Any]
+# Hands a request to the lane's driver, and returns when the driver says so.
+Pause = Callable[[Any], None]
 
 
 class _Stop(BaseException):
     """No Exception, so that the model's own handlers let it through."""
 
 
+class _OnDriver(TorchDispatchMode):
+    """Every thread that computes would keep its own team of OpenMP threads or cuBLAS workspace."""
+
+    def __init__(self, ask: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._ask = ask
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = partial(func, *args, **kwargs or {})
+        return call() if func.is_view else self._ask(call)
+
+
 class Lane:
-    def __init__(self, job: Callable[[Pause], object], threads: int) -> None:
+    def __init__(self, job: Callable[[Pause], object]) -> None:
         self.request: Any = None  # What it waits for. None before it starts and once it has ended.
         self._replies: SimpleQueue[Any] = SimpleQueue()
         self._requests: SimpleQueue[Any] = SimpleQueue()
-        self._thread = Thread(target=self._work, args=(job, threads), daemon=True)
+        self._thread = Thread(
+            target=self._work, args=(job, torch.get_default_device()), daemon=True
+        )
         self._thread.start()
 
     def _wait(self) -> Any:
-        if (reply := self._replies.get()) is _Stop:
-            self._replies.put(_Stop)
-            raise _Stop
+        reply = self._replies.get()
+        if isinstance(reply, _Stop):
+            self._replies.put(reply)
+        if isinstance(reply, BaseException):
+            raise reply
         return reply
 
-    def _pause(self, request: Any) -> Any:
+    def _ask(self, request: Any) -> Any:
         self._requests.put(request)
         return self._wait()
 
-    def _work(self, job: Callable[[Pause], object], threads: int) -> None:
+    def _work(self, job: Callable[[Pause], object], device: torch.device) -> None:
         try:
             self._wait()
-            if threads < torch.get_num_threads():
-                torch.set_num_threads(threads)
-            job(self._pause)
+            with nullcontext() if device.type == "cpu" else device, _OnDriver(self._ask):
+                job(self._ask)
             self._requests.put(None)
         except BaseException as error:
             self._requests.put(error)
 
-    def advance(self, reply: Any = None) -> None:
+    def advance(self) -> None:
         """Runs it to its next pause, or to its end."""
         self.request = None
-        self._replies.put(reply)
-        request = self._requests.get()
+        self._replies.put(None)
+        while isinstance(request := self._requests.get(), partial):
+            try:
+                with torch._C._AutoDispatchBelowADInplaceOrView():  # The lane is past that step.
+                    self._replies.put(request())
+            except Exception as error:
+                self._replies.put(error)
         if isinstance(request, BaseException):
             raise request
         self.request = request
 
     def stop(self) -> None:
         self.request = None
-        self._replies.put(_Stop)
+        self._replies.put(_Stop())
         self._thread.join()
 
 
 @contextmanager
 def running_lanes(jobs: Sequence[Callable[[Pause], object]]) -> Iterator[list[Lane]]:
-    available = torch.get_num_threads()
-    threads = min(available, max(1, _MAX_TEAM_THREADS // len(jobs)))
-    with ExitStack() as stack:
-        if threads < available:
-            # A lane's setting is also the default of threads to come.
-            stack.callback(torch.set_num_threads, available)
+    # A mode restores flags of the whole process as it ends, and those of the lanes end in any
+    # order. This idle one ends last, and puts them right.
+    with _OnDriver(lambda call: call()), _disable_current_modes(), ExitStack() as stack:
         lanes = []
         for job in jobs:
-            lanes.append(Lane(job, threads))
+            lanes.append(Lane(job))
             stack.callback(lanes[-1].stop)
         yield lanes

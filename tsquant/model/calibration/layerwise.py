@@ -68,8 +68,12 @@ class _Rounding:
     def record(self, example: Example, use: Use, original: Use | None = None) -> None:
         moments = self._moments.setdefault(use.weight, {})
         for expert, rows in use.inputs.items():
-            is_matrix = use.weight.value.ndim == 2
-            rows = example.without_padding(rows) if is_matrix else rows
+            if use.weight.value.ndim == 2:
+                rows = example.without_padding(rows)
+            else:
+                rows = rows[
+                    rows.any(-1)
+                ]  # Some models give every expert all tokens, most as zeros.
             example.require_finite(rows, f"the input of {use.weight.name}")
             originals = example.without_padding(original.inputs[0]) if original else None
             if originals is not None and not _are_aligned(rows, originals):

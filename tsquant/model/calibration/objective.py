@@ -1,6 +1,6 @@
 """What it means for a model's outputs to stay the same."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -23,15 +23,6 @@ def draw(logits: Tensor) -> Tensor:
 
 class NoGradient(Exception):
     """The model's outputs cannot be differentiated. Its message says why."""
-
-
-def backward(loss: Tensor, leaves: Iterable[Tensor]) -> None:
-    try:
-        loss.backward(inputs=list(leaves))
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise NoGradient(str(error).partition("\n")[0][:200]) from error
 
 
 def _size(output: Tensor) -> Tensor:
@@ -66,11 +57,12 @@ class Objective:
         return outputs
 
     def divergence(self, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
+        """A sum, because the gradients of a mean would vanish in float16."""
         if self._is_language_model:
             ours, theirs = actual[0].log_softmax(-1), expected[0].log_softmax(-1)
-            return F.kl_div(ours, theirs, log_target=True, reduction="batchmean")
+            return F.kl_div(ours, theirs, log_target=True, reduction="sum")
         errors = [F.mse_loss(a, e) / _size(e) for a, e in zip(actual, expected, strict=True)]
-        return torch.stack(errors).sum()
+        return torch.stack(errors).sum() * max(each.numel() for each in expected)
 
     def random_loss(self, outputs: Sequence[Tensor]) -> Tensor:
         """The square of its gradient is, on average, the curvature of the divergence."""
@@ -82,3 +74,19 @@ class Objective:
             for each in outputs
         ]
         return torch.stack(terms).sum()
+
+    def differentiate(
+        self,
+        example: Example,
+        loss: Callable[[list[Tensor]], Tensor],
+        leaves: Iterable[Tensor],
+    ) -> None:
+        try:
+            with torch.enable_grad():
+                loss(self.outputs(example)).backward(inputs=list(leaves))
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError) as error:
+            self.outputs(example)  # If it fails without gradients too, that is the error to give.
+            cause = str(error.__cause__ or error)
+            raise NoGradient(cause.partition("\n")[0][:200]) from error

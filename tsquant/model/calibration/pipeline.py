@@ -10,7 +10,7 @@ from tsquant.model.budget import estimate_damages, spend
 from tsquant.model.calibration.distillation import distill
 from tsquant.model.calibration.examples import Example
 from tsquant.model.calibration.layerwise import round_in_order
-from tsquant.model.calibration.objective import NoGradient
+from tsquant.model.calibration.objective import NoGradient, Objective
 from tsquant.model.calibration.running import calibrating
 from tsquant.model.calibration.schedule import find_schedule, trace
 from tsquant.model.calibration.sensitivity import measure_curvatures
@@ -52,10 +52,10 @@ def calibrate(
     held_out = examples[_FIRST_HELD_OUT::_HELD_OUT_EVERY]
     examples = [example for example in examples if example not in held_out]
     with calibrating(model):
-        atlas = Atlas(decisions)
+        atlas, objective = Atlas(decisions), Objective(model)
         for example in held_out:
-            trace(model, atlas, example)  # Or a bad one would come to light only at the end.
-        schedule = find_schedule(model, atlas, examples)
+            trace(objective, atlas, example)  # Or a bad one would come to light only at the end.
+        schedule = find_schedule(objective, atlas, examples)
         if room is not None:
             decisions = _allocate(model, decisions, examples, room)
         rounded = round_in_order(model, decisions, atlas, schedule, examples)

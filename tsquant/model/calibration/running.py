@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tsquant.model.weights import Weight
@@ -27,6 +28,13 @@ class WideProducts(TorchDispatchMode):
             is_narrow = dtype in (torch.bfloat16, torch.float16)
             if is_narrow and all(each.is_cpu and each.dtype == dtype for each in args):
                 return func(*(each.float() for each in args), **kwargs or {}).to(dtype)
+        return func(*args, **kwargs or {})
+
+
+class Unfused(TorchFunctionMode):
+    """Its mere presence keeps torch's attention layers off the fast paths that hide products."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **kwargs or {})
 
 

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from torch import nn
-
 from tsquant.model.calibration.examples import Example
 from tsquant.model.calibration.objective import NoGradient, Objective
 from tsquant.model.calibration.watching import Atlas, Use, watching
@@ -20,7 +18,7 @@ class Schedule(NamedTuple):
     last_uses: dict[Weight, int]
 
 
-def trace(model: nn.Module, atlas: Atlas, example: Example) -> list[tuple[Weight, bool]]:
+def trace(objective: Objective, atlas: Atlas, example: Example) -> list[tuple[Weight, bool]]:
     """Each use of a weight, and whether it is whole. Refuses an example that does not run."""
     uses = []
 
@@ -30,13 +28,13 @@ def trace(model: nn.Module, atlas: Atlas, example: Example) -> list[tuple[Weight
             example.require_finite(example.without_padding(rows), f"the input of {use.weight.name}")
 
     with watching(atlas, observe), suppress(NoGradient):
-        Objective(model).outputs(example)
+        objective.outputs(example)
     return uses
 
 
-def find_schedule(model: nn.Module, atlas: Atlas, examples: Sequence[Example]) -> Schedule:
+def find_schedule(objective: Objective, atlas: Atlas, examples: Sequence[Example]) -> Schedule:
     chosen = sorted({0, len(examples) // 2, len(examples) - 1})
-    traces = [trace(model, atlas, examples[index]) for index in chosen]
+    traces = [trace(objective, atlas, examples[index]) for index in chosen]
     counts = [Counter(weight for weight, _ in uses) for uses in traces]
     stops = dict.fromkeys(
         weight

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from tsquant.algorithms import Curvature
 from tsquant.model.calibration.examples import Example
-from tsquant.model.calibration.objective import Objective, backward
-from tsquant.model.calibration.running import WideProducts, substituting
+from tsquant.model.calibration.objective import Objective
+from tsquant.model.calibration.running import Unfused, WideProducts, substituting
 from tsquant.model.progress import showing_progress
 from tsquant.model.selection import Decision
 from tsquant.model.weights import Weight
@@ -29,18 +29,19 @@ def measure_curvatures(
         rows, columns = sums.get(decision.weight, (0, 0))
         sums[decision.weight] = Curvature(rows + squares.sum(1), columns + squares.sum(0))
 
-    leaves = {d.weight: nn.Parameter(d.weight.value.detach()) for d in decisions}
+    values = {decision.weight: decision.weight.value.detach() for decision in decisions}
+    leaves = {w: nn.Parameter(v.clone() if v.is_inference() else v) for w, v in values.items()}
     for decision in decisions:
         leaves[decision.weight].register_post_accumulate_grad_hook(partial(absorb, decision))
     objective = Objective(model)
     with (
         substituting(leaves),
-        torch.enable_grad(),
+        Unfused(),
         WideProducts(),
         showing_progress("Measuring sensitivity", len(examples), is_logged=True) as advance,
     ):
         for example in examples:
-            backward(objective.random_loss(objective.outputs(example)), leaves.values())
+            objective.differentiate(example, objective.random_loss, leaves.values())
             advance(1)
     return {
         weight: Curvature(rows / rows.sum(), columns)

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from tsquant.model.calibration.running import WideProducts, is_plain
+from tsquant.model.calibration.running import Unfused, WideProducts, is_plain
 from tsquant.model.selection import Decision
 from tsquant.model.weights import Weight
 
@@ -147,13 +146,6 @@ def _by_expert(experts: Sequence[int], pieces: Sequence[Tensor]) -> dict[int, Te
     for expert, piece in zip(experts, pieces, strict=True):
         grouped.setdefault(expert, []).append(piece)
     return {e: torch.cat(each) if len(each) > 1 else each[0] for e, each in grouped.items()}
-
-
-class Unfused(TorchFunctionMode):
-    """Its mere presence keeps torch's attention layers off the fast paths that hide products."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **kwargs or {})
 
 
 @contextmanager
