@@ -23,7 +23,6 @@ ABLATIONS = {
     "correction for earlier layers": (layerwise, "_LARGEST_DRIFT", 0),
     "passing errors on (GPTQ)": (feedback, "_pass_errors_on", lambda *_: None),
     "activation-aware column scales (AWQ)": (scaling, "_EXPONENTS", [(0.25, 0)]),
-    "measured sensitivity": (pipeline, "measure_curvatures", lambda *_: {}),
 }
 LLAMA_CPP = {
     "IQ4_NL throughout": "--pure IQ4_NL",

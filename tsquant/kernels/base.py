@@ -33,6 +33,8 @@ class Kernel(ABC):
     """Every method but `grouped_linear` works on a single matrix."""
 
     name: str
+    # Changes with the signatures of its ops, so that torch's compile cache serves no stale graph.
+    revision = ""
 
     @abstractmethod
     def supports(self, format: Format, device: torch.device, dtype: torch.dtype) -> bool: ...

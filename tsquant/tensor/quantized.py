@@ -248,7 +248,8 @@ class QuantizedTensor(Tensor):
 
     def _stable_hash_for_caching(self) -> str:
         parts = [(part.shape, part.stride()) for part in self._parts.values()]
-        return repr((self._spec, self.shape, self.stride(), self.device, self.requires_grad, parts))
+        outer = (self.shape, self.stride(), self.device, self.requires_grad)
+        return repr((self._spec, self._kernel.revision, outer, parts))
 
     @classmethod
     def __torch_function__(

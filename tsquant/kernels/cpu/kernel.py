@@ -33,6 +33,8 @@ def _as_bytes(matrix: Tensor) -> Tensor:
 class CpuKernel(Kernel):
     """One instruction set. All share a layout: a tensor of panels, beside a few small ones."""
 
+    revision = "\n".join(ops.SCHEMAS)
+
     def __init__(self, instruction_set: str, backend: int) -> None:
         self.name = f"cpu-{instruction_set}"
         self._backend = backend

@@ -13,7 +13,7 @@ FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _library = torch.library.Library("tsquant", "FRAGMENT")
 _LAYOUT = "Tensor? levels, int descriptor, int rows, int columns"
 _MAPS = "Tensor? column_scale, Tensor? permutation"
-for _schema in (
+SCHEMAS = (
     f"cpu_pack(Tensor codes, Tensor scales, Tensor zeros, Tensor outer, {_LAYOUT}) -> Tensor",
     f"cpu_unpack(Tensor packed, {_LAYOUT}) -> (Tensor, Tensor, Tensor, Tensor)",
     f"cpu_linear(Tensor input, Tensor packed, Tensor? bias, {_MAPS}, {_LAYOUT}) -> Tensor",
@@ -21,7 +21,8 @@ for _schema in (
     f"cpu_dequantize(Tensor packed, int float_type, {_LAYOUT}) -> Tensor",
     f"cpu_lookup(Tensor indices, Tensor packed, int float_type, {_LAYOUT}) -> Tensor",
     f"cpu_search(Tensor weight, Tensor importance, Tensor targets, {_LAYOUT}) -> Tensor",
-):
+)
+for _schema in SCHEMAS:
     _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
 
 pack = torch.ops.tsquant.cpu_pack.default
