@@ -117,11 +117,15 @@ def draw(points, path):
             [p.bits for p in own], [p.kl for p in own], "o-" if is_ours else "s", label=family
         )
         for point in [] if is_ours else own:
-            place = {"xytext": (6, -3), "textcoords": "offset points", "fontsize": 7}
+            side = (
+                {"xytext": (-6, -3), "ha": "right"} if "imatrix" in family else {"xytext": (6, -3)}
+            )
+            place = side | {"textcoords": "offset points", "fontsize": 7}
             axes.annotate(point.label, (point.bits, point.kl), **place)
     axes.set(xlabel="Bits per weight", ylabel="KL divergence from float32, nats", yscale="log")
     axes.set_yticks(ticks := [0.01, 0.02, 0.05, 0.1, 0.2, 0.5], map(str, ticks))
     axes.set_title("SmolLM2-135M-Instruct on WikiText-2; lower is better")
+    axes.minorticks_off()
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=110)
