@@ -51,6 +51,13 @@ def test_inputs_without_structure_do_no_harm(count):
     assert relative_error(values, weight) < 1.02 * relative_error(data_free(weight, format), weight)
 
 
+def test_neurons_that_calibration_left_idle_are_not_given_up():
+    weight, format = torch.randn(256, WIDTH), FORMATS["int4"]
+    sizes = torch.where(torch.arange(WIDTH) % 8 == 0, 1, 0.01)
+    values, _ = calibrated(weight, format, correlated_inputs(2000, WIDTH) * sizes)
+    assert relative_error(values, weight) < 1.5 * relative_error(data_free(weight, format), weight)
+
+
 def test_earlier_error_is_partly_undone():
     weight, originals = torch.randn(48, WIDTH), correlated_inputs(3000, WIDTH)
     drifted = originals @ (torch.eye(WIDTH) + 0.01 * torch.randn(WIDTH, WIDTH))

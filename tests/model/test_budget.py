@@ -73,6 +73,17 @@ def test_more_bits_are_used_and_lose_less(build):
     assert errors == sorted(errors, reverse=True)
 
 
+def test_a_head_with_a_constant_column_gets_more_bits():
+    def head_bits(is_constant):
+        model = tiny_llama(hidden_size=256)
+        if is_constant:
+            model.lm_head.weight.data[:, 5] = 0.03 + model.lm_head.weight.data[:, 5] / 300
+        tsquant.quantize_(model, bits=4.6)
+        return model.lm_head.weight.format.bits
+
+    assert head_bits(True) > head_bits(False)
+
+
 def test_fixed_and_float_weights_count():
     options = {"skip": "*.0.mlp.up_proj", "overrides": {"*.q_proj": "nf4"}, "activations": "float"}
     report = tsquant.quantize_(tiny_llama(), bits=8, embeddings="int8", **options)

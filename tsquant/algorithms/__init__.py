@@ -4,12 +4,13 @@ from tsquant.algorithms.feedback import quantize_with_data
 from tsquant.algorithms.moments import Moments
 from tsquant.algorithms.nearest import quantize_nearest
 from tsquant.algorithms.statistics import require_finite
-from tsquant.algorithms.trials import Curvature, estimate_errors
+from tsquant.algorithms.trials import Curvature, estimate_errors, estimate_head_errors
 
 __all__ = [
     "Curvature",
     "Moments",
     "estimate_errors",
+    "estimate_head_errors",
     "quantize_nearest",
     "quantize_with_data",
     "require_finite",

@@ -91,9 +91,7 @@ def _round_with_data(
     model = moments.error_model()
     target = matrix.float()
     if model.correction is not None:
-        inverse = model.order.argsort()
-        correction = model.correction[inverse][:, inverse]
-        target = torch.addmm(target, target, correction, alpha=_CORRECTED_SHARE)
+        target = torch.addmm(target, target, model.correction, alpha=_CORRECTED_SHARE)
     peak, importance = max(target.amax().item(), -target.amin().item()), model.importance
     column_scale = Sample.of(target, peak, importance, None).best_column_scale(format, statistics)
     components = round_matrix(target, format, peak, importance, column_scale)

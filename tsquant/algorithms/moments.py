@@ -10,9 +10,10 @@ _LEAST_SHARE = 4
 _RANK_COLUMNS = 256
 _RANK_TOLERANCE = 1e-4
 # Added to each variance: a share of itself, which keeps the factorisation stable, and a share of
-# the median one, for the inputs that calibration did not show.
+# a typical one, for the inputs that calibration did not show.
 _OWN_DAMPING = 0.01
 _COMMON_DAMPING = 0.15
+_OUTLIER_SHARE = 0.02
 
 
 class UnusableMoments(Exception):
@@ -24,7 +25,7 @@ class ErrorModel(NamedTuple):
 
     order: Tensor  # The columns, from the largest inputs to the smallest.
     factor: Tensor  # Upper triangular.
-    # A row w does best to aim at `w + w[order] @ correction`, given the drift of its inputs.
+    # A row w does best to aim at `w + w @ correction`, given the drift of its inputs.
     correction: Tensor | None
 
     @property
@@ -73,8 +74,7 @@ class Moments:
             raise UnusableMoments("its inputs are too large")
         order = covariance.diagonal().argsort(descending=True, stable=True)
         variances = covariance.diagonal()[order]
-        typical = variances[int((variances > 0).sum()) // 2]
-        ridge = typical * (_COMMON_DAMPING + self._columns / self.count)
+        ridge = _typical(variances) * (_COMMON_DAMPING + self._columns / self.count)
         correlation = _divided(covariance[order][:, order], variances.sqrt().clamp(min=1e-19))
         if not _has_enough_rank(correlation):
             raise UnusableMoments("singular covariance")
@@ -92,7 +92,17 @@ class Moments:
             return ErrorModel(order, factor, None)
         drift = (self._drift[order][:, order] / deviations).flip(1)
         correction = torch.cholesky_solve(drift.T, reverse).T.flip(1) / deviations
-        return ErrorModel(order, factor, correction)
+        inverse = order.argsort()
+        return ErrorModel(order, factor, correction[inverse][:, inverse])
+
+
+def _typical(descending: Tensor) -> Tensor:
+    """A mean that a few huge inputs do not decide.
+
+    A median would be next to nothing where most neurons were idle, and other inputs wake those.
+    """
+    outliers = int((descending > 0).sum() * _OUTLIER_SHARE)
+    return descending.clamp(max=descending[outliers]).mean()
 
 
 def _divided(matrix: Tensor, by: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from tsquant.formats import Format, decode
 
 _SAMPLE_ROWS = 64
 _SAMPLE_EXPERTS = 4
+_LEAST_SPREAD = 1e-5  # Of a column, against the mean one.
 
 
 class Curvature(NamedTuple):
@@ -43,9 +44,13 @@ class Sample:
         rows = matrix[chosen].float() / peak / energies[chosen, None].sqrt().clamp_(min=1e-19)
         return cls(rows, importance, ends[-1].item() * peak**2)
 
-    def relative_error(self, format: Format, column_scale: Tensor) -> float:
+    def relative_error(
+        self, format: Format, column_scale: Tensor, believed: Tensor | None = None
+    ) -> float:
+        """`believed` is the importance that rounding goes by, where that is another."""
         peak = self.rows.abs().amax().item()
-        components = round_matrix(self.rows, format, peak, self.importance, column_scale)
+        importance = self.importance if believed is None else believed
+        components = round_matrix(self.rows, format, peak, importance, column_scale)
         errors = decode(components, format, self.rows.shape[1]) - self.rows
         return (errors.square_() @ self.importance).mean().item()
 
@@ -64,6 +69,25 @@ def _guessed_errors(matrix: Tensor, formats: Sequence[Format]) -> list[float]:
     stake = weighting.item() / (1 - statistics.common_share + 1e-6)
     scales = balancing_scales(statistics)
     return [stake * sample.relative_error(format, scales) for format in formats]
+
+
+@torch.no_grad()
+def estimate_head_errors(head: Tensor, formats: Sequence[Format]) -> list[float]:
+    """Without data: the noise that each format adds to the logits, as a share of their spread.
+
+    A softmax ignores what all rows have in common, so a model is free to give a column inputs as
+    large as the column is even. GPT-2 has inputs of 200 where a typical one is below 1.
+    """
+    statistics = measure(head, formats[0])
+    peak = statistics.largest_peak or 1
+    blocks = [head[rows] for rows in row_blocks(head)]
+    means = torch.stack([(block.float() / peak).sum(0) for block in blocks]).sum(0) / len(head)
+    spreads = torch.stack([(b.float() / peak - means).square_().sum(0) for b in blocks]).sum(0)
+    costs = 1 / spreads.clamp(min=_LEAST_SPREAD * spreads.mean().item() + 1e-12)
+    sample = Sample.of(head, peak, costs, None)
+    stake = sample.stake / peak**2 / head.shape[1] / (1 - statistics.common_share + 1e-6)
+    scales = balancing_scales(statistics)
+    return [stake * sample.relative_error(f, scales, statistics.importance) for f in formats]
 
 
 def _measured_errors(matrix: Tensor, formats: Sequence[Format], costs: Curvature) -> list[float]:

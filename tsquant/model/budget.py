@@ -7,7 +7,7 @@ from statistics import median
 
 from torch import Tensor
 
-from tsquant.algorithms import Curvature, estimate_errors
+from tsquant.algorithms import Curvature, estimate_errors, estimate_head_errors
 from tsquant.formats import FORMATS, Format
 from tsquant.formats.table import LUT3
 from tsquant.kernels import packed_nbytes
@@ -21,11 +21,13 @@ from tsquant.model.weights import Weight
 _LADDER = (FORMATS["int2"], LUT3, FORMATS["lut4"], *(FORMATS[f"int{n}"] for n in range(5, 9)))
 # For a weight whose groups differ too much in size for compact scales.
 _PLAIN = (FORMATS["lut4"], FORMATS["int8"])
-# Without data: how much an embedding's relative error matters, against all other weights together.
-_HEAD_SHARE = 0.04
+# Without data: how much an embedding's error matters, against all other weights together.
+_HEAD_SHARE = 0.15
 _TABLE_SHARE = 0.1
 # The first and the last block of a stack tend to matter more than those between.
 _END_FACTOR = 3
+# So many weights are both guessed and measured, to bring guesses to the unit of measurements.
+_COMPARED_WEIGHTS = 16
 
 # For each open weight, the error of each of its candidates.
 Errors = Mapping[Weight, Sequence[float]]
@@ -47,7 +49,10 @@ def _candidates(decision: Decision) -> list[Format]:
 
 
 def try_formats(decision: Decision, values: Tensor, costs: Curvature | None = None) -> list[float]:
-    return estimate_errors(decision.oriented(values.detach()), _candidates(decision), costs)
+    matrix, formats = decision.oriented(values.detach()), _candidates(decision)
+    if costs is None and role_of(decision.weight).is_head:
+        return estimate_head_errors(matrix, formats)
+    return estimate_errors(matrix, formats, costs)
 
 
 def _menu(decision: Decision, damages: Sequence[float]) -> list[Offer]:
@@ -96,13 +101,14 @@ def guessed_damages(decisions: Sequence[Decision], errors: Errors) -> Errors:
 def estimate_damages(decisions: Sequence[Decision], costs: Mapping[Weight, Curvature]) -> Errors:
     """A weight without costs gets a guess, in the units of those that have them."""
     pending = [decision for decision in decisions if decision.is_open]
-    needs_guesses = any(decision.weight not in costs for decision in pending)
+    unknown = {decision.weight for decision in pending} - costs.keys()
+    compared = set(list(costs)[:: 1 + len(costs) // _COMPARED_WEIGHTS] if unknown else ())
     relative, measured = {}, {}
     total = sum(decision.weight.value.numel() for decision in pending)
     with showing_progress("Trying formats", total, total < QUICK_ELEMENTS) as advance:
         for decision in pending:
             weight = decision.weight
-            if needs_guesses:
+            if weight in unknown or weight in compared:
                 relative[weight] = try_formats(decision, weight.value)
             if weight in costs:
                 measured[weight] = try_formats(decision, weight.value, costs[weight])
