@@ -215,8 +215,9 @@ bool multiplies(const Weight& weight, const Bytes& packed, FloatType type,
   FloatMatrix input(rows, layout.columns, type), output(rows, layout.rows, type),
       bias(1, layout.rows, type);
   const ColumnMap map = weight.column_map();
-  const Plan plan = linear(
-      kPool, {layout, packed.data(), input.view(), output.view(), bias.bytes.data(), rows, map});
+  const Product product{layout, packed.data(), input.view(), output.view(), bias.bytes.data(), rows,
+                        map};
+  const Plan plan = linear(kPool, &product);
   paths.insert({plan.math, plan.decodes_once});
 
   Distance distance;

@@ -11,7 +11,15 @@ from tsquant.kernels.base import Kernel, Packed
 from tsquant.kernels.cpu.descriptor import packed_nbytes
 from tsquant.kernels.reference import ReferenceKernel
 
-__all__ = ["KERNELS", "REFERENCE", "Kernel", "Packed", "choose_kernel", "packed_nbytes"]
+__all__ = [
+    "KERNELS",
+    "REFERENCE",
+    "Kernel",
+    "Packed",
+    "attention_kernel",
+    "choose_kernel",
+    "packed_nbytes",
+]
 
 FORCING_VARIABLE = "TSQUANT_KERNEL"
 
@@ -36,6 +44,11 @@ def _candidates() -> list[Kernel]:
 def find_kernel(format: Format, device: torch.device, dtype: torch.dtype) -> Kernel | None:
     """The fastest allowed kernel that supports such a weight, if there is one."""
     return next((k for k in _candidates() if k.supports(format, device, dtype)), None)
+
+
+def attention_kernel() -> cpu.CpuKernel | None:
+    """The fastest native kernel, if there is one."""
+    return next(iter(cpu.KERNELS), None)
 
 
 def choose_kernel(format: Format, device: torch.device, dtype: torch.dtype) -> Kernel:

@@ -1,8 +1,19 @@
 """The native CPU kernel. Its C++ is in `native/`."""
 
 from tsquant.kernels.cpu.kernel import CpuKernel
-from tsquant.kernels.cpu.library import UNAVAILABLE_BECAUSE, supported_backends, take_last_product
+from tsquant.kernels.cpu.library import (
+    UNAVAILABLE_BECAUSE,
+    supported_backends,
+    take_last_attention,
+    take_last_product,
+)
 
-__all__ = ["KERNELS", "UNAVAILABLE_BECAUSE", "CpuKernel", "take_last_product"]
+__all__ = [
+    "KERNELS",
+    "UNAVAILABLE_BECAUSE",
+    "CpuKernel",
+    "take_last_attention",
+    "take_last_product",
+]
 
 KERNELS = [CpuKernel(name, index) for index, name in supported_backends()]

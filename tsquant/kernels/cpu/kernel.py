@@ -86,6 +86,24 @@ class CpuKernel(Kernel):
         constants = (*map(weight.parts.get, _COLUMN_PARTS), *self._layout(weight))
         return lambda input, bias: op(input, panels, bias, *constants)
 
+    def operands(self, weight: Packed) -> list[Tensor]:
+        """The weight as `ops.linears` takes it: tensors alone, and as many for every format."""
+        descriptor = torch.tensor([_descriptor(weight.format, self._backend)], device="cpu")
+        small = (weight.parts.get(name, _floats([])) for name in (*_COLUMN_PARTS, "levels"))
+        return [weight.parts["panels"], descriptor, *small]
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        scale: float,
+        is_causal: bool,
+    ) -> Tensor:
+        """As torch's with grouped heads, but the result is `[batch, tokens, heads, width]`."""
+        return ops.attention(query, key, value, mask, scale, is_causal, self._backend)
+
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
         constants = (*map(experts.parts.get, _COLUMN_PARTS), *self._layout(experts))
         return ops.grouped_linear(input, experts.parts["panels"], ends.long(), *constants)

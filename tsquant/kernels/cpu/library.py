@@ -27,6 +27,7 @@ def _load() -> ctypes.CDLL:
     library.tsquant_backend_name.restype = ctypes.c_char_p
     library.tsquant_backend_is_supported.restype = ctypes.c_bool
     library.tsquant_take_last_product.restype = ctypes.c_char_p
+    library.tsquant_take_last_attention.restype = ctypes.c_char_p
     library.tsquant_prefer_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_int64)
     torch_library = Path(torch.__file__).parent / "lib" / _TORCH_FILE_NAME
     if failure := library.tsquant_register(os.fsencode(torch_library)):
@@ -66,4 +67,10 @@ def take_last_product() -> str | None:
     None if it has run none since the last call.
     """
     text = _library.tsquant_take_last_product() if _library else None
+    return text.decode() if text else None
+
+
+def take_last_attention() -> str | None:
+    """The same for attention, as in "avx2 tiled"."""
+    text = _library.tsquant_take_last_attention() if _library else None
     return text.decode() if text else None

@@ -1,4 +1,4 @@
-"""Declares the native ops, and their shapes for tracing. native/ops.cpp implements them."""
+"""Declares the native ops, and their shapes for tracing. native/*_ops.cpp implement them."""
 
 from typing import Any
 
@@ -13,7 +13,23 @@ FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _library = torch.library.Library("tsquant", "FRAGMENT")
 _LAYOUT = "Tensor? levels, int descriptor, int rows, int columns"
 _MAPS = "Tensor? column_scale, Tensor? permutation"
+_PROJECTION = (
+    "Tensor packed{0}, Tensor descriptor{0}, Tensor column_scale{0}, Tensor permutation{0}, "
+    "Tensor levels{0}, Tensor? bias{0}, int rows{0}"
+)
+# An op for each number of weights, because Inductor's C++ calls an op with a list through Python.
+_LINEARS = tuple(
+    f"cpu_linears{count}(Tensor input, int columns, "
+    f"{', '.join(map(_PROJECTION.format, range(count)))}) -> ({', '.join(['Tensor'] * count)})"
+    for count in (1, 2, 3)
+)
+_ATTENTION = (
+    "cpu_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale, "
+    "bool is_causal, int backend) -> Tensor"
+)
 SCHEMAS = (
+    *_LINEARS,
+    _ATTENTION,
     f"cpu_pack(Tensor codes, Tensor scales, Tensor zeros, Tensor outer, {_LAYOUT}) -> Tensor",
     f"cpu_unpack(Tensor packed, {_LAYOUT}) -> (Tensor, Tensor, Tensor, Tensor)",
     f"cpu_linear(Tensor input, Tensor packed, Tensor? bias, {_MAPS}, {_LAYOUT}) -> Tensor",
@@ -23,7 +39,9 @@ SCHEMAS = (
     f"cpu_search(Tensor weight, Tensor importance, Tensor targets, {_LAYOUT}) -> Tensor",
 )
 for _schema in SCHEMAS:
-    _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
+    # Or Inductor would copy the cache of keys to the strides that it had while tracing.
+    _layout = (torch.Tag.flexible_layout,) if _schema is _ATTENTION else ()
+    _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, *_layout))
 
 pack = torch.ops.tsquant.cpu_pack.default
 unpack = torch.ops.tsquant.cpu_unpack.default
@@ -32,6 +50,8 @@ grouped_linear = torch.ops.tsquant.cpu_grouped_linear.default
 dequantize = torch.ops.tsquant.cpu_dequantize.default
 lookup = torch.ops.tsquant.cpu_lookup.default
 search = torch.ops.tsquant.cpu_search.default
+attention = torch.ops.tsquant.cpu_attention.default
+linears = [getattr(torch.ops.tsquant, schema.partition("(")[0]).default for schema in _LINEARS]
 
 
 @torch.library.register_fake(pack, lib=_library)
@@ -50,6 +70,21 @@ def _unpack_shapes(packed: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 def _linear_shape(input: Tensor, *arguments: Any) -> Tensor:
     *_, rows, _ = arguments
     return input.new_empty(*input.shape[:-1], rows)
+
+
+def _linears_shapes(input: Tensor, columns: int, *projections: Any) -> Tensor | tuple[Tensor, ...]:
+    outputs = tuple(input.new_empty(*input.shape[:-1], rows) for rows in projections[6::7])
+    return outputs if len(outputs) > 1 else outputs[0]
+
+
+for _op in linears:
+    torch.library.register_fake(_op, _linears_shapes, lib=_library)
+
+
+@torch.library.register_fake(attention, lib=_library)
+def _attention_shape(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Tensor:
+    batch, heads, tokens, _ = query.shape
+    return query.new_empty(batch, tokens, heads, value.shape[-1])
 
 
 @torch.library.register_fake(dequantize, lib=_library)

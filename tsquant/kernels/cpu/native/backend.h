@@ -64,6 +64,40 @@ struct ScaleSearch {
   float* scales;  // [rows][groups]
 };
 
+// A tensor of [batch][head][token][contiguous values]. Strides are in bytes, and may be zero.
+struct Heads {
+  const uint8_t* data;
+  int64_t batch_stride, head_stride, token_stride;
+
+  TSQ_INLINE const uint8_t* at(int64_t batch, int64_t head, int64_t token) const {
+    return data + batch * batch_stride + head * head_stride + token * token_stride;
+  }
+};
+
+struct Attention {
+  Heads queries, keys, values;
+  Heads mask;       // A byte for each key, which is zero to hide it. Its data may be null.
+  uint8_t* output;  // [batch][token][head][value_width]
+  FloatType type;
+  int64_t batch, key_heads, group, tokens, length, key_width, value_width;
+  float scale;
+  bool is_causal;  // Token t sees the keys up to t.
+};
+
+// The queries that share a head of keys are its rows: `group` of them for each token.
+struct AttentionTask {
+  int64_t batch, key_head, first_row, rows;
+  bool is_tiled;
+  float* scratch;
+};
+
+constexpr int kKeyBlock = 64, kMaxAttentionRows = 64;
+
+TSQ_INLINE constexpr int64_t attention_scratch_floats(int64_t key_width, int64_t value_width) {
+  const int64_t widths = 16 * (ceil_div(key_width, 16) + ceil_div(value_width, 16));
+  return widths * (kKeyBlock + kMaxAttentionRows) + kKeyBlock * kMaxAttentionRows;
+}
+
 // Its values, and one for each chunk, in whole cache lines.
 TSQ_INLINE constexpr int64_t scratch_floats_per_row(int64_t chunks) {
   return chunks * kChunkColumns + ceil_div(chunks, 16) * 16;
@@ -80,6 +114,9 @@ struct Backend {
                       const Matrix& output);
   // `scratch` has room for 17 rows of whole chunks, as floats.
   void (*search_panel)(const ScaleSearch&, int64_t panel, float* scratch);
+  // A streamed task needs widths that are multiples of `lanes`.
+  void (*attend)(const Attention&, const AttentionTask&);
+  int lanes, attention_rows;
 };
 
 struct BackendChoice {

@@ -20,8 +20,12 @@ void prefer_huge_pages(uint8_t* memory, int64_t bytes);
 void pack(const ThreadPool&, const Layout&, const Components&, uint8_t* packed);
 void unpack(const ThreadPool&, const Layout&, const uint8_t* packed, const Components&);
 
-// output = input * weight^T + bias. Returns how it was computed.
-Plan linear(const ThreadPool&, const Product&);
+// output = input * weight^T + bias. Returns how it was computed. Several products must have one
+// input, format and column map: the input is then prepared once, and the threads wake once.
+Plan linear(const ThreadPool&, const Product* products, int count = 1);
+
+// Returns whether it was tiled.
+bool attention(const ThreadPool&, int backend, const Attention&);
 
 void dequantize(const ThreadPool&, const Layout&, const uint8_t* packed, const Matrix& output);
 

@@ -14,6 +14,33 @@ struct RowBlock {
   int64_t first_row, rows, strips;
 };
 
+// The tiles of several weights, numbered through.
+struct Tiles {
+  const Product* products;
+  int tile_panels;
+  int64_t count = 0, outputs = 0;
+
+  Tiles(const Product* products, int product_count, int tile_panels)
+      : products(products), tile_panels(tile_panels) {
+    for (int i = 0; i < product_count; ++i) {
+      count += ceil_div(products[i].layout.panels, tile_panels);
+      outputs += products[i].layout.rows;
+    }
+  }
+
+  struct Place {
+    const Product& product;
+    int64_t first_panel;
+  };
+
+  Place operator[](int64_t tile) const {
+    const Product* product = products;
+    while (tile * tile_panels >= product->layout.panels)
+      tile -= ceil_div(product++->layout.panels, tile_panels);
+    return {*product, tile * tile_panels};
+  }
+};
+
 void prepare_block(const ThreadPool& pool, const Backend& backend, const Product& product,
                    const Plan& plan, const RowBlock& block, const Scratch& strips) {
   const Layout& layout = product.layout;
@@ -27,10 +54,10 @@ void prepare_block(const ThreadPool& pool, const Backend& backend, const Product
   });
 }
 
-void multiply_block(const ThreadPool& pool, const Backend& backend, const Product& product,
+void multiply_block(const ThreadPool& pool, const Backend& backend, const Tiles& weights,
                     const Plan& plan, const RowBlock& block, const Scratch& strips) {
-  const Layout& layout = product.layout;
-  const int64_t tiles = ceil_div(layout.panels, plan.tile_panels);
+  const Layout& layout = weights.products->layout;
+  const int64_t tiles = weights.count;
   // A narrow layer has too few tiles to go round, so its rows are split as well. Each split decodes
   // the weight again, which is why a task keeps several strips.
   const int64_t wanted_splits =
@@ -38,8 +65,8 @@ void multiply_block(const ThreadPool& pool, const Backend& backend, const Produc
   const int64_t task_strips =
       ceil_div(block.strips, most(wanted_splits, ceil_div(block.strips, kMaxTaskStrips)));
   const int64_t tasks = tiles * ceil_div(block.strips, task_strips);
-  const int64_t workers =
-      workers_for(pool, tasks, layout.rows * layout.columns * least(block.rows, 64), kProductGrain);
+  const int64_t workers = workers_for(
+      pool, tasks, weights.outputs * layout.columns * least(block.rows, 64), kProductGrain);
 
   const Scratch scratch(workers, plan.task_scratch_bytes);
   TaskQueue queue(tasks, workers);
@@ -47,22 +74,24 @@ void multiply_block(const ThreadPool& pool, const Backend& backend, const Produc
     for (auto run = queue.claim(); !run.empty();) {
       const int64_t index = run.begin++;
       if (run.empty()) run = queue.claim();
-      const int64_t upcoming = run.empty() ? index : run.begin;
+      const auto tile = weights[index % tiles];
+      const auto next = weights[(run.empty() ? index : run.begin) % tiles];
       const int64_t first_strip = index / tiles * task_strips;
       const int64_t first_row = first_strip * plan.strip_rows;
-      backend.multiply(product, plan,
-                       {index % tiles * plan.tile_panels, block.first_row + first_row,
-                        least(task_strips * plan.strip_rows, block.rows - first_row),
-                        strips[first_strip], strips.stride(),
-                        product.packed + upcoming % tiles * plan.tile_panels * layout.panel_bytes,
-                        scratch[worker]});
+      backend.multiply(
+          tile.product, plan,
+          {tile.first_panel, block.first_row + first_row,
+           least(task_strips * plan.strip_rows, block.rows - first_row), strips[first_strip],
+           strips.stride(), next.product.packed + next.first_panel * layout.panel_bytes,
+           scratch[worker]});
     }
   });
 }
 
 }  // namespace
 
-Plan linear(const ThreadPool& pool, const Product& product) {
+Plan linear(const ThreadPool& pool, const Product* products, int count) {
+  const Product& product = products[0];
   const BackendChoice& choice = usable_backend(product.layout.backend);
   const Backend& backend = *choice.backend;
   const Plan plan = backend.plan(product, choice.has_bf16_dot);
@@ -70,9 +99,9 @@ Plan linear(const ThreadPool& pool, const Product& product) {
 
   // Rows go through in even blocks, so that the prepared input stays in cache and its size is
   // bounded.
-  const int64_t tiles = ceil_div(product.layout.panels, plan.tile_panels);
+  const Tiles tiles(products, count, plan.tile_panels);
   const int64_t all_strips = ceil_div(product.rows, plan.strip_rows);
-  const int64_t largest_block = kMaxTaskStrips * ceil_div(pool.size * kTasksPerWorker, tiles);
+  const int64_t largest_block = kMaxTaskStrips * ceil_div(pool.size * kTasksPerWorker, tiles.count);
   const int64_t block_strips = ceil_div(all_strips, ceil_div(all_strips, largest_block));
   const int64_t block_rows = block_strips * plan.strip_rows;
 
@@ -81,7 +110,7 @@ Plan linear(const ThreadPool& pool, const Product& product) {
     const int64_t rows = least(block_rows, product.rows - first_row);
     const RowBlock block{first_row, rows, ceil_div(rows, plan.strip_rows)};
     prepare_block(pool, backend, product, plan, block, strips);
-    multiply_block(pool, backend, product, plan, block, strips);
+    multiply_block(pool, backend, tiles, plan, block, strips);
   }
   return plan;
 }

@@ -26,6 +26,7 @@ struct {
   Status (*copy)(Handle, Handle, int32_t);
   Status (*rank)(Handle, int64_t*);
   Status (*sizes)(Handle, int64_t**);
+  Status (*strides)(Handle, int64_t**);
   Status (*numel)(Handle, int64_t*);
   Status (*dtype)(Handle, int32_t*);
   Status (*is_contiguous)(Handle, bool*);
@@ -81,6 +82,7 @@ void connect(const char* library_path) {
   find(library, "aoti_torch_copy_", api.copy);
   find(library, "aoti_torch_get_dim", api.rank);
   find(library, "aoti_torch_get_sizes", api.sizes);
+  find(library, "aoti_torch_get_strides", api.strides);
   find(library, "aoti_torch_get_numel", api.numel);
   find(library, "aoti_torch_get_dtype", api.dtype);
   find(library, "aoti_torch_is_contiguous", api.is_contiguous);
@@ -89,7 +91,7 @@ void connect(const char* library_path) {
       reinterpret_cast<Status (*)(Slot*)>(dlsym(library, "torch_delete_stable_ivalue"));
   api.cpu = constant(library, "aoti_torch_device_type_cpu");
   int32_t* dtype = api.dtypes;
-  for (const char* name : {"float32", "bfloat16", "float16", "uint8", "int64", "int32"})
+  for (const char* name : {"float32", "bfloat16", "float16", "uint8", "int64", "int32", "bool"})
     *dtype++ = constant(library, (std::string("aoti_torch_dtype_") + name).c_str());
   require(api.init_impl("tsquant", "CPU", "torch_abi.cpp", __LINE__, &api.library));
 }
@@ -134,6 +136,7 @@ Tensor::~Tensor() {
 Slot Tensor::release() { return reinterpret_cast<Slot>(std::exchange(handle_, nullptr)); }
 int64_t Tensor::rank() const { return ask(api.rank, handle_); }
 const int64_t* Tensor::sizes() const { return ask(api.sizes, handle_); }
+const int64_t* Tensor::strides() const { return ask(api.strides, handle_); }
 int64_t Tensor::numel() const { return ask(api.numel, handle_); }
 bool Tensor::is_contiguous() const { return ask(api.is_contiguous, handle_); }
 
@@ -150,6 +153,11 @@ uint8_t* Tensor::contiguous_data() {
     require(api.copy(copy.handle_, handle_, 0));
     *this = std::move(copy);
   }
+  return static_cast<uint8_t*>(ask(api.data, handle_));
+}
+
+const uint8_t* Tensor::row_data() {
+  if (strides()[rank() - 1] != 1) return contiguous_data();
   return static_cast<uint8_t*>(ask(api.data, handle_));
 }
 

@@ -19,7 +19,7 @@ void connect(const char* library_path);
 void register_cpu_kernel(const char* name, BoxedKernel kernel);
 ThreadPool thread_pool();
 
-enum class DType { kFloat32, kBFloat16, kFloat16, kUInt8, kInt64, kInt32, kOther };
+enum class DType { kFloat32, kBFloat16, kFloat16, kUInt8, kInt64, kInt32, kBool, kOther };
 
 // Owns one reference to a CPU tensor, or nothing.
 class Tensor {
@@ -42,6 +42,9 @@ class Tensor {
   DType dtype() const;
   // Copies the tensor first if it is strided.
   uint8_t* contiguous_data();
+  // Copies it only if its last axis is strided. Call this before `strides`.
+  const uint8_t* row_data();
+  const int64_t* strides() const;
   // For results, where a copy would lose what is written. Throws if the tensor is strided.
   uint8_t* data() const;
 

@@ -28,11 +28,13 @@ namespace {
 #include "multiply.h"
 #include "rows.h"
 #include "search.h"
+#include "softmax.h"
+#include "attend.h"
 // clang-format on
 
 }  // namespace
 
 extern const Backend TSQ_BACKEND{plan_product, prepare_strip, multiply_task, decode_rows,
-                                 search_panel};
+                                 search_panel, attend,        kLanes,        kTileQueries};
 
 }  // namespace tsquant

@@ -1,0 +1,62 @@
+// What both forms of attention share: a task's rows, the keys that they see, and the exponential.
+#pragma once
+
+constexpr float kHidden = -__builtin_inff();
+// The peak before any key. It is finite, so that a hidden score minus it is not NaN.
+constexpr float kNoPeak = -__FLT_MAX__;
+
+// e^x for x up to 0, to about 2e-7. NaN stays NaN.
+TSQ_INLINE Floats exponential(Floats x) {
+  const Ints power = round_to_int(smaller(larger(x, splat(-87)), Floats{}) * 1.44269504f);
+  const Floats rest =
+      fma(to_floats(power), splat(2.12194440e-4f), fma(to_floats(power), splat(-0.693359375f), x));
+  Floats series = splat(1.0f / 720);
+  for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = fma(series, rest, splat(term));
+  return x < -87 ? Floats{} : series * (Floats)((Words)(power + 127) << 23);
+}
+
+TSQ_INLINE float largest_lane(Floats value) {
+  // Flipping the magnitude of negative floats makes their bits order like integers.
+  int32_t bits = max_lane((Ints)value ^ ((Ints)value >> 31 & 0x7fffffff));
+  bits ^= bits >> 31 & 0x7fffffff;
+  return load<float>(&bits);
+}
+
+struct QueryRow {
+  const uint8_t *query, *mask;
+  uint8_t* output;
+  int64_t end;  // It sees no key from here on.
+
+  QueryRow() = default;
+  TSQ_INLINE QueryRow(const Attention& job, const AttentionTask& task, int64_t index) {
+    const int64_t row = task.first_row + index, token = row / job.group;
+    const int64_t head = task.key_head * job.group + row % job.group;
+    const int64_t place = (task.batch * job.tokens + token) * job.key_heads * job.group + head;
+    query = job.queries.at(task.batch, head, token);
+    mask = job.mask.data ? job.mask.at(task.batch, head, token) : nullptr;
+    output = job.output + place * job.value_width * size_of(job.type);
+    end = job.is_causal ? least(token + 1, job.length) : job.length;
+  }
+
+  TSQ_INLINE bool sees(int64_t key) const { return key < end && (!mask || mask[key]); }
+
+  // All ones in lane i if it sees key `first + i`.
+  TSQ_INLINE Ints visible(int64_t first) const {
+    if (first + kLanes <= end) return mask ? (Ints)load_bytes(mask + first) != 0 : ~Ints{};
+    int32_t lanes[kLanes] = {};
+    for (int i = 0; first + i < end; ++i) lanes[i] = -sees(first + i);
+    return load<Ints>(lanes);
+  }
+
+  // How many keys of a block it sees.
+  TSQ_INLINE int64_t count_visible(int64_t first) const {
+    if (!mask) return most(0, least(kKeyBlock, end - first));
+    Ints count{};
+    for (int i = 0; i < kKeyBlock; i += kLanes) count -= visible(first + i);
+    return sum_lanes(count);
+  }
+};
+
+// As in torch, a row that sees nothing gives zeros.
+TSQ_INLINE Floats inverse_of_total(Floats total) { return total == 0 ? Floats{} : 1 / total; }

@@ -1,0 +1,58 @@
+// The C entry points, which kernels/cpu/library.py calls.
+#include <cstdio>
+
+#include "ops.h"
+
+#define TSQ_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace tsquant {
+
+// Returns null, or why the kernels could not be registered.
+TSQ_EXPORT const char* tsquant_register(const char* torch_library_path) {
+  static std::string failure;
+  try {
+    torch::connect(torch_library_path);
+    register_weight_ops();
+    register_product_ops();
+    return nullptr;
+  } catch (const std::exception& error) {
+    failure = error.what();
+    return failure.c_str();
+  }
+}
+
+TSQ_EXPORT const char* tsquant_backend_name(int index) {
+  return backend_choice(index) ? backend_choice(index)->name : nullptr;
+}
+
+TSQ_EXPORT bool tsquant_backend_is_supported(int index) {
+  return backend_choice(index) && backend_choice(index)->is_supported;
+}
+
+TSQ_EXPORT void tsquant_prefer_huge_pages(uint8_t* memory, int64_t bytes) {
+  prefer_huge_pages(memory, bytes);
+}
+
+// Describes this thread's latest product and forgets it. Null if there has been none since.
+TSQ_EXPORT const char* tsquant_take_last_product() {
+  thread_local char text[64];
+  if (!latest.product_backend) return nullptr;
+  const char* const maths[] = {"int8", "int16", "float32", "bfloat16"};
+  std::snprintf(text, sizeof text, "%s %s %s", latest.product_backend,
+                maths[static_cast<int>(latest.product_plan.math)],
+                latest.product_plan.decodes_once ? "tiled" : "streamed");
+  latest.product_backend = nullptr;
+  return text;
+}
+
+// The same for attention.
+TSQ_EXPORT const char* tsquant_take_last_attention() {
+  thread_local char text[64];
+  if (!latest.attention_backend) return nullptr;
+  std::snprintf(text, sizeof text, "%s %s", latest.attention_backend,
+                latest.attention_was_tiled ? "tiled" : "streamed");
+  latest.attention_backend = nullptr;
+  return text;
+}
+
+}  // namespace tsquant

@@ -1,0 +1,217 @@
+// The ops that run on every token: matrix products and attention.
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "ops.h"
+
+namespace tsquant {
+
+namespace {
+
+void run_products(const Product* products, int count) {
+  latest.product_plan = linear(torch::thread_pool(), products, count);
+  latest.product_backend = usable_backend(products->layout.backend).name;
+}
+
+// The two optional arguments that hold a ColumnMap for each matrix.
+struct ColumnMaps {
+  Tensor scales, permutations;
+
+  explicit ColumnMaps(const Slot* slots)
+      : scales(Tensor::from_optional(slots[0])), permutations(Tensor::from_optional(slots[1])) {}
+  ColumnMaps(Slot scales, Slot permutations) : scales(scales), permutations(permutations) {}
+
+  ColumnMap of(int64_t matrix, int64_t matrices, int64_t columns) {
+    const auto data = [&](Tensor& tensor, DType dtype) -> const uint8_t* {
+      if (!tensor || tensor.numel() == 0) return nullptr;
+      check(
+          tensor.dtype() == dtype && tensor.numel() == matrices * columns,
+          "column scales must be float32 and a permutation int32, with one value for each column");
+      return tensor.contiguous_data() + 4 * matrix * columns;
+    };
+    const ColumnMap map{reinterpret_cast<const float*>(data(scales, DType::kFloat32)),
+                        reinterpret_cast<const int32_t*>(data(permutations, DType::kInt32))};
+    uint32_t largest = 0;
+    for (int64_t i = 0; map.permutation && i < columns; ++i)
+      largest = std::max<uint32_t>(largest, map.permutation[i]);
+    check(largest < columns, "the permutation names a column that the weight does not have");
+    return map;
+  }
+};
+
+// Also makes the output.
+Product checked_product(Tensor& input, const Layout& layout, Tensor& packed, Tensor& bias,
+                        ColumnMaps& maps, Tensor& output) {
+  const DType dtype = input.dtype();
+  const FloatType type = float_type(dtype);
+  std::vector<int64_t> sizes(input.sizes(), input.sizes() + input.rank());
+  check(!sizes.empty() && sizes.back() == layout.columns,
+        "the input's last size is not the weight's width");
+  check(!bias || (bias.dtype() == dtype && bias.rank() == 1 && bias.numel() == layout.rows),
+        "the bias must have the input's dtype and one value for each output");
+  const uint8_t* weight = packed_data(packed, layout);
+
+  sizes.back() = layout.rows;
+  output = Tensor::empty(sizes.data(), sizes.size(), dtype);
+  return {layout,
+          weight,
+          {input.contiguous_data(), type, layout.columns},
+          {output.data(), type, layout.rows},
+          bias ? bias.contiguous_data() : nullptr,
+          input.numel() / layout.columns,
+          maps.of(0, 1, layout.columns)};
+}
+
+void linear_op(Slot* stack, uint64_t, uint64_t) {
+  Tensor input(stack[0]), packed(stack[1]), bias = Tensor::from_optional(stack[2]), output(0);
+  ColumnMaps maps(stack + 3);
+  const auto [levels, layout] = LayoutArguments(stack + 5);
+  const Product product = checked_product(input, layout, packed, bias, maps, output);
+  run_products(&product, 1);
+  stack[0] = output.release();
+}
+
+// One weight of cpu_linears. Its format is data, and what the format lacks is an empty tensor.
+struct Projection {
+  static constexpr int kSlots = 7;
+  Tensor packed, descriptor;
+  ColumnMaps maps;
+  Tensor levels, bias, output{0};
+  int64_t rows, format = 0;
+
+  explicit Projection(const Slot* slots)
+      : packed(slots[0]),
+        descriptor(slots[1]),
+        maps(slots[2], slots[3]),
+        levels(slots[4]),
+        bias(Tensor::from_optional(slots[5])),
+        rows(slots[6]) {}
+
+  Product product(Tensor& input, int64_t columns) {
+    check(descriptor.dtype() == DType::kInt64 && descriptor.numel() == 1,
+          "a descriptor must be one int64 value");
+    std::memcpy(&format, descriptor.contiguous_data(), sizeof format);
+    const Layout layout = parse_layout(format, rows, columns, table_in(levels));
+    return checked_product(input, layout, packed, bias, maps, output);
+  }
+};
+
+bool has_own_input(const Product& product) {
+  return product.column_map.scales || product.column_map.permutation;
+}
+
+void linears_op(Slot* stack, uint64_t, uint64_t count) {
+  Tensor input(stack[0]);
+  std::vector<Projection> weights;
+  weights.reserve(count);
+  for (uint64_t i = 0; i < count; ++i) weights.emplace_back(stack + 2 + i * Projection::kSlots);
+  std::vector<Product> products;
+  products.reserve(count);
+  for (Projection& weight : weights) products.push_back(weight.product(input, stack[1]));
+
+  for (uint64_t first = 0, end = 1; first < count; first = end++) {
+    while (end < count && weights[end].format == weights[first].format &&
+           !has_own_input(products[first]) && !has_own_input(products[end]))
+      ++end;
+    run_products(&products[first], end - first);
+  }
+  for (uint64_t i = 0; i < count; ++i) stack[i] = weights[i].output.release();
+}
+
+// Rows [ends[e - 1], ends[e]) of the input go to expert e. Rows past the last end give zeros.
+void grouped_linear_op(Slot* stack, uint64_t, uint64_t) {
+  Tensor input(stack[0]), packed(stack[1]), ends(stack[2]);
+  ColumnMaps maps(stack + 3);
+  const auto [levels, layout] = LayoutArguments(stack + 5);
+  const FloatType type = float_type(input.dtype());
+  check(input.rank() == 2 && input.sizes()[1] == layout.columns,
+        "the input must be a matrix of the weight's width");
+  check(ends.dtype() == DType::kInt64 && ends.rank() == 1,
+        "the ends of the groups must be an int64 vector");
+  const int64_t rows = input.sizes()[0], experts = ends.numel();
+  check(packed.rank() == 3 && packed.sizes()[0] == experts,
+        "each expert needs exactly one group of rows");
+  const uint8_t* weights = packed_data(packed, layout, 3);
+  const int64_t* end = reinterpret_cast<const int64_t*>(ends.contiguous_data());
+
+  Tensor result = empty_matrix(rows, layout.rows, input.dtype());
+  const Matrix from{input.contiguous_data(), type, layout.columns},
+      to{result.data(), type, layout.rows};
+  int64_t done = 0;
+  for (int64_t expert = 0; expert < experts; done = end[expert++]) {
+    check(done <= end[expert] && end[expert] <= rows,
+          "the ends of the groups must ascend within the input");
+    if (done == end[expert]) continue;
+    const Product product{layout,
+                          weights + expert * layout.panels * layout.panel_bytes,
+                          from.from_row(done),
+                          to.from_row(done),
+                          nullptr,
+                          end[expert] - done,
+                          maps.of(expert, experts, layout.columns)};
+    run_products(&product, 1);
+  }
+  if (done < rows) std::memset(to.at(done, 0), 0, to.at(rows, 0) - to.at(done, 0));
+  stack[0] = result.release();
+}
+
+// An axis of one entry serves every index.
+Heads heads_in(Tensor& tensor, int element_size) {
+  const uint8_t* data = tensor.row_data();
+  const auto stride = [&](int axis) {
+    return tensor.sizes()[axis] == 1 ? 0 : tensor.strides()[axis] * element_size;
+  };
+  return {data, stride(0), stride(1), stride(2)};
+}
+
+void attention_op(Slot* stack, uint64_t, uint64_t) {
+  Tensor query(stack[0]), key(stack[1]), value(stack[2]), mask = Tensor::from_optional(stack[3]);
+  double scale;
+  std::memcpy(&scale, stack + 4, sizeof scale);
+  const bool is_causal = stack[5] & 1;
+  const int backend = stack[6] & 31;
+  const DType dtype = query.dtype();
+  const FloatType type = float_type(dtype);
+  check(key.dtype() == dtype && value.dtype() == dtype && query.rank() == 4 && key.rank() == 4 &&
+            value.rank() == 4,
+        "queries, keys and values must have four axes and one dtype");
+  const int64_t batch = query.sizes()[0], heads = query.sizes()[1], tokens = query.sizes()[2];
+  const int64_t key_heads = key.sizes()[1], length = key.sizes()[2];
+  const int64_t key_width = key.sizes()[3], value_width = value.sizes()[3];
+  check(key.sizes()[0] == batch && std::equal(key.sizes(), key.sizes() + 3, value.sizes()) &&
+            query.sizes()[3] == key_width && key_width > 0 && value_width > 0,
+        "the sizes of queries, keys and values do not match");
+  check(key_heads > 0 && heads % key_heads == 0,
+        "each head of keys must serve equally many heads of queries");
+  if (mask) {
+    check(mask.dtype() == DType::kBool && mask.rank() == 4 && mask.sizes()[3] == length,
+          "the mask must be boolean, with four axes and an entry for each key");
+    for (int axis = 0; axis < 3; ++axis)
+      check(mask.sizes()[axis] == 1 || mask.sizes()[axis] == query.sizes()[axis],
+            "the mask's sizes do not match the queries'");
+  }
+
+  const int64_t sizes[] = {batch, tokens, heads, value_width};
+  Tensor output = Tensor::empty(sizes, 4, dtype);
+  const int size = size_of(type);
+  latest.attention_was_tiled = attention(
+      torch::thread_pool(), backend,
+      {heads_in(query, size), heads_in(key, size), heads_in(value, size),
+       mask ? heads_in(mask, 1) : Heads{}, output.data(), type, batch, key_heads, heads / key_heads,
+       tokens, length, key_width, value_width, static_cast<float>(scale), is_causal});
+  latest.attention_backend = usable_backend(backend).name;
+  stack[0] = output.release();
+}
+
+}  // namespace
+
+void register_product_ops() {
+  torch::register_cpu_kernel("cpu_linear", linear_op);
+  for (const char* name : {"cpu_linears1", "cpu_linears2", "cpu_linears3"})
+    torch::register_cpu_kernel(name, linears_op);
+  torch::register_cpu_kernel("cpu_grouped_linear", grouped_linear_op);
+  torch::register_cpu_kernel("cpu_attention", attention_op);
+}
+
+}  // namespace tsquant

@@ -1,0 +1,116 @@
+// The ops that make, pack and decode a weight.
+#include <vector>
+
+#include "ops.h"
+
+namespace tsquant {
+
+namespace {
+
+// Arguments name a float type by its position in FloatType.
+DType requested_dtype(Slot slot) {
+  check(slot <= static_cast<Slot>(DType::kFloat16),
+        "the CPU kernel gives float32, bfloat16 or float16");
+  return static_cast<DType>(slot);
+}
+
+void check_matrix(const Tensor& tensor, DType dtype, int64_t rows, int64_t columns,
+                  const char* message) {
+  check(tensor && tensor.dtype() == dtype && tensor.rank() == 2 && tensor.sizes()[0] == rows &&
+            tensor.sizes()[1] == columns,
+        message);
+}
+
+// The row widths of the stored components, as bytes: codes, scales, zero points and outer scales.
+struct StoredWidths {
+  int64_t of[4];
+  explicit StoredWidths(const Layout& layout)
+      : of{ceil_div(layout.columns * layout.bits, 8), layout.groups * layout.scale_size,
+           layout.groups * layout.zero_size, layout.has_outer_scale ? 4 : 0} {}
+};
+
+Components components_in(Tensor (&parts)[4]) {
+  return {parts[0].contiguous_data(), parts[1].contiguous_data(), parts[2].contiguous_data(),
+          parts[3].contiguous_data()};
+}
+
+void pack_op(Slot* stack, uint64_t, uint64_t) {
+  Tensor parts[] = {Tensor(stack[0]), Tensor(stack[1]), Tensor(stack[2]), Tensor(stack[3])};
+  const auto [levels, layout] = LayoutArguments(stack + 4);
+  for (int i = 0; i < 4; ++i)
+    check_matrix(parts[i], DType::kUInt8, layout.rows, StoredWidths(layout).of[i],
+                 "a component does not have the size that its format needs");
+  Tensor packed = empty_matrix(layout.panels, layout.panel_bytes, DType::kUInt8);
+  pack(torch::thread_pool(), layout, components_in(parts), packed.data());
+  stack[0] = packed.release();
+}
+
+void unpack_op(Slot* stack, uint64_t, uint64_t) {
+  Tensor packed(stack[0]);
+  const auto [levels, layout] = LayoutArguments(stack + 1);
+  const uint8_t* data = packed_data(packed, layout);
+  const auto part = [&layout = layout](int i) {
+    return empty_matrix(layout.rows, StoredWidths(layout).of[i], DType::kUInt8);
+  };
+  Tensor parts[] = {part(0), part(1), part(2), part(3)};
+  unpack(torch::thread_pool(), layout, data, components_in(parts));
+  for (int i = 0; i < 4; ++i) stack[i] = parts[i].release();
+}
+
+void dequantize_op(Slot* stack, uint64_t, uint64_t) {
+  Tensor packed(stack[0]);
+  const DType dtype = requested_dtype(stack[1]);
+  const auto [levels, layout] = LayoutArguments(stack + 2);
+  const uint8_t* weight = packed_data(packed, layout);
+  Tensor output = empty_matrix(layout.rows, layout.columns, dtype);
+  dequantize(torch::thread_pool(), layout, weight,
+             {output.data(), float_type(dtype), layout.columns});
+  stack[0] = output.release();
+}
+
+void lookup_op(Slot* stack, uint64_t, uint64_t) {
+  Tensor indices(stack[0]), packed(stack[1]);
+  const DType dtype = requested_dtype(stack[2]);
+  const auto [levels, layout] = LayoutArguments(stack + 3);
+  check(indices.dtype() == DType::kInt64, "indices must be int64");
+  const uint8_t* weight = packed_data(packed, layout);
+  std::vector<int64_t> sizes(indices.sizes(), indices.sizes() + indices.rank());
+  sizes.push_back(layout.columns);
+  Tensor output = Tensor::empty(sizes.data(), sizes.size(), dtype);
+  lookup(torch::thread_pool(), layout, weight,
+         reinterpret_cast<const int64_t*>(indices.contiguous_data()), indices.numel(),
+         {output.data(), float_type(dtype), layout.columns});
+  stack[0] = output.release();
+}
+
+void search_op(Slot* stack, uint64_t, uint64_t) {
+  Tensor weight(stack[0]), importance(stack[1]), targets(stack[2]);
+  const auto [levels, layout] = LayoutArguments(stack + 3);
+  check(layout.element != Element::kE4M3, "the scale search takes integers or levels");
+  check_matrix(weight, weight.dtype(), layout.rows, layout.columns,
+               "the weight does not have the stated size");
+  check_matrix(importance, DType::kFloat32, 1, layout.columns,
+               "each column needs one float32 importance");
+  check_matrix(targets, DType::kFloat32, 1, targets.numel(), "targets must be one float32 row");
+  const FloatType type = float_type(weight.dtype());
+  Tensor scales = empty_matrix(layout.rows, layout.groups, DType::kFloat32);
+  search_scales(torch::thread_pool(), {layout,
+                                       {weight.contiguous_data(), type, layout.columns},
+                                       floats_in(importance),
+                                       floats_in(targets),
+                                       targets.numel(),
+                                       reinterpret_cast<float*>(scales.data())});
+  stack[0] = scales.release();
+}
+
+}  // namespace
+
+void register_weight_ops() {
+  torch::register_cpu_kernel("cpu_pack", pack_op);
+  torch::register_cpu_kernel("cpu_unpack", unpack_op);
+  torch::register_cpu_kernel("cpu_dequantize", dequantize_op);
+  torch::register_cpu_kernel("cpu_lookup", lookup_op);
+  torch::register_cpu_kernel("cpu_search", search_op);
+}
+
+}  // namespace tsquant
