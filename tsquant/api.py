@@ -9,7 +9,12 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from tsquant.formats import Activations, GroupSize, ZeroPoint, named_format
-from tsquant.integrations.transformers import TsQuantConfig, update_quantizers
+from tsquant.integrations.transformers import (
+    TsQuantConfig,
+    optimize,
+    undo_optimization,
+    update_quantizers,
+)
 from tsquant.integrations.transformers.sampling import sample_inputs
 from tsquant.model.budget import estimate_damages, room_within, spend
 from tsquant.model.calibration import calibrate, read_examples
@@ -117,9 +122,23 @@ def quantize_(
 
 
 def dequantize_(model: nn.Module) -> None:
-    """Turns every quantized weight into an ordinary, trainable parameter with the same values."""
+    """Turns every quantized weight into an ordinary, trainable parameter with the same values.
+
+    It also undoes `optimize_`.
+    """
     dequantize_weights(model)
     update_quantizers(model)
+    undo_optimization(model)
+
+
+def optimize_(model: nn.Module) -> None:
+    """Makes `generate` of a Transformers model as fast as it can be on a CPU.
+
+    The first calls compile. What cannot be compiled runs eagerly, and a warning says why.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a model, not {type(model).__name__}")
+    optimize(model)
 
 
 def summary(model: nn.Module) -> Report:

@@ -3,6 +3,7 @@
 import budgets
 import encoders
 import experts
+import generation
 import layers
 import layouts
 import lora
@@ -14,7 +15,18 @@ from harness import describe_machine
 
 BENCHMARKS = [
     module.run
-    for module in (layers, layouts, models, encoders, experts, lora, quality, budgets, transfer)
+    for module in (
+        layers,
+        layouts,
+        models,
+        generation,
+        encoders,
+        experts,
+        lora,
+        quality,
+        budgets,
+        transfer,
+    )
 ]
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

@@ -1,6 +1,7 @@
 """Decoding with a random mixture of experts, against bfloat16."""
 
 import copy
+from statistics import median
 
 import torch
 from harness import at_least, print_targets
@@ -8,7 +9,6 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import tsquant
 from tsquant.integrations.transformers import speed
-from tsquant.model.timing import median_seconds
 
 CONFIG = Qwen3MoeConfig(
     hidden_size=2048,
@@ -30,13 +30,8 @@ def run():
         models = (plain, quantized)
         for model in models:
             model.set_experts_implementation(implementation)
-        calls = {
-            (m, n): speed.generate_call(m, n) for m in models for n in (0, speed.DECODE_TOKENS)
-        }
-        seconds = median_seconds(calls, rounds=3)
-        per_token[implementation] = [
-            seconds[m, speed.DECODE_TOKENS] - seconds[m, 0] for m in models
-        ]
+        rounds = [[speed.decode_seconds(model) for model in models] for _ in range(3)]
+        per_token[implementation] = [median(each) for each in zip(*rounds, strict=True)]
     best = min(before for before, _ in per_token.values())
     print_targets(
         at_least(f"Decode, {name} ({best / after:.2f}x the fastest bf16 way)", before / after, 2)

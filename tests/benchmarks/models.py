@@ -1,4 +1,4 @@
-"""A language model against its bfloat16 self and torchao's int4, each in its own process."""
+"""Loading a language model, beside torchao's int4, each in its own process."""
 
 import tempfile
 import time
@@ -6,7 +6,6 @@ import time
 import torch
 from harness import (
     LARGE_MODEL,
-    at_least,
     at_most,
     in_own_process,
     memory_growth,
@@ -16,8 +15,6 @@ from harness import (
 from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401 (imported untimed)
 
 import tsquant
-from tsquant.integrations.transformers import speed
-from tsquant.model.timing import median_seconds
 
 
 def load(source, **options):
@@ -47,12 +44,7 @@ def measure(loader, source, save_to=None):
     if save_to:
         figures["size"] = tsquant.summary(model).nbytes
         model.save_pretrained(save_to)
-    calls = {steps: speed.generate_call(model, steps) for steps in (0, speed.DECODE_TOKENS)}
-    seconds = median_seconds(calls | {"prefill": speed.forward_call(model)}, rounds=3)
-    return figures | {
-        "prefill": speed.PREFILL_TOKENS / seconds["prefill"],
-        "decode": speed.DECODE_TOKENS / (seconds[speed.DECODE_TOKENS] - seconds[0]),
-    }
+    return figures
 
 
 def read_every_weight(source):
@@ -62,7 +54,7 @@ def read_every_weight(source):
 
 
 def run(model: str = LARGE_MODEL):
-    """Loading, prefill and decode of a language model, beside torchao."""
+    """Time and memory of loading a language model, beside torchao."""
     in_own_process(read_every_weight, model)
     with tempfile.TemporaryDirectory() as folder:
         results = {
@@ -72,16 +64,14 @@ def run(model: str = LARGE_MODEL):
             "tsquant int4, reloaded": (again := in_own_process(measure, load, folder)),
         }
     print_table(
-        [model, "Load, s", "Memory growth, GB", "Prefill, tokens/s", "Decode, tokens/s"],
+        [model, "Load, s", "Memory growth, GB"],
         [
-            [name, *(f"{x:.3g}" for x in (r["load"], r["growth"] / 1e9, r["prefill"], r["decode"]))]
+            [name, *(f"{x:.3g}" for x in (r["load"], r["growth"] / 1e9))]
             for name, r in results.items()
         ],
     )
     print_targets(
         [
-            at_least("Prefill, against torchao", ours["prefill"] / peer["prefill"], 3),
-            at_least("Decode, against torchao", ours["decode"] / peer["decode"], 1.2),
             at_most("Time to load and quantize, against torchao", ours["load"] / peer["load"], 1),
             at_most("Time to reload, against the same", again["load"] / peer["load"], 1 / 3),
             at_most("Memory growth, against the result's size", ours["growth"] / ours["size"], 1.3),

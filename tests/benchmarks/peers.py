@@ -1,11 +1,13 @@
-"""Other libraries' quantizations of a language model, as float32 values and a size."""
+"""Other libraries' quantizations of a language model."""
 
+import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
+from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 IMATRIX_CHUNKS = 32  # Of 512 tokens.
@@ -16,7 +18,7 @@ def load_float(name):
 
 
 def _run(*command):
-    subprocess.run(list(map(str, command)), check=True, capture_output=True)
+    return subprocess.run(list(map(str, command)), check=True, capture_output=True).stdout
 
 
 def _dequantized(name, path):
@@ -56,6 +58,31 @@ def llama_cpp(name, source, text, recipes):
             flags += ["--imatrix", imatrix] * has_imatrix
             _run(tools / "llama-quantize", *flags, plain, result, kind)
             yield _dequantized(name, result)
+
+
+def q4_0_throughout(name, source, folder):
+    plain, result = folder / "f16.gguf", folder / "q4_0.gguf"
+    weights = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    _run(
+        sys.executable,
+        source / "convert_hf_to_gguf.py",
+        weights,
+        "--outtype",
+        "f16",
+        "--outfile",
+        plain,
+    )
+    _run(source / "build/bin/llama-quantize", "--pure", plain, result, "Q4_0")
+    plain.unlink()
+    return result
+
+
+def llama_bench(source, path, prompt=0, steps=0, context=0):
+    """Tokens per second, with the better of llama.cpp's two kinds of attention."""
+    sizes = ("-p", prompt, "-n", steps, "-d", context, "-t", torch.get_num_threads())
+    options = ("-m", path, "-r", 1, "-fa", "0,1", "-o", "json")
+    results = json.loads(_run(source / "build/bin/llama-bench", *sizes, *options))
+    return max(result["avg_ts"] for result in results)
 
 
 def bitsandbytes_nf4(name):

@@ -49,18 +49,27 @@ def test_inspect(run):
 
 @pytest.mark.parametrize(
     ("target", "cases"),
-    [("96x64", ["1 row", "3 rows"]), ("float", ["prefill", "decode, per token"])],
+    [
+        ("96x64", ["1 row", "3 rows"]),
+        ("float", ["prefill", "decode, per token", "prefill, optimized", "decode, optimized"]),
+    ],
 )
 def test_bench(run, target, cases):
     result = json.loads(run("bench", target, "-f", "int4", "--rows", "1,3", "--json"))
     assert [entry["case"] for entry in result["timings"]] == cases
     assert result["kernels"] == [tsquant.quantize(torch.ones(1, 1)).kernel]
     assert result["quantized_nbytes"] < result["float_nbytes"] / 3
+    one_row = result["timings"][target == "float"]
+    assert 0.8 * result["quantized_nbytes"] < one_row["bytes_read"] <= result["quantized_nbytes"]
+    rate = one_row["bandwidth_share"] * result["read_bytes_per_second"]
+    assert rate == pytest.approx(one_row["bytes_read"] / one_row["quantized_seconds"])
 
 
 def test_bench_of_a_quantized_model(run):
     run("quantize", "float", "out")
-    assert "Speedup" in run("bench", "out")
+    output = run("bench", "out", "--no-optimize")
+    assert "Bandwidth" in output
+    assert "optimized" not in output
 
 
 def test_version(run):

@@ -10,6 +10,7 @@ from shrinking import tiny_config
 from transformers.models.auto import modeling_auto
 
 import tsquant
+from tsquant.model.graphs import compiling
 
 pytestmark = pytest.mark.sweep
 
@@ -24,6 +25,20 @@ ARCHITECTURES = {name: family for family, names in FAMILIES.items() for name in 
 # These use a weight in an op that has no fused kernel. docs/compatibility.md lists them.
 FALLBACKS = {"mobilebert", "rwkv"}
 LEAST_COUNT = 100
+# `optimize_` compiles these whole, among many more.
+COMPILED = {
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "gemma2",
+    "gemma3_text",
+    "phi3",
+    "gpt2",
+    "gpt_neox",
+}
 
 
 def inputs_for(family, config):
@@ -75,6 +90,37 @@ def test_an_architecture(tmp_path, name):
     assert tsquant.summary(loaded).nbytes == tsquant.summary(reloaded).nbytes == report.nbytes
     fallbacks = [str(w.message) for w in caught if w.category is tsquant.TsQuantWarning]
     assert bool(fallbacks) == (name in FALLBACKS), fallbacks
+
+
+def generated_logits(model, ids, mask):
+    steps = {"min_new_tokens": 5, "max_new_tokens": 5, "num_beams": 1, "do_sample": False}
+    logged = {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
+    return torch.stack(model.generate(ids, attention_mask=mask, **steps, **logged).logits)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES["CausalLM"] if name not in FALLBACKS])
+@torch.no_grad()
+def test_optimizing_changes_no_result(tmp_path, monkeypatch, record_property, name):
+    """The traced graphs run as they are, since Inductor would take an hour over all of them."""
+    monkeypatch.setitem(ARCHITECTURES, name, "CausalLM")
+    if (found := working_float_model(name, tmp_path)) is None:
+        pytest.skip("no tiny float version runs")
+    _, model, inputs = found
+    tsquant.quantize_(model, "int4", activations="float")
+    prompts = inputs["input_ids"], torch.tensor([[0] * 3 + [1] * 5, [1] * 8])
+    try:
+        expected = generated_logits(model, *prompts)
+    except Exception:
+        pytest.skip("the tiny version does not generate")
+    monkeypatch.setattr(compiling, "_build", lambda module, *_: lambda inputs: module(*inputs))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        tsquant.optimize_(model)
+        for _ in range(2):
+            assert_near(generated_logits(model, *prompts), expected, 1e-3)
+    causes = [str(w.message) for w in caught if w.category is tsquant.TsQuantWarning]
+    record_property("eager", causes)
+    assert not (causes and name in COMPILED), causes
 
 
 @torch.no_grad()

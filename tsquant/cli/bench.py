@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Annotated, NamedTuple
 
 import torch
 import typer
 from torch import nn
 
-from tsquant.api import dequantize_, quantize_, summary
+from tsquant.api import dequantize_, optimize_, quantize_, summary
 from tsquant.cli import options as flags
 from tsquant.cli.output import print_json, print_text
 from tsquant.integrations.transformers import TsQuantConfig, speed
@@ -19,15 +20,22 @@ from tsquant.integrations.transformers.pretrained import load_pretrained
 from tsquant.integrations.transformers.traits import is_causal
 from tsquant.model.conversion import has_quantized_weights
 from tsquant.model.tables import format_bytes, render_table
-from tsquant.model.timing import RotatingLinear, median_seconds
+from tsquant.model.timing import RotatingLinear, median_seconds, read_bandwidth
+from tsquant.model.traffic import weight_bytes_read
 
 _MAX_ELEMENTS = 1 << 30
+_ROUNDS = 3
 
 
 class Timing(NamedTuple):
     case: str
     float_seconds: float
     quantized_seconds: float
+    # Of the quantized weights, where memory sets the pace.
+    bytes_read: int | None = None
+
+    def share_of(self, bandwidth: float) -> float | None:
+        return self.bytes_read / self.quantized_seconds / bandwidth if self.bytes_read else None
 
     @property
     def speedup(self) -> float:
@@ -55,20 +63,31 @@ def _time_layers(plain: nn.Linear, quantized: nn.Linear, row_counts: list[int]) 
     linears = [RotatingLinear(layer.weight.detach()) for layer in (plain, quantized)]
     for rows in row_counts:
         input = torch.randn(rows, plain.in_features, dtype=plain.weight.dtype)
-        seconds = median_seconds({linear: partial(linear, input) for linear in linears})
-        yield Timing(f"{rows} row{'s' * (rows > 1)}", *seconds.values())
+        before, after = median_seconds({each: partial(each, input) for each in linears}).values()
+        nbytes = quantized.weight.nbytes if rows == 1 else None
+        yield Timing(f"{rows} row{'s' * (rows > 1)}", before, after, nbytes)
 
 
-def _time_models(*models: nn.Module) -> Iterator[Timing]:
-    seconds = median_seconds({model: speed.forward_call(model) for model in models}, rounds=3)
-    yield Timing("prefill" if is_causal(models[0]) else "forward", *seconds.values())
-    if is_causal(models[0]):
-        steps = speed.DECODE_TOKENS
-        calls = {(m, count): speed.generate_call(m, count) for m in models for count in (0, steps)}
-        totals = median_seconds(calls, rounds=3)
-        yield Timing(
-            "decode, per token", *((totals[m, steps] - totals[m, 0]) / steps for m in models)
-        )
+def _time_forward(model: nn.Module) -> float:
+    return median_seconds({model: speed.forward_call(model)}, rounds=_ROUNDS)[model]
+
+
+def _time_decoding(model: nn.Module) -> float:
+    speed.decode_seconds(model)
+    return median(speed.decode_seconds(model) for _ in range(_ROUNDS))
+
+
+def _time_models(plain: nn.Module, quantized: nn.Module, optimize: bool) -> Iterator[Timing]:
+    forward = _time_forward(plain)
+    yield Timing("prefill" if is_causal(plain) else "forward", forward, _time_forward(quantized))
+    if not is_causal(plain):
+        return
+    step, nbytes = _time_decoding(plain), weight_bytes_read(speed.forward_call(quantized, 1))
+    yield Timing("decode, per token", step, _time_decoding(quantized), nbytes)
+    if optimize:
+        optimize_(quantized)
+        yield Timing("prefill, optimized", forward, _time_forward(quantized))
+        yield Timing("decode, optimized", step, _time_decoding(quantized), nbytes)
 
 
 def _float_and_quantized(model: nn.Module, config: TsQuantConfig) -> tuple[nn.Module, nn.Module]:
@@ -96,6 +115,9 @@ def bench(
     override: flags.OverrideFlag = None,
     dtype: flags.DTypeFlag = flags.DType.auto,
     rows: Annotated[str, typer.Option(help="For a layer: numbers of input rows.")] = "1,16,256",
+    optimize: Annotated[
+        bool, typer.Option(help="For a language model: also time it after optimize_.")
+    ] = True,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Time a model or a layer against its float self."""
@@ -113,19 +135,24 @@ def bench(
     if isinstance(plain, nn.Linear) and isinstance(quantized, nn.Linear):
         timings = list(_time_layers(plain, quantized, row_counts))
     else:
-        timings = list(_time_models(plain, quantized))
+        timings = list(_time_models(plain, quantized, optimize))
 
     before, after = summary(plain), summary(quantized)
+    bandwidth = read_bandwidth()
     kernels = sorted({row.kernel for row in after.rows if row.kernel})
     float_name, threads = before.rows[0].dtype, torch.get_num_threads()
     if as_json:
         sizes = {"float_nbytes": before.nbytes, "quantized_nbytes": after.nbytes}
-        results = [timing._asdict() | {"speedup": timing.speedup} for timing in timings]
+        results = [
+            t._asdict() | {"speedup": t.speedup, "bandwidth_share": t.share_of(bandwidth)}
+            for t in timings
+        ]
         print_json(
             {
                 "dtype": float_name,
                 "kernels": kernels,
                 "threads": threads,
+                "read_bytes_per_second": bandwidth,
                 **sizes,
                 "timings": results,
             }
@@ -137,11 +164,13 @@ def bench(
             f"{1e3 * t.float_seconds:.3f}",
             f"{1e3 * t.quantized_seconds:.3f}",
             f"{t.speedup:.2f}x",
+            f"{t.share_of(bandwidth):.0%}" if t.bytes_read else "",
         ]
         for t in timings
     ]
-    print_text(render_table(["Case", f">{float_name} ms", ">Quantized ms", ">Speedup"], lines))
+    titles = ["Case", f">{float_name} ms", ">Quantized ms", ">Speedup", ">Bandwidth"]
+    print_text(render_table(titles, lines))
     print_text(
-        f"{format_bytes(before.nbytes)} -> {format_bytes(after.nbytes)}; "
-        f"kernel {', '.join(kernels)}; {threads} threads"
+        f"Memory {format_bytes(before.nbytes)} -> {format_bytes(after.nbytes)}; "
+        f"kernel {', '.join(kernels)}; {threads} threads, which read {bandwidth / 1e9:.1f} GB/s"
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from itertools import cycle
 from typing import TypeVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -31,6 +32,12 @@ def median_seconds(
                 count, elapsed = count + 1, time.perf_counter() - start
             samples[key].append(elapsed / count)
     return {key: statistics.median(values) for key, values in samples.items()}
+
+
+def read_bandwidth() -> float:
+    """Bytes per second, in summing a tensor that no cache holds."""
+    memory = torch.ones(ROTATION_BYTES // 8, dtype=torch.int64)
+    return memory.nbytes / median_seconds({"": memory.sum}, rounds=5)[""]
 
 
 class RotatingLinear:

@@ -1,6 +1,7 @@
 """Registers tsquant with Transformers as it is imported."""
 
 from tsquant.integrations.transformers.config import TsQuantConfig
+from tsquant.integrations.transformers.optimizing import optimize, undo_optimization
 from tsquant.integrations.transformers.quantizer import update_quantizers
 
-__all__ = ["TsQuantConfig", "update_quantizers"]
+__all__ = ["TsQuantConfig", "optimize", "undo_optimization", "update_quantizers"]

@@ -1,0 +1,57 @@
+"""Notes what a block does in an eager call. Blocks that do the same can share a graph."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tsquant.kernels.cpu import ops
+from tsquant.tensor import QuantizedTensor
+
+
+class Recording(TorchDispatchMode):
+    """Takes milliseconds where tracing takes a second, and sees what a layer's index decides."""
+
+    def __init__(self, named: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.steps: list[str] = []
+        # Tensors are kept, so that no id is used twice.
+        self._names = {id(tensor): (name, tensor) for name, tensor in named.items()}
+        self._given = len(self._names)
+        self._is_paused = False
+
+    def _name(self, tensor: Tensor) -> str:
+        number = str(len(self._names) - self._given)
+        return self._names.setdefault(id(tensor), (number, tensor))[0]
+
+    def note(self, *values: Any) -> None:
+        described = [
+            (self._name(leaf), leaf.dtype, leaf.shape) if isinstance(leaf, Tensor) else leaf
+            for leaf in tree_leaves(values)
+        ]
+        self.steps.append(repr(described))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if QuantizedTensor in types:
+            return NotImplemented  # Its kernel's ops come by next.
+        result = func(*args, **kwargs or {})
+        if self._is_paused:
+            return result
+        if func is ops.linear and self._name(args[1]).endswith("/panels"):
+            # A graph takes the format as an input, so the layers of a budget are all alike.
+            args = (args[0], self._name(args[1]), args[2], *args[-2:])
+        self.note(func, args, kwargs, result)
+        return result
