@@ -12,6 +12,7 @@ from tsquant.formats import Activations, GroupSize, ZeroPoint, named_format
 from tsquant.integrations.transformers import (
     TsQuantConfig,
     optimize,
+    release_weights,
     undo_optimization,
     update_quantizers,
 )
@@ -114,6 +115,7 @@ def quantize_(
             prepared = calibrate(model, decisions, examples, room)
         elif room is not None:
             decisions = spend(room, decisions, estimate_damages(decisions, {}))
+        release_weights(model)
         try:
             quantize_weights(model, decisions, prepared)
         finally:
@@ -158,5 +160,6 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> Report:
     error the model is unchanged.
     """
     load_model(model, Path(path))
+    release_weights(model)
     update_quantizers(model)
     return summary(model)

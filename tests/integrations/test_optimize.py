@@ -1,9 +1,12 @@
 """`optimize_`. A graph takes seconds to compile, so most tests share one model."""
 
 import copy
+import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import peft
@@ -11,8 +14,9 @@ import pytest
 import torch
 import transformers
 from checks import assert_near
-from samples import logits, mlp, tiny_llama, tiny_moe, token_ids, uneven_values
+from samples import LAYOUTS, logits, mlp, tiny_llama, tiny_moe, token_ids, uneven_values
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import tsquant
 from tsquant.integrations.transformers.blocks import CompiledBlock
@@ -169,27 +173,16 @@ class TestOneModel:
                 module.weight = nn.Parameter(new.clone(), requires_grad=False)
             else:
                 module.load_state_dict({"weight": new.clone()}, assign=True)
-        with counting() as counts:
-            assert_same_generation(*llamas, token_ids())
-        assert counts()[::2] == (0, 0 if how == "copy_" else 2)
+        with all_compiled():
+            assert_same_generation(*llamas, token_ids(2, 11))
 
-    def test_any_format_runs_in_the_same_graph(self, llamas):
-        donor = tiny_llama(initializer_range=0.2)
-        for block in donor.model.layers:
-            block.mlp.up_proj.weight.data = uneven_values(80, 64)
-        tsquant.quantize_(donor, bits=5.5, activations="float")
-        assert any(row.format and row.format.column_scale for row in tsquant.summary(donor).rows)
-        for model in llamas:
-            for block, source in zip(model.model.layers, donor.model.layers, strict=False):
-                block.load_state_dict(copy.deepcopy(source.state_dict()), assign=True)
-        with counting() as counts:
-            assert_same_generation(*llamas, token_ids())
-        assert counts() == (0, 14, 4)
-        for model in llamas:
-            for block in model.model.layers[:2]:
-                block.load_state_dict(
-                    copy.deepcopy(model.model.layers[2].state_dict()), assign=True
-                )
+    def test_modes_and_a_second_call_keep_the_graphs(self, llamas):
+        with pytest.warns(tsquant.TsQuantWarning, match="training mode"):
+            logits(llamas[0].train())
+        tsquant.optimize_(llamas[0].eval())
+        with all_compiled():
+            assert_same_generation(*llamas, token_ids(3, 13))
+        assert take_last_attention().endswith("streamed")
 
     def test_a_hook_is_called_and_named(self, llamas):
         hook = mock.Mock(return_value=None)
@@ -257,6 +250,7 @@ def test_sliding_windows_and_experts(build):
         )
 
 
+@pytest.mark.usefixtures("_traced_only")
 def test_layers_that_depend_on_their_index_get_their_own_graphs():
     config = transformers.GPT2Config(
         n_embd=64, n_layer=2, n_head=4, vocab_size=96, initializer_range=0.2
@@ -269,6 +263,7 @@ def test_layers_that_depend_on_their_index_get_their_own_graphs():
     assert counts() == (2, 2, 2)
 
 
+@pytest.mark.usefixtures("_traced_only")
 def test_an_adapter_can_be_switched_off():
     base = tiny_llama()
     tsquant.quantize_(base, activations="float")
@@ -284,6 +279,8 @@ def test_an_adapter_can_be_switched_off():
         assert_near(logits(model), adapted, 1e-4)
     with model.disable_adapter():
         assert_near(logits(model), plain, 1e-4)
+    with all_compiled(), torch.no_grad():
+        model(token_ids(2, 12))
 
 
 def test_a_branch_on_values_runs_eagerly_and_says_why():
@@ -311,21 +308,66 @@ def test_a_block_that_counts_its_calls_keeps_counting():
         assert_same_generation(model, eager, token_ids(), min_new_tokens=12, max_new_tokens=12)
 
 
-def test_an_encoder_gets_the_attention_alone():
+def test_the_blocks_of_a_budget_share_a_graph():
+    model = tiny_llama(num_hidden_layers=4, initializer_range=0.2)
+    tsquant.quantize_(model, bits=5.5, activations="float", overrides={"*.2.*.k_proj": "nf4"})
+    format = replace(LAYOUTS["lut3-compact"], activations="float")
+    weight = tsquant.QuantizedTensor._from_float(uneven_values(80, 64), format)
+    model.model.layers[1].mlp.up_proj.weight.data = weight
+    eager = copy.deepcopy(model)
+    tsquant.optimize_(model)
+    formats = [row.format for row in tsquant.summary(model).rows if row.format]
+    assert {format.column_scale for format in formats} == {True, False}
+    with counting() as counts:
+        logits(model)
+        assert_near(logits(model), logits(eager), 1e-4)
+    assert counts() == (1, 4, 4)
+
+
+@pytest.fixture
+def _traced_only(monkeypatch):
+    monkeypatch.setattr(compiling, "_build", lambda module, *_: lambda inputs: module(*inputs))
+
+
+@pytest.mark.usefixtures("_traced_only")
+def test_a_float_weight_with_other_strides_gets_its_own_graph():
+    model = tiny_llama()
+    weight = model.model.layers[1].mlp.up_proj.weight
+    weight.data = weight.data.T.contiguous().T
+    tsquant.optimize_(model)
+    with counting() as counts:
+        logits(model)
+    assert counts()[0] == 2
+
+
+@pytest.mark.usefixtures("_traced_only")
+def test_replaced_weights_and_deleted_blocks_are_freed():
+    tsquant.optimize_(model := tiny_llama())
+    logits(model)
+    gc.collect()
+    weight = StorageWeakRef(model.model.layers[1].mlp.up_proj.weight.untyped_storage())
+    tsquant.quantize_(model)
+    gc.collect()
+    assert weight.expired()
+    logits(model)
+    gc.collect()
+    block = weakref.ref(model.model.layers[1])
+    del model.model.layers
+    assert block() is None
+
+
+def test_an_encoder_says_that_it_is_not_compiled():
     config = transformers.BertConfig(hidden_size=64, num_hidden_layers=1, num_attention_heads=4)
     with pytest.warns(tsquant.TsQuantWarning, match="not a causal language model"):
-        model, eager = pair(transformers.BertForMaskedLM(config).eval())
-    assert_near(logits(model), logits(eager), 1e-4)
-    assert take_last_attention().endswith("streamed")
+        tsquant.optimize_(transformers.BertForMaskedLM(config))
 
 
 def test_dequantize_undoes_it():
     model, _ = pair(tiny_llama())
     tsquant.dequantize_(model)
-    take_last_attention()
     with counting() as counts:
         logits(model)
-    assert (counts(), take_last_attention()) == ((0, 0, 0), None)
+    assert counts() == (0, 0, 0)
 
 
 def test_other_modules_are_refused():

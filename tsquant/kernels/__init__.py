@@ -47,8 +47,8 @@ def find_kernel(format: Format, device: torch.device, dtype: torch.dtype) -> Ker
 
 
 def attention_kernel() -> cpu.CpuKernel | None:
-    """The fastest native kernel, if there is one."""
-    return next(iter(cpu.KERNELS), None)
+    """The fastest allowed kernel that has an attention, if there is one."""
+    return next((k for k in _candidates() if isinstance(k, cpu.CpuKernel)), None)
 
 
 def choose_kernel(format: Format, device: torch.device, dtype: torch.dtype) -> Kernel:

@@ -1,10 +1,14 @@
 """Runs one decoder block as a compiled graph where it can, and eagerly where it cannot."""
 
+import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch._dynamo import eval_frame
 from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 from transformers.utils import output_capturing
 
 from tsquant.integrations.transformers.caches import Spy, Use, reserve
@@ -16,6 +20,8 @@ from tsquant.model.graphs.state import BlockState, Uncompilable
 
 # So many calls in a row that no graph serves mean that none ever will.
 _MOST_MISSES = 8
+# Such as one for each adapter that takes turns.
+_MOST_STATES = 16
 
 
 class _Form:
@@ -23,7 +29,7 @@ class _Form:
 
     def __init__(self) -> None:
         self.use: Use | None = None
-        self.programs: list[tuple[Program, list[Tensor]]] = []
+        self.programs: list[Program] = []
         self.obstacle: str | None = None
 
 
@@ -40,6 +46,11 @@ def _is_observed() -> bool:
         or torch._C._get_tracing_state() is not None
         or forward_ad._current_level >= 0
         or bool(output_capturing._active_collector.get())
+        or eval_frame._stance.stance == "force_eager"
+        or (
+            torch._C._is_torch_function_mode_enabled()
+            and any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+        )
     )
 
 
@@ -47,14 +58,23 @@ class CompiledBlock:
     """Stands where `nn.Module.compile` puts its function."""
 
     def __init__(self, block: nn.Module, programs: Programs) -> None:
-        self._block, self._programs = block, programs
+        self._block: Any = weakref.ref(block)
+        self._programs = programs
+        self._by_signature: dict[Any, dict[Any, _Form]] = {}
+        self._forms: dict[Any, _Form] = {}
+        self.release()
+
+    def release(self) -> None:
+        """Lets go of the block's tensors, and gives it a fresh start. Graphs are kept."""
         self._state: BlockState | None = None
-        self._forms: dict[tuple[Any, ...], _Form] = {}
         self._misses = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _is_observed():
-            return self._block._call_impl(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return self._block()._call_impl(*args, **kwargs)
+        if _is_observed():
+            self._state = None  # Training may go on for long, with other weights.
+            return self._block()._call_impl(*args, **kwargs)
         try:
             state = self._current_state()
             call = Call(args, kwargs)
@@ -65,13 +85,13 @@ class CompiledBlock:
                 slot = reserve(call.cache, form.use, *call.tensors[0].shape[:2])
         except Uncompilable as cause:
             self._say_why(cause)
-            return self._block._call_impl(*args, **kwargs)
+            return self._block()._call_impl(*args, **kwargs)
 
         inputs = call.tensors + slot.tensors if slot else call.tensors
         measures = measures_of(inputs, slot.strided if slot else ())
-        for program, own in form.programs if form else ():
+        for program in form.programs if form else ():
             if program.graph.accepts(measures):
-                outputs = program.graph.run(own + inputs)
+                outputs = program.graph.run([*state.pick(program.graph.names), *inputs])
                 if slot:
                     slot.commit()
                 self._misses = 0
@@ -80,21 +100,29 @@ class CompiledBlock:
 
     def _say_why(self, cause: object) -> None:
         self._programs.say_once(
-            f"{type(self._block).__name__} runs without compilation, because {cause}."
+            f"{type(self._block()).__name__} runs without compilation, because {cause}."
         )
 
     def _current_state(self) -> BlockState:
         if self._misses >= _MOST_MISSES:
-            raise Uncompilable("its attributes or the kind of its inputs change with every call")
-        if self._state is None or not self._state.is_current():
-            self._state, self._forms = BlockState(self._block, _is_capturing_hook), {}
-        if self._state.obstacle:
-            raise Uncompilable(self._state.obstacle)
-        if self._block.training:
+            self._state = None
+            raise Uncompilable(
+                "its attributes or the kind of its inputs change with every call; "
+                "optimize_ makes it try again"
+            )
+        if (state := self._state) is None or not state.is_current():
+            state = BlockState(self._block(), _is_capturing_hook, self._programs.spare_parts)
+            if len(self._by_signature) == _MOST_STATES:
+                del self._by_signature[next(iter(self._by_signature))]
+            self._forms = self._by_signature.setdefault(state.signature, {})
+            self._state = state
+        if state.obstacle:
+            raise Uncompilable(state.obstacle)
+        if self._block().training:
             raise Uncompilable("it is in training mode")
         if torch._C._is_any_autocast_enabled():
             raise Uncompilable("autocast is on")
-        return self._state
+        return state
 
     def _learn(self, state: BlockState, call: Call) -> Any:
         """Answers the call eagerly, and finds or compiles a graph for those like it."""
@@ -102,7 +130,7 @@ class CompiledBlock:
         recording.note(call.tensors)
         spy = Spy(call.cache, recording, call.tensors[0])
         with recording:
-            result = call.invoke(self._block._call_impl, spy, call.tensors)
+            result = call.invoke(self._block()._call_impl, spy, call.tensors)
         recording.note(result)
         self._misses += 1
         if not state.is_current():
@@ -112,7 +140,7 @@ class CompiledBlock:
             form.use = spy.found_use()
             if spy.slot or not form.use:
                 program = self._programs.find(state, call, spy.slot, recording, result)
-                form.programs.append((program, [state.tensors[n] for n in program.graph.names]))
+                form.programs.append(program)
             else:
                 self._say_why(spy.why_no_slot)
         except Uncompilable as cause:

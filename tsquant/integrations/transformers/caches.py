@@ -4,8 +4,8 @@ The cache keeps its classes. A dynamic layer's keys become the front of a larger
 a new token does not copy all earlier ones.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor
@@ -16,8 +16,9 @@ from tsquant.model.graphs.recording import Recording
 from tsquant.model.graphs.state import Uncompilable
 
 _CACHES = (stock.Cache, stock.DynamicCache, stock.StaticCache)
-_LEAST_SPARE_TOKENS = 128
-_ROOM = "_tsquant_room"
+_LEAST_SPARE_TOKENS, _MOST_SPARE_TOKENS = 128, 1024
+# For each dynamic layer: the keys and values that it was left with, and how many more tokens fit.
+_ROOMS: WeakKeyDictionary[Any, tuple[ref[Tensor], ref[Tensor], int]] = WeakKeyDictionary()
 
 
 class Use(NamedTuple):
@@ -99,27 +100,6 @@ class StandIn(_Proxy):
         return all_keys, all_values
 
 
-@dataclass
-class _Room:
-    buffers: list[Tensor]
-    end: int
-    # What the layer was left with. Once it holds others, someone may still see what follows them.
-    keys: Tensor | None = None
-    values: Tensor | None = None
-
-
-def _new_room(layer: Any, use: Use, batch: int, tokens: int) -> _Room:
-    kept = layer.keys.shape[2] if layer.is_initialized and layer.keys.numel() else 0
-    capacity = kept + tokens + max(_LEAST_SPARE_TOKENS, kept // 4)
-    buffers = []
-    for like, old in ((use.keys, layer.keys), (use.values, layer.values)):
-        buffers.append(like.new_zeros(batch, like.shape[1], capacity, like.shape[3]))
-        if kept:
-            _require_match(old, like, batch)
-            buffers[-1][:, :, :kept] = old
-    return _Room(buffers, kept)
-
-
 def _require_match(held: Tensor, like: Tensor, batch: int) -> None:
     if (*held.shape[:2], held.shape[3], held.dtype) != (
         batch,
@@ -130,36 +110,55 @@ def _require_match(held: Tensor, like: Tensor, batch: int) -> None:
         raise Uncompilable("the cache was filled with another batch size, dtype or model")
 
 
+def _with_room(held: Tensor | None, like: Tensor, batch: int, room: int) -> Tensor:
+    """A copy of `held`, at the front of a buffer with `room` for more tokens."""
+    kept = 0 if held is None or not held.numel() else held.shape[2]
+    buffer = like.new_empty(batch, like.shape[1], kept + room, like.shape[3])
+    if held is not None and kept:
+        _require_match(held, like, batch)
+        buffer[:, :, :kept] = held
+    buffer[:, :, kept:] = 0  # Saving the cache writes all of the buffer.
+    return buffer[:, :, :kept]
+
+
+def _extended(held: Tensor, tokens: int) -> Tensor:
+    batch, heads, length, width = held.shape
+    return held.as_strided((batch, heads, length + tokens, width), held.stride())
+
+
 class GrowingSlot:
     """`tensors` are the keys and values that attention sees, with room for the new tokens."""
 
     def __init__(self, layer: Any, use: Use, batch: int, tokens: int) -> None:
-        room = vars(layer).get(_ROOM)
-        is_ours = room is not None and room.keys is layer.keys and room.values is layer.values
+        keys, values, last = layer.keys, layer.values, _ROOMS.get(layer)
+        # Once a layer holds other tensors, as after a crop, someone may still see what follows.
+        is_ours = (
+            last is not None and keys is not None and last[0]() is keys and last[1]() is values
+        )
+        room = last[2] if last and is_ours and keys.shape[0] == batch else 0
         # One place stays spare: a view of all of a buffer is contiguous, and needs another graph.
-        if is_ours and room.end + tokens < room.buffers[0].shape[2] and len(room.keys) == batch:
-            kept = room.keys.shape[2]
-        else:
-            room = _new_room(layer, use, batch, tokens)
-            kept = room.end
-        start, length = room.end - kept, kept + tokens
-        self.tensors = self.strided = [each.narrow(2, start, length) for each in room.buffers]
+        if room <= tokens:
+            # Beam search replaces the tensors on every step, and would never use more.
+            spare = max(_LEAST_SPARE_TOKENS, layer.get_seq_length() // 4)
+            room = tokens + (1 if last and not is_ours else min(spare, _MOST_SPARE_TOKENS))
+            keys = _with_room(keys, use.keys, batch, room)
+            values = _with_room(values, use.values, batch, room)
+        self.tensors = self.strided = [_extended(keys, tokens), _extended(values, tokens)]
         self._layer, self._room, self._tokens = layer, room, tokens
 
     def inputs(self) -> list[Input]:
         return [Input(each, (0, 2), (0, 1)) for each in self.tensors]
 
     def commit(self) -> None:
-        layer, room, (keys, values) = self._layer, self._room, self.tensors
+        layer, (keys, values) = self._layer, self.tensors
         if not layer.is_initialized:
             layer.lazy_initialization(keys, values)
         if layer.is_sliding:
             layer.cumulative_length += self._tokens
             if keys.shape[2] >= layer.sliding_window:
                 keys, values = (each[:, :, 1 - layer.sliding_window :] for each in self.tensors)
-        room.end += self._tokens
-        layer.keys, layer.values = room.keys, room.values = keys, values
-        vars(layer)[_ROOM] = room
+        layer.keys, layer.values = keys, values
+        _ROOMS[layer] = (ref(keys), ref(values), self._room - self._tokens)
 
 
 class StaticSlot:

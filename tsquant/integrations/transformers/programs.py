@@ -5,15 +5,16 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 from tsquant.errors import warn
+from tsquant.integrations.transformers import attention
 from tsquant.integrations.transformers.caches import Slot, StandIn
 from tsquant.integrations.transformers.calls import Call
 from tsquant.model.graphs.inputs import Graph
 from tsquant.model.graphs.recording import Recording
-from tsquant.model.graphs.state import BlockState, Uncompilable
+from tsquant.model.graphs.state import BlockState, Uncompilable, column_parts
 from tsquant.model.progress import showing_progress
 
 # Each takes seconds to compile, and some models give every layer constants of its own.
@@ -44,7 +45,7 @@ def _compile(state: BlockState, call: Call, slot: Slot | None, result: Any) -> P
 
     def run(tensors: Mapping[str, Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         cache = StandIn(call.cache, tensors=inputs[count:])
-        outputs = call.invoke(state.twin(tensors), cache, inputs[:count])
+        outputs = call.invoke(attention.use_in(state.twin(tensors)), cache, inputs[:count])
         return [each for each in tree_leaves(outputs) if each is not None]
 
     inputs = call.inputs() + (slot.inputs() if slot else [])
@@ -61,7 +62,9 @@ def _compile(state: BlockState, call: Call, slot: Slot | None, result: Any) -> P
 
 
 class Programs:
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
+        # If one block has column scales, all pass some, and so share a graph.
+        self.spare_parts = column_parts(model)
         # By the call, and then by what a block did with it. A string says why there is none.
         self._known: dict[Any, dict[Any, Program | str]] = {}
         self._said: set[str] = set()

@@ -1,6 +1,6 @@
 """The native ops behind the `Kernel` interface."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 
 import torch
@@ -14,7 +14,7 @@ from tsquant.kernels.cpu.descriptor import PANEL_ROWS, TABLE_LEVELS, describe
 from tsquant.kernels.cpu.library import prefer_huge_pages
 
 _COMPONENT_ORDER = ("qdata", "scale", "zero_point", "outer_scale")
-_COLUMN_PARTS = ("column_scale", "permutation")
+COLUMN_PARTS = ("column_scale", "permutation")
 _descriptor = cache(describe)
 
 
@@ -54,7 +54,7 @@ class CpuKernel(Kernel):
         ]
         small = {
             name: components[name].clone(memory_format=torch.contiguous_format)
-            for name in _COLUMN_PARTS
+            for name in COLUMN_PARTS
             if name in components
         }
         if format.levels:
@@ -83,14 +83,19 @@ class CpuKernel(Kernel):
 
     def linear(self, weight: Packed) -> Linear:
         op, panels = ops.linear, weight.parts["panels"]
-        constants = (*map(weight.parts.get, _COLUMN_PARTS), *self._layout(weight))
+        constants = (*map(weight.parts.get, COLUMN_PARTS), *self._layout(weight))
         return lambda input, bias: op(input, panels, bias, *constants)
 
-    def operands(self, weight: Packed) -> list[Tensor]:
-        """The weight as `ops.linears` takes it: tensors alone, and as many for every format."""
+    def operands(self, weight: Packed, spare_parts: Collection[str]) -> list[Tensor | None]:
+        """The weight as `ops.linears` takes it, in which all formats look alike.
+
+        Of the parts that it lacks, those in `spare_parts` are empty tensors, and the rest None.
+        """
         descriptor = torch.tensor([_descriptor(weight.format, self._backend)], device="cpu")
-        small = (weight.parts.get(name, _floats([])) for name in (*_COLUMN_PARTS, "levels"))
-        return [weight.parts["panels"], descriptor, *small]
+        levels = weight.parts.get("levels", _floats([0] * TABLE_LEVELS))
+        format = torch.cat([descriptor.view(torch.int32), levels.view(torch.int32)])
+        parts = {name: _floats([]) for name in spare_parts} | weight.parts
+        return [parts["panels"], format.view(torch.float32), *map(parts.get, COLUMN_PARTS)]
 
     def attention(
         self,
@@ -105,7 +110,7 @@ class CpuKernel(Kernel):
         return ops.attention(query, key, value, mask, scale, is_causal, self._backend)
 
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
-        constants = (*map(experts.parts.get, _COLUMN_PARTS), *self._layout(experts))
+        constants = (*map(experts.parts.get, COLUMN_PARTS), *self._layout(experts))
         return ops.grouped_linear(input, experts.parts["panels"], ends.long(), *constants)
 
     def _decode(self, op: Callable[..., Tensor], weight: Packed, dtype: torch.dtype) -> Tensor:

@@ -14,8 +14,8 @@ _library = torch.library.Library("tsquant", "FRAGMENT")
 _LAYOUT = "Tensor? levels, int descriptor, int rows, int columns"
 _MAPS = "Tensor? column_scale, Tensor? permutation"
 _PROJECTION = (
-    "Tensor packed{0}, Tensor descriptor{0}, Tensor column_scale{0}, Tensor permutation{0}, "
-    "Tensor levels{0}, Tensor? bias{0}, int rows{0}"
+    "Tensor packed{0}, Tensor format{0}, Tensor? column_scale{0}, Tensor? permutation{0}, "
+    "Tensor? bias{0}, int rows{0}"
 )
 # An op for each number of weights, because Inductor's C++ calls an op with a list through Python.
 _LINEARS = tuple(
@@ -73,7 +73,7 @@ def _linear_shape(input: Tensor, *arguments: Any) -> Tensor:
 
 
 def _linears_shapes(input: Tensor, columns: int, *projections: Any) -> Tensor | tuple[Tensor, ...]:
-    outputs = tuple(input.new_empty(*input.shape[:-1], rows) for rows in projections[6::7])
+    outputs = tuple(input.new_empty(*input.shape[:-1], rows) for rows in projections[5::6])
     return outputs if len(outputs) > 1 else outputs[0]
 
 

@@ -113,4 +113,4 @@ def compile_graph(
         graph.erase_node(nodes[name])
     run = _build(GraphModule(module, graph), [*used.values(), *given], is_parallel)
     strided = [twin for twin, input in zip(given, inputs, strict=True) if input.free_strides]
-    return Graph(run, list(used), _guards(sizes, measures_of(given, strided)))
+    return Graph(run, tuple(used), _guards(sizes, measures_of(given, strided)))

@@ -18,7 +18,7 @@ class Input(NamedTuple):
 class Graph(NamedTuple):
     # Takes the block's tensors that `names` lists, and then the inputs. It empties the list.
     run: Callable[[list[Tensor]], Sequence[Tensor]]
-    names: list[str]
+    names: tuple[str, ...]
     accepts: Callable[[Measures], bool]
 
 

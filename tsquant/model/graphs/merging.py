@@ -11,7 +11,7 @@ from tsquant.kernels.cpu import ops
 from tsquant.model.graphs.state import operand_name
 
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
-_OPERANDS = 5
+_OPERANDS = 4
 
 
 def _source(node: Any) -> Node:
@@ -53,7 +53,9 @@ def merge_projections(graph: Graph, inputs: Mapping[str, Node]) -> None:
         arguments = [group[0].args[0], group[0].args[-1]]
         for node in group:
             _, _, bias, *_, rows, _ = node.args
-            operands = (inputs[operand_name(weights[node.args[1]], i)] for i in range(_OPERANDS))
+            operands = (
+                inputs.get(operand_name(weights[node.args[1]], i)) for i in range(_OPERANDS)
+            )
             arguments += [*operands, bias, rows]
         with graph.inserting_before(group[0]):
             call = graph.call_function(ops.linears[len(group) - 1], tuple(arguments))

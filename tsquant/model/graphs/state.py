@@ -1,20 +1,23 @@
 """What a block holds, and a quick test that none of it has changed."""
 
 import copy
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch._C._dynamo.guards import dict_version
 from torch.nn.modules import module as module_globals
+from torch.utils.hooks import RemovableHandle
 
-from tsquant.kernels.cpu import CpuKernel
+from tsquant.kernels.cpu.kernel import COLUMN_PARTS, CpuKernel
 from tsquant.tensor import QuantizedTensor
 
 CONSTANTS = (type(None), bool, int, float, str)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _GLOBAL_HOOKS = (module_globals._global_forward_hooks, module_globals._global_forward_pre_hooks)
-_STANDARD = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules", *_HOOKS}
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_UNWATCHED = vars(nn.Module()).keys() - {"training", *_MEMBERS} | {"_compiled_call_impl"}
 
 
 class Uncompilable(Exception):
@@ -25,21 +28,49 @@ def operand_name(weight: str, index: int) -> str:
     return f"{weight}/{index}"
 
 
+def column_parts(module: nn.Module) -> set[str]:
+    weights = (each for each in module.parameters() if isinstance(each, QuantizedTensor))
+    return {name for weight in weights for name in weight._spec.part_names if name in COLUMN_PARTS}
+
+
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
     everything = {**vars(module), **module._parameters, **module._buffers}
     return {name: value for name, value in everything.items() if isinstance(value, Tensor)}
 
 
+def _outline(value: Any) -> Any:
+    """Something to compare and hash, which holds no tensor or module."""
+    if isinstance(value, CONSTANTS):
+        return value
+    if isinstance(value, dict):
+        return tuple((key, _outline(each)) for key, each in value.items())
+    if isinstance(value, list | set | tuple):
+        return tuple(map(_outline, value))
+    return type(value), id(value)
+
+
+def _places(tensors: list[Tensor]) -> list[tuple[int, tuple[int, ...]]]:
+    return [(tensor.data_ptr(), tensor.stride()) for tensor in tensors]
+
+
 class BlockState:
     """`tensors` has only plain ones: a quantized weight gives its parts and its operands."""
 
-    def __init__(self, block: nn.Module, is_idle: Callable[[Any], bool]) -> None:
-        """`is_idle` says whether a hook may be left out."""
-        self._block = block
+    def __init__(
+        self, block: nn.Module, is_idle: Callable[[Any], bool], spare_parts: Collection[str]
+    ) -> None:
+        """`is_idle` says whether a hook may be left out. Graphs have room for `spare_parts`."""
+        # The block holds this, and should be freed without the collector.
+        self._block: Any = weakref.ref(block)
+        self._spare_parts = {*spare_parts, *column_parts(block)}
+        # With `settings`, all that decides what the block does, but for the values of its tensors.
+        self._details: list[Any] = []
         self.tensors: dict[str, Tensor] = {}
-        self.settings: list[tuple[str, Any]] = []
+        self.settings: list[tuple[str, Any]] = [(name, None) for name in sorted(self._spare_parts)]
         self.obstacle: str | None = "a global forward hook is set" if any(_GLOBAL_HOOKS) else None
-        self._dicts: list[dict[Any, Any]] = list(_GLOBAL_HOOKS)
+        self._dicts: list[dict[Any, Any]] = []
+        hook_dicts: list[dict[Any, Any]] = list(_GLOBAL_HOOKS)
+        self._picked: dict[int, tuple[tuple[str, ...], list[Tensor]]] = {}
         self._collections: list[Any] = []
         self._quantized: list[QuantizedTensor] = []
         self._floats: list[Tensor] = []
@@ -48,59 +79,86 @@ class BlockState:
             self._watch(path, module)
             for name, tensor in _own_tensors(module).items():
                 self._add(f"{path}.{name}", tensor)
-            hooks = [hook for name in _HOOKS for hook in getattr(module, name).values()]
-            if not all(map(is_idle, hooks)):
+            hook_dicts += (own := [getattr(module, name) for name in _HOOKS])
+            if not all(is_idle(hook) for hooks in own for hook in hooks.values()):
                 self.obstacle = f"{path or 'it'} has a forward hook"
             if "forward" in vars(module):
                 self.obstacle = f"{path or 'it'} has its forward replaced, as by offloading"
-        self._dicts = list({id(each): each for each in self._dicts}.values())
-        self._versions = list(map(dict_version, self._dicts))
+        # torch numbers all hooks, which spares a look at every empty dict of them on every call.
+        self._unhooked = [hooks for hooks in hook_dicts if not hooks]
+        self._next_hook = RemovableHandle.next_id
+        self._dicts = list({id(d): d for d in (*self._dicts, *filter(None, hook_dicts))}.values())
+        self._places = _places(self._floats)
+        self._versions = self._read_versions()
         self._copies = list(map(copy.copy, self._collections))
         self._specs = [weight._spec for weight in self._quantized]
 
     def _watch(self, path: str, module: nn.Module) -> None:
-        self._dicts.append(vars(module))
+        if path:
+            self._dicts.append(vars(module))
         self.settings.append((path, type(module)))
         for name, value in vars(module).items():
-            if name in _STANDARD or isinstance(value, Tensor) or callable(value):
+            if name in _UNWATCHED or isinstance(value, Tensor) or (name in _MEMBERS and not value):
                 continue
             if isinstance(value, CONSTANTS):
                 self.settings.append((name, None if isinstance(value, str) else value))
-            elif isinstance(value, dict):
-                self._dicts.append(value)
             elif isinstance(value, list | set) and all(isinstance(v, CONSTANTS) for v in value):
                 self._collections.append(value)
-            elif hasattr(value, "__dict__"):
-                self._dicts.append(vars(value))
+            elif isinstance(value, dict):
+                self._dicts.append(value)
+            elif hasattr(value, "__dict__") and not callable(value):
+                self._dicts.append(value := vars(value))
+            if name not in _MEMBERS:
+                self._details.append((name, _outline(value)))
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """Equal for states of one block that the same graphs serve."""
+        return (*self.settings, *self._details)
 
     def _add(self, name: str, tensor: Tensor) -> None:
         if not tensor.is_cpu:
             self.obstacle = f"it is on {tensor.device.type}, and only a CPU is supported"
         if isinstance(tensor, QuantizedTensor):
             self._quantized.append(tensor)
+            self._details.append((name, tensor._spec, tensor.shape))
             self.tensors |= {f"{name}/{part}": each for part, each in tensor._parts.items()}
             if not isinstance(kernel := tensor._kernel, CpuKernel):
                 self.obstacle = f"its weights are on the {kernel.name} kernel"
             elif not tensor._spec.stacked:
-                operands = enumerate(kernel.operands(tensor._packed))
-                self.tensors |= {operand_name(name, i): each.detach() for i, each in operands}
+                for index, each in enumerate(kernel.operands(tensor._packed, self._spare_parts)):
+                    if each is not None:
+                        self.tensors[operand_name(name, index)] = each.detach()
         elif type(tensor) in (Tensor, nn.Parameter):
             self.tensors[name] = tensor
+            self.settings.append((name, (tensor.dtype, tensor.shape, tensor.stride())))
             self._floats.append(tensor)
-            self._aliases.append(tensor.detach())
+            self._aliases.append(tensor.detach())  # So that no later tensor gets its address.
         else:
             self.obstacle = f"it holds a {type(tensor).__name__}"
 
+    def pick(self, names: tuple[str, ...]) -> list[Tensor]:
+        # By identity, since hashing the names would cost as much as looking them up.
+        if (picked := self._picked.get(id(names))) is None:
+            picked = self._picked[id(names)] = (names, [self.tensors[name] for name in names])
+        return picked[1]
+
+    def _read_versions(self) -> list[int]:
+        return [dict_version(vars(self._block())), *map(dict_version, self._dicts)]
+
     def is_current(self) -> bool:
         """A write in place needs no test, because a graph reads the block's own memory."""
-        if list(map(dict_version, self._dicts)) != self._versions:
+        if self._read_versions() != self._versions:
             return False
         # Assigning to `.data` changes no dict of a module.
         for weight, spec in zip(self._quantized, self._specs, strict=True):
             if getattr(weight, "_spec", None) is not spec:
                 return False
-        is_same = all(map(Tensor.is_set_to, self._aliases, self._floats))
-        return is_same and self._collections == self._copies
+        if self._next_hook != RemovableHandle.next_id:
+            if any(self._unhooked):
+                return False
+            self._next_hook = RemovableHandle.next_id
+        return _places(self._floats) == self._places and self._collections == self._copies
 
     def twin(self, tensors: Mapping[str, Tensor]) -> nn.Module:
         """The block around other tensors and without hooks. The block itself stays untouched."""
@@ -111,7 +169,7 @@ class BlockState:
             parts = {part: tensors[f"{name}/{part}"] for part in tensor._spec.part_names}
             return tensor._wrap(parts, tensor._spec, tensor.shape, tensor.stride())
 
-        modules = dict(self._block.named_modules())
+        modules = dict(self._block().named_modules())
         twins: dict[Any, nn.Module] = {
             each: object.__new__(type(each)) for each in modules.values()
         }
@@ -123,4 +181,4 @@ class BlockState:
             for kind in ("_parameters", "_buffers"):
                 fields[kind] = {name: new.get(name) for name in fields[kind]}
             fields["_modules"] = {name: twins.get(each) for name, each in module._modules.items()}
-        return twins[self._block]
+        return twins[self._block()]

@@ -14,7 +14,7 @@ constexpr int64_t kTasksPerWorker = 4;
 bool attention(const ThreadPool& pool, int backend_index, const Attention& job) {
   const Backend& backend = *usable_backend(backend_index).backend;
   const int64_t heads = job.batch * job.key_heads, rows = job.tokens * job.group;
-  const bool is_tiled = rows > most(backend.attention_rows / 4, 8) ||
+  const bool is_tiled = rows > most(backend.attention_rows / 4, least(backend.attention_rows, 8)) ||
                         job.key_width % backend.lanes || job.value_width % backend.lanes;
   if (heads == 0 || rows == 0) return is_tiled;
 

@@ -28,7 +28,7 @@ inline const float* floats_in(Tensor& tensor) {
 }
 
 inline const float* table_in(Tensor& levels) {
-  if (!levels || levels.numel() == 0) return nullptr;
+  if (!levels) return nullptr;
   // A stack of experts repeats its table.
   check(levels.dtype() == DType::kFloat32 && levels.numel() >= 16,
         "a table of levels must have 16 float32 values");

@@ -14,13 +14,12 @@ void run_products(const Product* products, int count) {
   latest.product_backend = usable_backend(products->layout.backend).name;
 }
 
-// The two optional arguments that hold a ColumnMap for each matrix.
+// The two optional arguments that hold a ColumnMap for each matrix. Empty means absent.
 struct ColumnMaps {
   Tensor scales, permutations;
 
   explicit ColumnMaps(const Slot* slots)
       : scales(Tensor::from_optional(slots[0])), permutations(Tensor::from_optional(slots[1])) {}
-  ColumnMaps(Slot scales, Slot permutations) : scales(scales), permutations(permutations) {}
 
   ColumnMap of(int64_t matrix, int64_t matrices, int64_t columns) {
     const auto data = [&](Tensor& tensor, DType dtype) -> const uint8_t* {
@@ -72,27 +71,29 @@ void linear_op(Slot* stack, uint64_t, uint64_t) {
   stack[0] = output.release();
 }
 
-// One weight of cpu_linears. Its format is data, and what the format lacks is an empty tensor.
+// One weight of cpu_linears. Its format is data: a descriptor, and then the 16 levels.
 struct Projection {
-  static constexpr int kSlots = 7;
-  Tensor packed, descriptor;
+  static constexpr int kSlots = 6;
+  Tensor packed, format;
   ColumnMaps maps;
-  Tensor levels, bias, output{0};
-  int64_t rows, format = 0;
+  Tensor bias, output{0};
+  int64_t rows, descriptor = 0;
 
   explicit Projection(const Slot* slots)
       : packed(slots[0]),
-        descriptor(slots[1]),
-        maps(slots[2], slots[3]),
-        levels(slots[4]),
-        bias(Tensor::from_optional(slots[5])),
-        rows(slots[6]) {}
+        format(slots[1]),
+        maps(slots + 2),
+        bias(Tensor::from_optional(slots[4])),
+        rows(slots[5]) {}
 
   Product product(Tensor& input, int64_t columns) {
-    check(descriptor.dtype() == DType::kInt64 && descriptor.numel() == 1,
-          "a descriptor must be one int64 value");
-    std::memcpy(&format, descriptor.contiguous_data(), sizeof format);
-    const Layout layout = parse_layout(format, rows, columns, table_in(levels));
+    check(format.dtype() == DType::kFloat32 && format.numel() == 18,
+          "a format must be 18 float32 values");
+    const float* values = floats_in(format);
+    std::memcpy(&descriptor, values, sizeof descriptor);
+    const bool has_levels = static_cast<Element>(descriptor & 31) == Element::kLevels;
+    const Layout layout =
+        parse_layout(descriptor, rows, columns, has_levels ? values + 2 : nullptr);
     return checked_product(input, layout, packed, bias, maps, output);
   }
 };
@@ -111,7 +112,7 @@ void linears_op(Slot* stack, uint64_t, uint64_t count) {
   for (Projection& weight : weights) products.push_back(weight.product(input, stack[1]));
 
   for (uint64_t first = 0, end = 1; first < count; first = end++) {
-    while (end < count && weights[end].format == weights[first].format &&
+    while (end < count && weights[end].descriptor == weights[first].descriptor &&
            !has_own_input(products[first]) && !has_own_input(products[end]))
       ++end;
     run_products(&products[first], end - first);

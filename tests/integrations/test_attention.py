@@ -1,0 +1,54 @@
+import copy
+
+import pytest
+import torch
+from checks import assert_near
+from samples import logits, tiny_llama, token_ids
+
+from tsquant.kernels.cpu import take_last_attention
+
+
+@pytest.fixture
+def models():
+    plain = tiny_llama(initializer_range=0.2)
+    (native := copy.deepcopy(plain)).set_attn_implementation("tsquant")
+    take_last_attention()
+    return native, plain
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", [0, 3])
+def test_it_generates_as_sdpa_does(models, kernel, cache, padding):
+    mask = torch.ones(2, 20).long()
+    mask[0, :padding] = 0
+    options = {"min_new_tokens": 4, "max_new_tokens": 4, "cache_implementation": cache}
+    logged = {"attention_mask": mask, "return_dict_in_generate": True, "output_logits": True}
+    outputs = [model.generate(token_ids(2, 20), **options, **logged).logits for model in models]
+    assert_near(*map(torch.stack, outputs), 1e-5)
+    expected = None if kernel == "reference" else f"{kernel.removeprefix('cpu-')} streamed"
+    assert take_last_attention() == expected
+
+
+def test_gradients_go_through_torch(models):
+    for model in models:
+        model(token_ids(), labels=token_ids()).loss.backward()
+    assert_near(*(model.model.layers[0].self_attn.k_proj.weight.grad for model in models), 1e-6)
+
+
+def test_it_compiles_as_one_graph(models):
+    torch.compiler.reset()
+    compiled = torch.compile(models[0], backend="aot_eager", fullgraph=True)
+    assert_near(logits(compiled), logits(models[1]), 1e-5)
+    assert take_last_attention()
+
+
+def test_a_module_that_tests_for_sdpa_is_refused(models):
+    attention = models[0].model.layers[0].self_attn
+
+    class Picky(type(attention)):
+        def needs_mask(self):
+            return self.config._attn_implementation == "sdpa"
+
+    attention.__class__ = Picky
+    with pytest.raises(ValueError, match="Picky acts on the name of its attention"):
+        logits(models[0])
