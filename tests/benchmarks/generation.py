@@ -111,6 +111,27 @@ def first_token_seconds(name):
     )
 
 
+@torch.no_grad()
+def log_probabilities(model, ids):
+    """Half of the text as a prompt, and the rest token by token."""
+    cache, half = transformers.DynamicCache(), ids.shape[1] // 2
+    pieces = [ids[:, :half], *ids[:, half:].split(1, 1)]
+    logits = [model(piece, past_key_values=cache).logits[0] for piece in pieces]
+    return torch.cat(logits).float().log_softmax(-1)
+
+
+def added_kl(name, dtype):
+    """On a text that the eager model samples."""
+    torch.manual_seed(0)
+    model = load_with_tsquant(name).to(dtype)
+    start = transformers.AutoTokenizer.from_pretrained(name)("The", return_tensors="pt")
+    ids = model.generate(**start, do_sample=True, min_new_tokens=255, max_new_tokens=255)
+    eager = log_probabilities(model, ids)
+    tsquant.optimize_(model)
+    log_probabilities(model, ids[:, :8])  # The first call of each kind is answered eagerly.
+    return (eager.exp() * (eager - log_probabilities(model, ids))).sum(-1).mean().item()
+
+
 def compiled_against_eager(name, attention):
     """Decoding under a plain `torch.compile`, with a static cache on both sides."""
     eager = load_with_tsquant(name)
@@ -157,6 +178,10 @@ def compilation(name):
         [
             at_most("First token, cold", cold, 90, "{:.0f} s"),
             at_most("First token, with a warm cache", warm, 15, "{:.0f} s"),
+            *(
+                at_most(f"Added KL, {each}", in_own_process(added_kl, name, each), 0.002, "{:.4f}")
+                for each in (torch.float32, torch.bfloat16)
+            ),
             *(
                 at_least(
                     f"`torch.compile`, {kind}",
