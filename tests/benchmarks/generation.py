@@ -120,16 +120,30 @@ def log_probabilities(model, ids):
     return torch.cat(logits).float().log_softmax(-1)
 
 
-def added_kl(name, dtype):
+def divergence(expected, actual):
+    return (expected.exp() * (expected - actual)).sum(-1).mean().item()
+
+
+def added_kl(name):
     """On a text that the eager model samples."""
     torch.manual_seed(0)
-    model = load_with_tsquant(name).to(dtype)
+    model, eager, optimized = load_with_tsquant(name), {}, {}
     start = transformers.AutoTokenizer.from_pretrained(name)("The", return_tensors="pt")
     ids = model.generate(**start, do_sample=True, min_new_tokens=255, max_new_tokens=255)
-    eager = log_probabilities(model, ids)
-    tsquant.optimize_(model)
-    log_probabilities(model, ids[:, :8])  # The first call of each kind is answered eagerly.
-    return (eager.exp() * (eager - log_probabilities(model, ids))).sum(-1).mean().item()
+    for dtype in ("float32", "bfloat16"):
+        twin = copy.deepcopy(model).to(getattr(torch, dtype))
+        eager[dtype] = log_probabilities(twin, ids)
+        tsquant.optimize_(twin)
+        log_probabilities(twin, ids[:, :8])  # The first call of each kind is answered eagerly.
+        optimized[dtype] = log_probabilities(twin, ids)
+    from_float32 = (divergence(eager["float32"], each["bfloat16"]) for each in (eager, optimized))
+    print("KL of bfloat16 from float32: {:.4f} eagerly, {:.4f} optimized\n".format(*from_float32))
+    return [
+        at_most(
+            f"KL from eager, in {each}", divergence(eager[each], optimized[each]), 0.002, "{:.4f}"
+        )
+        for each in eager
+    ]
 
 
 def compiled_against_eager(name, attention):
@@ -178,10 +192,7 @@ def compilation(name):
         [
             at_most("First token, cold", cold, 90, "{:.0f} s"),
             at_most("First token, with a warm cache", warm, 15, "{:.0f} s"),
-            *(
-                at_most(f"Added KL, {each}", in_own_process(added_kl, name, each), 0.002, "{:.4f}")
-                for each in (torch.float32, torch.bfloat16)
-            ),
+            *in_own_process(added_kl, name),
             *(
                 at_least(
                     f"`torch.compile`, {kind}",
