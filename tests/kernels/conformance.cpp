@@ -217,7 +217,12 @@ bool multiplies(const Weight& weight, const Bytes& packed, FloatType type,
   const ColumnMap map = weight.column_map();
   const Product product{layout, packed.data(), input.view(), output.view(), bias.bytes.data(), rows,
                         map};
-  const Plan plan = linear(kPool, &product);
+  FloatMatrix twin_output(rows, layout.rows, type);
+  Product products[] = {product, product};
+  products[1].output = twin_output.view();
+  const int count = 1 + pick(2);
+  const Plan plan = linear(kPool, products, count);
+  if (count == 2 && twin_output.bytes != output.bytes) return false;
   paths.insert({plan.math, plan.decodes_once});
 
   Distance distance;
@@ -237,9 +242,54 @@ bool multiplies(const Weight& weight, const Bytes& packed, FloatType type,
         distance.add(output.at(row, column), sum, std::sqrt(energy));
     }
   }
-  const double activation_error[] = {0.01, 0, 0.01, 0.05};
+  // One int8 scale for a whole token errs by a 440th of its peak, which column scales may raise.
+  const double activation_error[] = {0.01, 0, 0.015, 0.05};
   return distance.is_within(2 * rounding_of(type) +
                             activation_error[static_cast<int>(layout.activations)]);
+}
+
+Heads heads_of(Numbers& numbers, int64_t heads, int64_t tokens, int64_t width) {
+  const int64_t row = width * numbers.size;
+  return {numbers.bytes.data(), heads * tokens * row, tokens * row, row};
+}
+
+bool attends(int backend, FloatType type, std::set<bool>& paths) {
+  const auto random_width = [] { return pick(3) ? 16 * (1 + pick(5)) : 1 + pick(70); };
+  const int64_t batch = 1 + pick(2), key_heads = 1 + pick(3), group = 1 + pick(4);
+  const int64_t heads = key_heads * group, tokens = pick(2) ? 1 : 1 + pick(40);
+  const int64_t length = 1 + pick(150), key_width = random_width(), width = random_width();
+  FloatMatrix queries(batch * heads * tokens, key_width, type),
+      keys(batch * key_heads * length, key_width, type),
+      values(batch * key_heads * length, width, type), output(batch * tokens * heads, width, type);
+  Numbers mask(batch * heads * tokens * length, 1);
+  mask.fill([] { return pick(4) > 0; });
+  const bool is_masked = pick(2), is_causal = !is_masked && pick(2);
+  paths.insert(attention(
+      kPool, backend,
+      {heads_of(queries, heads, tokens, key_width), heads_of(keys, key_heads, length, key_width),
+       heads_of(values, key_heads, length, width),
+       is_masked ? heads_of(mask, heads, tokens, length) : Heads{}, output.bytes.data(), type,
+       batch, key_heads, group, tokens, length, key_width, width, 0.25f, is_causal}));
+
+  Distance distance;
+  for (int64_t row = 0; row < batch * heads * tokens; ++row) {
+    const int64_t token = row % tokens, head = row / tokens, first_key = head / group * length;
+    std::vector<double> sums(width);
+    double total = 0;
+    for (int64_t key = 0; key < length; ++key) {
+      if ((is_masked && !mask[row * length + key]) || (is_causal && key > token)) continue;
+      double score = 0;
+      for (int64_t i = 0; i < key_width; ++i)
+        score += queries.at(row, i) * keys.at(first_key + key, i);
+      const double share = std::exp(score / 4);
+      total += share;
+      for (int64_t i = 0; i < width; ++i) sums[i] += share * values.at(first_key + key, i);
+    }
+    const int64_t place = (head / heads * tokens + token) * heads + head % heads;
+    for (int64_t i = 0; i < width; ++i)
+      distance.add(output.at(place, i), total ? sums[i] / total : 0, 0.5);
+  }
+  return distance.is_within(2 * rounding_of(type));
 }
 
 // A matrix that lies on the grid gets back the grid's own scale.
@@ -258,6 +308,7 @@ bool finds_scales(int backend) {
 
 const char* first_failure(int backend, int& trial) {
   std::set<std::pair<Math, bool>> paths;
+  std::set<bool> attention_paths;
   for (trial = 0; trial < 1500; ++trial) {
     float levels[16];
     Weight weight(random_layout(backend, levels));
@@ -267,8 +318,9 @@ const char* first_failure(int backend, int& trial) {
     if (!unpacks_exactly(weight, packed)) return "unpacking";
     if (!decodes(weight, packed, type)) return "decoding";
     if (!multiplies(weight, packed, type, paths)) return "the product";
+    if (trial % 10 == 0 && !attends(backend, type, attention_paths)) return "attention";
   }
-  if (paths.size() < 4) return "reaching every path";
+  if (paths.size() < 4 || attention_paths.size() < 2) return "reaching every path";
   return finds_scales(backend) ? nullptr : "the scale search";
 }
 

@@ -42,7 +42,7 @@ def decode_seconds(
     model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
-        # An id that never comes. `min_new_tokens` would add a pass over the vocabulary to each step.
+        # An id that never comes. `min_new_tokens` would scan the vocabulary on each step.
         eos_token_id=torch.iinfo(torch.int32).max,
         max_new_tokens=count,
         do_sample=False,
