@@ -6,10 +6,10 @@ import torch
 
 from tsquant.errors import warn_once
 from tsquant.formats import Format
-from tsquant.kernels import cpu
+from tsquant.kernels import cpu, triton
 from tsquant.kernels.base import Kernel, Packed
 from tsquant.kernels.cpu.descriptor import packed_nbytes
-from tsquant.kernels.reference import ReferenceKernel
+from tsquant.kernels.reference import REFERENCE
 
 __all__ = [
     "KERNELS",
@@ -23,9 +23,8 @@ __all__ = [
 
 FORCING_VARIABLE = "TSQUANT_KERNEL"
 
-REFERENCE = ReferenceKernel()
 # Those that run on this machine, fastest first.
-KERNELS: dict[str, Kernel] = {kernel.name: kernel for kernel in (*cpu.KERNELS, REFERENCE)}
+KERNELS: dict[str, Kernel] = {k.name: k for k in (*cpu.KERNELS, *triton.KERNELS, REFERENCE)}
 
 
 def _candidates() -> list[Kernel]:
@@ -51,15 +50,20 @@ def attention_kernel() -> cpu.CpuKernel | None:
     return next((k for k in _candidates() if isinstance(k, cpu.CpuKernel)), None)
 
 
+def _why_none(format: Format, device: torch.device, dtype: torch.dtype) -> str:
+    forced = os.environ.get(FORCING_VARIABLE)
+    if device.type != "cpu" or forced == "triton":
+        cause = triton.why_unsupported(device, dtype)
+        return cause or f"{FORCING_VARIABLE}={forced!r} does not run on {device.type}"
+    return cpu.UNAVAILABLE_BECAUSE or f"the CPU kernel cannot run {format} in {dtype}"
+
+
 def choose_kernel(format: Format, device: torch.device, dtype: torch.dtype) -> Kernel:
     """Like `find_kernel`, but warns once where only the slow reference kernel is left."""
     kernel = find_kernel(format, device, dtype) or REFERENCE
     was_asked_for = os.environ.get(FORCING_VARIABLE) == REFERENCE.name
     if kernel is REFERENCE and device.type != "meta" and not was_asked_for:
-        if device.type != "cpu":
-            cause = f"there is no fused kernel for {device.type}"
-        else:
-            cause = cpu.UNAVAILABLE_BECAUSE or f"the CPU kernel cannot run {format} in {dtype}"
+        cause = _why_none(format, device, dtype)
         warn_once(
             cause,
             f"{cause}. Using the reference kernel, which saves memory but is slower than float.",

@@ -1,7 +1,9 @@
 """What every kernel provides."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -27,6 +29,28 @@ class Packed(NamedTuple):
 
     def expert(self, index: int) -> "Packed":
         return self._replace(parts={name: part[index] for name, part in self.parts.items()})
+
+
+@cache
+def _to_text(part_names: tuple[str, ...], format: Format) -> str:
+    return json.dumps([part_names, format.to_dict()])
+
+
+@cache
+def _from_text(text: str) -> tuple[list[str], Format]:
+    part_names, format = json.loads(text)
+    return part_names, Format.from_dict(format)
+
+
+def describe_weight(weight: Packed) -> tuple[list[Tensor], str, int, int]:
+    """In types that an op may take."""
+    text = _to_text(tuple(weight.parts), weight.format)
+    return list(weight.parts.values()), text, weight.rows, weight.columns
+
+
+def described_weight(parts: list[Tensor], text: str, rows: int, columns: int) -> Packed:
+    part_names, format = _from_text(text)
+    return Packed(dict(zip(part_names, parts, strict=True)), format, rows, columns)
 
 
 class Kernel(ABC):
@@ -62,6 +86,10 @@ class Kernel(ABC):
     @abstractmethod
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
         """Expert e takes the rows from `ends[e - 1]` to `ends[e]`. Later rows give zeros."""
+
+    def input_gradient(self, gradient: Tensor, weight: Packed) -> Tensor:
+        """`gradient @ weight`. The float copy lives only for this product."""
+        return gradient @ self.dequantize(weight, gradient.dtype)
 
     @abstractmethod
     def lookup(self, indices: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:

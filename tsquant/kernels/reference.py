@@ -1,8 +1,7 @@
 """The pure-torch kernel: the oracle for all others, and the fallback on any device."""
 
-import json
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -14,7 +13,7 @@ from tsquant.formats.codec import map_columns
 from tsquant.formats.format import E4M3_MAX
 from tsquant.formats.scales import from_e4m3, to_e4m3
 from tsquant.formats.stored import take_rows
-from tsquant.kernels.base import Kernel, Linear, Packed
+from tsquant.kernels.base import Kernel, Linear, Packed, describe_weight, described_weight
 
 # Bounds the float temporaries, which would otherwise be several times the size of a large layer.
 _BLOCK_ELEMENTS = 1 << 22
@@ -25,7 +24,9 @@ def round_activations(input: Tensor, mode: Activations) -> Tensor:
     if mode not in ("int8", "fp8"):
         return input
     values = input.float()
-    step = values.abs().amax(-1, keepdim=True) / (127 if mode == "int8" else E4M3_MAX)
+    # A tensor, because a GPU would multiply by the reciprocal of a number, and so round otherwise.
+    limit = values.new_full((), 127 if mode == "int8" else E4M3_MAX)
+    step = values.abs().amax(-1, keepdim=True) / limit
     scaled = values / torch.where(step == 0, 1, step)
     return step * (
         scaled.round().clamp(-127, 127) if mode == "int8" else from_e4m3(to_e4m3(scaled))
@@ -64,11 +65,6 @@ def _linear(weight: Packed, input: Tensor, bias: Tensor | None) -> Tensor:
     return torch.cat(outputs, -1)
 
 
-@cache
-def _describe(part_names: tuple[str, ...], format: Format) -> str:
-    return json.dumps([part_names, format.to_dict()])
-
-
 # An op of its own, because a compiler cannot trace a loop that the values of `ends` steer.
 _library = torch.library.Library("tsquant", "FRAGMENT")
 _library.define(
@@ -81,8 +77,7 @@ _library.define(
 def _grouped_linear(
     input: Tensor, parts: list[Tensor], ends: Tensor, layout: str, rows: int, columns: int
 ) -> Tensor:
-    names, format = json.loads(layout)
-    experts = Packed(dict(zip(names, parts, strict=True)), Format.from_dict(format), rows, columns)
+    experts = described_weight(parts, layout, rows, columns)
     output = input.new_zeros(input.shape[0], rows)
     for index, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
         if start < end:
@@ -123,11 +118,8 @@ class ReferenceKernel(Kernel):
         return partial(_linear, weight)
 
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
-        layout = _describe(tuple(experts.parts), experts.format)
-        output: Tensor = torch.ops.tsquant.reference_grouped_linear(
-            input, list(experts.parts.values()), ends, layout, experts.rows, experts.columns
-        )
-        return output
+        parts, *layout = describe_weight(experts)
+        return torch.ops.tsquant.reference_grouped_linear(input, parts, ends, *layout)
 
     def lookup(self, indices: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
         # Plain indexing would let a negative index wrap around, where F.embedding raises.
@@ -138,3 +130,6 @@ class ReferenceKernel(Kernel):
 
     def dequantize(self, weight: Packed, dtype: torch.dtype) -> Tensor:
         return torch.cat([_decode_rows(weight, rows, dtype) for rows in _row_blocks(weight)])
+
+
+REFERENCE = ReferenceKernel()

@@ -54,11 +54,13 @@ def _in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _for_product_across_groups(weight: QuantizedTensor) -> Tensor:
-    """The input's gradient needs this. The float copy lives only for one product."""
-    if _in_backward_pass():
-        return weight._dequantize()
-    return dequantized(weight, "a product that sums over a weight's output axis")
+def _product_across_groups(input: Tensor, weight: QuantizedTensor) -> Tensor:
+    """The input's gradient needs this."""
+    if not _in_backward_pass():
+        return input @ dequantized(weight, "a product that sums over a weight's output axis")
+    if weight._spec.stacked:
+        return input @ weight._dequantize()
+    return weight._kernel.input_gradient(input, weight._packed)
 
 
 def _product(input: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
@@ -66,7 +68,7 @@ def _product(input: Tensor, weight: QuantizedTensor, bias: Tensor | None = None)
     input = dequantized(input, "a product of two quantized tensors")
     _check_operands(input, weight)
     if not weight._spec.transposed:
-        output = input @ _for_product_across_groups(weight)
+        output = _product_across_groups(input, weight)
     elif weight._spec.stacked:
         output = _batched_product(input, weight)
     else:
@@ -140,8 +142,8 @@ def _grouped_mm(
     packed, start = weight._packed, 0
     for index, end in enumerate(offs.tolist()):
         if start < end:
-            output[start:end] = input[start:end] @ weight._kernel.dequantize(
-                packed.expert(index), weight.dtype
+            output[start:end] = weight._kernel.input_gradient(
+                input[start:end], packed.expert(index)
             )
         start = end
     return output

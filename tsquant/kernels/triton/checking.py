@@ -1,0 +1,102 @@
+"""Tries each variant of a kernel on its device, against the reference, before it is relied on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tsquant.errors import warn_once
+from tsquant.kernels.base import Packed
+from tsquant.kernels.reference import REFERENCE
+from tsquant.kernels.triton import running
+from tsquant.kernels.triton.layout import some_rows, stored
+from tsquant.kernels.triton.paths import Path
+
+_SAMPLE_ROWS, _PROBE_TOKENS = 128, 19
+# Above the rounding of bfloat16. A faulty kernel is off by far more.
+_TOLERANCE = 0.02
+_verdicts: dict[Any, bool] = {}
+
+# Gives what the kernel computed, and what it should have.
+Trial = Callable[..., tuple[Tensor, Tensor]]
+
+
+def _sample(weight: Packed) -> tuple[Tensor, Packed]:
+    """Rows from all over the weight, and a copy of them for the reference kernel on the CPU."""
+    count = min(weight.rows, _SAMPLE_ROWS)
+    rows = torch.arange(count, device="cpu") * (weight.rows - 1) // max(1, count - 1)
+    sample = some_rows(weight, rows)
+    return rows, stored(sample._replace(parts={n: part.cpu() for n, part in sample.parts.items()}))
+
+
+def _probe(tokens: int, width: int, like: Tensor) -> Tensor:
+    values = torch.randn(tokens, width, generator=torch.Generator().manual_seed(0), device="cpu")
+    return (values * width**-0.5).to(like.dtype)
+
+
+def try_product(
+    path: Path, weight: Packed, input: Tensor, bias: Tensor | None, ends: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    rows, sample = _sample(weight)
+    probe = _probe(2 if path.regime == "matvec" else _PROBE_TOKENS, weight.columns, input)
+    if ends is None:
+        addend = None if bias is None else bias[rows].cpu().float()
+        expected = REFERENCE.linear(sample)(probe.float(), addend)
+    else:
+        ends = torch.full_like(ends, len(probe) // 2)
+        ends[-1] = len(probe)
+        expected = REFERENCE.grouped_linear(probe.float(), sample, ends.cpu())
+    return running.product(path, weight, probe.to(input.device), bias, ends)[:, rows], expected
+
+
+def try_gradient(path: Path, weight: Packed, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    rows, sample = _sample(weight)
+    probe = _probe(_PROBE_TOKENS, len(rows), gradient)
+    whole = probe.new_zeros(len(probe), weight.rows).index_copy_(1, rows, probe)
+    expected = probe.float() @ REFERENCE.dequantize(sample, torch.float32)
+    return running.input_gradient(path, weight, whole.to(gradient.device)), expected
+
+
+def try_decoding(
+    path: Path, weight: Packed, indices: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    rows, sample = _sample(weight)
+    if indices is None:
+        actual = running.decoded(path, weight, None, dtype)[rows]
+    else:
+        actual = running.decoded(path, weight, rows.to(indices), dtype)
+    return actual, REFERENCE.dequantize(sample, torch.float32)
+
+
+def _fault(trial: Trial, arguments: tuple[Any, ...]) -> str | None:
+    try:
+        actual, expected = trial(*arguments)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"failed ({type(error).__name__}: {str(error).strip().rpartition(chr(10))[2][:200]})"
+    fits = expected.to(actual.dtype).isfinite()
+    wanted = expected[fits].double()
+    scale = wanted.abs().clamp(min=torch.finfo(actual.dtype).tiny).norm()
+    if (actual.cpu()[fits].double() - wanted).norm() <= _TOLERANCE * scale:
+        return None
+    return "differs from the reference"
+
+
+def is_sound(trial: Trial, path: Path, weight: Packed, *arguments: Any) -> bool:
+    device = weight.parts["codes"].device
+    kinds = (each.dtype if isinstance(each, Tensor) else each for each in arguments)
+    key = (trial, path, *weight[1:], weight.parts["codes"].shape, device, *kinds)
+    if (verdict := _verdicts.get(key)) is not None:
+        return verdict
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return True  # Nothing may wait for the GPU now. The warm-up before a capture is checked.
+    if fault := _fault(trial, (path, weight, *arguments)):
+        warn_once(
+            fault,
+            f"the GPU kernel for {weight.format} ({path}) {fault} on {device}. Using the reference "
+            "kernel wherever that happens, which is slower than float.",
+        )
+    _verdicts[key] = fault is None
+    return fault is None

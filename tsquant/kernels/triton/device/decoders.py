@@ -1,0 +1,131 @@
+"""Turns a tile of codes into numbers, for every kernel and format."""
+
+import triton
+import triton.language as tl
+
+from tsquant.kernels.triton.device.codes import byte_codes, load_rows, narrow_codes
+from tsquant.kernels.triton.layout import Operands
+from tsquant.kernels.triton.support import IS_INTERPRETED
+
+_IS_INTERPRETED = tl.constexpr(IS_INTERPRETED)
+
+
+@triton.jit
+def from_e4m3(codes: tl.tensor) -> tl.tensor:
+    """By moving bits, since not every GPU has the type."""
+    bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 20) & -0x78100000
+    return bits.to(tl.float32, bitcast=True) * 2.0**120
+
+
+@triton.jit
+def _group_values(
+    part: tl.tensor, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """One entry for each run of columns that is sure to lie in one group."""
+    RUN: tl.constexpr = WIDTH if L.groups == 1 else min(WIDTH, L.group_size & -L.group_size)
+    first = part + rows * L.groups
+    if L.groups == 1:
+        values = tl.load(first[:, None])
+    elif L.group_size == RUN:
+        values = load_rows(first, start // RUN, WIDTH // RUN, L.groups)
+    else:
+        groups = (start + RUN * tl.arange(0, WIDTH // RUN)) // L.group_size
+        values = tl.load(first[:, None] + tl.minimum(groups, L.groups - 1)[None, :])
+    return values
+
+
+@triton.jit
+def group_scales(
+    part: tl.tensor,
+    weight: Operands,
+    rows: tl.tensor,
+    start: tl.tensor,
+    L: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    stored = _group_values(part, rows, start, L, WIDTH)
+    if L.scale_type == "e4m3":
+        scales = from_e4m3(stored)
+    elif L.scale_type == "e8m0":
+        scales = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    else:
+        scales = stored.to(tl.float32)
+    if L.outer_scale == "row":
+        scales *= tl.load(weight.outer_scale + rows)[:, None]
+    elif L.outer_scale == "tensor":
+        scales *= tl.load(weight.outer_scale + rows // L.rows)[:, None]
+    return scales
+
+
+@triton.jit
+def _levels(places: tl.tensor) -> tl.tensor:
+    """Triton would send a plain load of a whole tile through shared memory, at thrice the work."""
+    if _IS_INTERPRETED:
+        levels = tl.load(places)
+    else:
+        LOAD: tl.constexpr = "ld.global.nc.f32 $0, [$1];"
+        levels = tl.inline_asm_elementwise(LOAD, "=f,l", [places.to(tl.int64)], tl.float32, True, 1)
+    return levels
+
+
+@triton.jit
+def _elements(
+    weight: Operands, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """What the codes stand for, before any zero point and scale."""
+    MIDDLE: tl.constexpr = 1 << (L.bits - 1) if L.zero_point == "" else 0
+    if L.element == "e4m3":
+        values = from_e4m3(byte_codes(weight, rows, start, L, WIDTH))
+    elif L.element == "levels":
+        values = _levels(weight.levels + narrow_codes(weight, rows, start, L, WIDTH, None))
+    elif L.bits == 8:
+        bits = byte_codes(weight, rows, start, L, WIDTH).to(tl.int32) + 0x4B000080
+        values = bits.to(tl.float32, bitcast=True) - (2.0**23 + MIDDLE)
+    else:
+        values = narrow_codes(weight, rows, start, L, WIDTH, MIDDLE)
+    return values
+
+
+@triton.jit
+def decode(
+    weight: Operands, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """In float32 and without the column scales. Columns past the last are zero."""
+    scales = group_scales(weight.scale, weight, rows, start, L, WIDTH)
+    values = _elements(weight, rows, start, L, WIDTH)
+    values = values.reshape(rows.shape[0], scales.shape[1], WIDTH // scales.shape[1])
+    if L.zero_point == "int":
+        values -= _group_values(weight.zero_point, rows, start, L, WIDTH).to(tl.float32)[:, :, None]
+    values *= scales[:, :, None]
+    if L.zero_point == "float":
+        values += group_scales(weight.zero_point, weight, rows, start, L, WIDTH)[:, :, None]
+    values = values.reshape(rows.shape[0], WIDTH)
+    if L.columns % WIDTH != 0:
+        values = tl.where(start + tl.arange(0, WIDTH)[None, :] < L.columns, values, 0.0)
+    return values
+
+
+@triton.jit
+def column_scales(
+    weight: Operands, expert: tl.tensor, columns: tl.tensor, L: tl.constexpr
+) -> tl.tensor:
+    return tl.load(weight.column_scale + expert * L.columns + columns, columns < L.columns, 0.0)
+
+
+@triton.jit
+def byte_operands(
+    weight: Operands, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Unscaled, as int8 or e4m3, for a format whose elements fit. The tile is in one group."""
+    if L.element == "e4m3":
+        operands = byte_codes(weight, rows, start, L, WIDTH).to(tl.float8e4nv, bitcast=True)
+    elif L.element == "levels":
+        operands = _elements(weight, rows, start, L, WIDTH).to(tl.int8)
+    elif L.bits == 8:
+        operands = byte_codes(weight, rows, start, L, WIDTH)
+    else:
+        zeros = 1 << (L.bits - 1)
+        if L.zero_point == "int":
+            zeros = _group_values(weight.zero_point, rows, start, L, WIDTH).to(tl.int32)
+        operands = (narrow_codes(weight, rows, start, L, WIDTH, None) - zeros).to(tl.int8)
+    return operands

@@ -1,0 +1,104 @@
+"""Kernels that write whole rows: decoded weights, and tokens that are ready for a product."""
+
+import triton
+import triton.language as tl
+
+from tsquant.kernels.triton.device.decoders import column_scales, decode
+from tsquant.kernels.triton.device.experts import find_tokens
+from tsquant.kernels.triton.layout import Operands
+
+
+@triton.jit(do_not_specialize=["count"])
+def decode_rows(
+    weight: Operands,
+    indices: tl.tensor | None,
+    output: tl.tensor,
+    count: tl.tensor,
+    L: tl.constexpr,
+    IS_PERMUTED: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    lines = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    rows = tl.minimum(lines, count - 1)
+    if indices is not None:
+        rows = tl.minimum(tl.maximum(tl.load(indices + rows).to(tl.int64), 0), L.rows - 1)
+    start = tl.program_id(1) * WIDTH
+    columns = start + tl.arange(0, WIDTH)
+    is_real = (lines[:, None] < count) & (columns[None, :] < L.columns)
+    tile = decode(weight, rows, start, L, WIDTH)
+    if L.has_column_scale:
+        tile *= column_scales(weight, 0, columns, L)[None, :]
+    if IS_PERMUTED:
+        columns = tl.load(weight.permutation + columns, columns < L.columns, 0)
+    tl.store(output + lines[:, None] * L.columns + columns[None, :], tile, is_real)
+
+
+@triton.jit
+def _read_token(
+    line: tl.tensor,
+    weight: Operands,
+    expert: tl.tensor,
+    columns: tl.tensor,
+    L: tl.constexpr,
+    IS_PERMUTED: tl.constexpr,
+) -> tl.tensor:
+    sources = columns
+    if IS_PERMUTED:
+        sources = tl.load(weight.permutation + expert * L.columns + columns, columns < L.columns, 0)
+    values = tl.load(line + sources, columns < L.columns, 0.0).to(tl.float32)
+    if L.has_column_scale:
+        values *= column_scales(weight, expert, columns, L)
+    return values
+
+
+@triton.jit
+def _rounded(values: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
+    """Adding a large number pushes out the bits below a step, to the nearest even."""
+    if MODE == "int8":
+        large, LIMIT = 1.5 * 2.0**23, 127.0
+    else:
+        exponents = tl.maximum(values.to(tl.int32, bitcast=True) & 0x7F800000, (127 - 6) << 23)
+        large, LIMIT = exponents.to(tl.float32, bitcast=True) * (1.5 * 2.0**20), 448.0
+    return tl.minimum(tl.maximum((values + large) - large, -LIMIT), LIMIT)
+
+
+@triton.jit(do_not_specialize=["count"])
+def prepare_tokens(
+    input: tl.tensor,
+    weight: Operands,
+    output: tl.tensor,
+    steps: tl.tensor | None,
+    ends: tl.tensor | None,
+    count: tl.tensor,
+    L: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    IS_PERMUTED: tl.constexpr,
+    MODE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Puts a token in the weight's order. With `steps`, also rounds it to multiples of one."""
+    expert, token, end = find_tokens(ends, count, tl.program_id(0), EXPERTS, 1)
+    if token < end:
+        line = input + token * L.columns
+        if steps is not None:
+            peaks = tl.zeros((WIDTH,), tl.float32)
+            for start in range(0, L.columns, WIDTH):
+                columns = start + tl.arange(0, WIDTH)
+                sizes = tl.abs(_read_token(line, weight, expert, columns, L, IS_PERMUTED))
+                # A GPU's maximum ignores NaN. An infinite step spoils the token, as NaN should.
+                peaks = tl.maximum(peaks, tl.where(sizes == sizes, sizes, float("inf")))
+            step = tl.math.div_rn(tl.max(peaks), 127.0 if MODE == "int8" else 448.0)
+            tl.store(steps + token, step + step * 0.0)
+            divisor = tl.where(step == 0, 1.0, step)
+        for start in range(0, L.columns, WIDTH):
+            columns = start + tl.arange(0, WIDTH)
+            values = _read_token(line, weight, expert, columns, L, IS_PERMUTED)
+            if steps is not None:
+                values = _rounded(tl.math.div_rn(values, divisor), MODE)
+            if output.dtype.element_ty == tl.int8 and MODE == "fp8":
+                bits = (values * 2.0**-120).to(tl.int32, bitcast=True)
+                ready = ((bits >> 20) & 0x7F) | ((bits >> 24) & 0x80)
+            else:
+                ready = values
+            tl.store(output + token * L.columns + columns, ready, columns < L.columns)

@@ -1,0 +1,116 @@
+"""The GPU's layout. It is the stored one, but for the codes.
+
+A row of codes is padded to 32 columns, and cut into fields of 4, 2 and 1 bits, lowest first. So
+eight codes of a field fill one integer, whatever the width. Codes of 8 bits stay bytes, and
+integers among those are signed, as tensor cores take them.
+"""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tsquant.formats import Components, Format
+from tsquant.formats.bits import pack_bits, unpack_bits
+from tsquant.formats.codec import level_table
+from tsquant.kernels.base import Packed
+
+_CHUNK_COLUMNS = 32
+
+
+class Layout(NamedTuple):
+    """What a kernel is compiled for."""
+
+    rows: int
+    columns: int
+    padded_columns: int
+    element: str
+    bits: int
+    field_sizes: tuple[int, ...]
+    groups: int
+    group_size: int
+    scale_type: str
+    zero_point: str
+    outer_scale: str
+    has_column_scale: bool
+
+    @classmethod
+    def of(cls, format: Format, rows: int, columns: int) -> "Layout":
+        return cls(
+            rows,
+            columns,
+            _padded(columns),
+            format.element,
+            format.bits,
+            tuple(size for _, size in _fields(format.bits)),
+            format.group_count(columns),
+            format.group_width(columns),
+            format.scale_type,
+            format.zero_point or "",
+            format.outer_scale or "",
+            format.column_scale,
+        )
+
+
+class Operands(NamedTuple):
+    """The parts that a decoder reads. The codes stand in for absent ones."""
+
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor
+    outer_scale: Tensor
+    levels: Tensor
+    column_scale: Tensor
+    permutation: Tensor
+
+
+def _padded(columns: int) -> int:
+    return columns + -columns % _CHUNK_COLUMNS
+
+
+def _fields(bits: int) -> list[tuple[int, int]]:
+    """The lowest bit and the width of each."""
+    widths = [width for width in (8, 4, 2, 1) if bits & width]
+    return list(zip(accumulate(widths, initial=0), widths, strict=False))
+
+
+def _sign_flip(format: Format) -> int:
+    return 128 * (format.element == "int" and format.bits == 8)
+
+
+def pack(components: Components, format: Format, columns: int) -> dict[str, Tensor]:
+    codes = unpack_bits(components["qdata"], format.bits, columns) ^ _sign_flip(format)
+    codes = F.pad(codes, (0, _padded(columns) - columns))
+    fields = [pack_bits(codes >> low & (1 << n) - 1, n) for low, n in _fields(format.bits)]
+    parts = {"codes": torch.cat(fields, -1)} | {
+        name: tensor.clone(memory_format=torch.contiguous_format)
+        for name, tensor in components.items()
+        if name != "qdata"
+    }
+    return parts | ({"levels": level_table(format, codes.device)} if format.levels else {})
+
+
+def unpack(weight: Packed) -> Components:
+    parts, format, octets = dict(weight.parts), weight.format, _padded(weight.columns) // 8
+    parts.pop("levels", None)
+    packed = parts.pop("codes")
+    codes = packed.new_full((*packed.shape[:-1], weight.columns), _sign_flip(format))
+    for low, width in _fields(format.bits):
+        field = packed[..., low * octets : (low + width) * octets]
+        codes = codes ^ unpack_bits(field, width, 8 * octets)[..., : weight.columns] << low
+    return {"qdata": pack_bits(codes, format.bits).contiguous()} | parts
+
+
+def stored(weight: Packed) -> Packed:
+    """As the reference kernel takes it."""
+    return weight._replace(parts=unpack(weight))
+
+
+def some_rows(weight: Packed, rows: Tensor) -> Packed:
+    """Of a matrix, or of each expert."""
+    names = {"codes", "scale", "zero_point"}
+    names |= {"outer_scale"} if weight.format.outer_scale == "row" else set()
+    parts = {n: part[..., rows, :] if n in names else part for n, part in weight.parts.items()}
+    return weight._replace(parts=parts, rows=len(rows))

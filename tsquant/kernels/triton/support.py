@@ -1,0 +1,47 @@
+"""Where the Triton kernel runs, and on what hardware."""
+
+import os
+from functools import cache
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+
+# Triton's own switch. Its interpreter runs kernels on a CPU, very slowly, which serves tests.
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Gpu(NamedTuple):
+    capability: int  # Such as 90, for sm_90.
+    processors: int
+
+    @property
+    def has_fp8_cores(self) -> bool:
+        return self.capability >= 89
+
+
+@cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        return Gpu(90, 2)
+    facts = torch.cuda.get_device_properties(device)
+    return Gpu(10 * facts.major + facts.minor, facts.multi_processor_count)
+
+
+def is_available() -> bool:
+    """Without asking the driver, after which the process could not fork."""
+    return (IS_INTERPRETED or torch.version.cuda is not None) and find_spec("triton") is not None
+
+
+def why_unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    if not (device.type == "cpu" if IS_INTERPRETED else is_nvidia):
+        return f"there is no fused kernel for {'ROCm' if device.type == 'cuda' else device.type}"
+    if not is_available():
+        return "the GPU kernel needs Triton, which is not installed"
+    if dtype not in _DTYPES or (IS_INTERPRETED and dtype == torch.bfloat16):
+        return f"the GPU kernel cannot run in {dtype}"
+    if (capability := gpu_of(device).capability) < 80:
+        return f"the GPU kernel needs compute capability 8.0, and this GPU has {capability / 10}"
+    return None
