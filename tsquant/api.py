@@ -134,7 +134,7 @@ def dequantize_(model: nn.Module) -> None:
 
 
 def optimize_(model: nn.Module) -> None:
-    """Makes `generate` of a Transformers model as fast as it can be on a CPU.
+    """Makes `generate` of a Transformers model as fast as it can be on its present device.
 
     The first calls compile. What cannot be compiled runs eagerly, and a warning says why.
     """

@@ -1,4 +1,4 @@
-"""Turns compiled blocks on and off."""
+"""Turns compiled generation on and off."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tsquant.errors import warn
+from tsquant.integrations.transformers import static
 from tsquant.integrations.transformers.blocks import CompiledBlock
 from tsquant.integrations.transformers.programs import Programs
 
@@ -25,6 +26,11 @@ def _optimize(model: PreTrainedModel) -> None:
     if not model.can_generate() or model.config.is_encoder_decoder:
         warn(f"{name} runs without compilation, because it is not a causal language model.")
         return
+    if static.is_on_gpu(model):
+        _forget_blocks(model)
+        static.use_static_cache(model)
+        return
+    static.forget_static_cache(model)
     names, programs = set(model._no_split_modules or ()), Programs(model)
     parts = model.get_decoder().children()
     blocks = [b for part in parts for b in _outermost(part, GradientCheckpointingLayer, names)]
@@ -53,7 +59,13 @@ def release_weights(root: nn.Module) -> None:
             module._compiled_call_impl.release()
 
 
-def undo_optimization(root: nn.Module) -> None:
+def _forget_blocks(root: nn.Module) -> None:
     for module in root.modules():
         if isinstance(module._compiled_call_impl, CompiledBlock):
             del module._compiled_call_impl
+
+
+def undo_optimization(root: nn.Module) -> None:
+    _forget_blocks(root)
+    for module in root.modules():
+        static.forget_static_cache(module)

@@ -109,7 +109,7 @@ def random_inputs(model: PreTrainedModel, tokens: int) -> dict[str, torch.Tensor
     if model.main_input_name == "input_ids":
         text = config.get_text_config()
         tokens = min(tokens, getattr(text, "max_position_embeddings", tokens) // 2)
-        ids = torch.randint(text.vocab_size, (1, tokens), generator=generator)
+        ids = torch.randint(text.vocab_size, (1, tokens), generator=generator).to(model.device)
         return {"input_ids": ids} | (
             {"decoder_input_ids": ids} if config.is_encoder_decoder else {}
         )
@@ -117,7 +117,9 @@ def random_inputs(model: PreTrainedModel, tokens: int) -> dict[str, torch.Tensor
         getattr(config, "image_size", None), int
     ):
         shape = (1, config.num_channels, config.image_size, config.image_size)
-        return {"pixel_values": torch.randn(shape, generator=generator).to(model.dtype)}
+        return {
+            "pixel_values": torch.randn(shape, generator=generator).to(model.device, model.dtype)
+        }
     raise ValueError(
         f"bench can make up text or images, but this model takes {model.main_input_name}"
     )

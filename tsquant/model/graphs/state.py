@@ -118,7 +118,7 @@ class BlockState:
 
     def _add(self, name: str, tensor: Tensor) -> None:
         if not tensor.is_cpu:
-            self.obstacle = f"it is on {tensor.device.type}, and only a CPU is supported"
+            self.obstacle = f"it is on {tensor.device.type}; on cuda, call optimize_ after the move"
         if isinstance(tensor, QuantizedTensor):
             self._quantized.append(tensor)
             self._details.append((name, tensor._spec, tensor.shape))

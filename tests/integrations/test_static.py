@@ -1,0 +1,91 @@
+"""What `optimize_` does on a GPU, as far as a CPU that passes for one can show it."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from checks import runs_natively
+from samples import tiny_llama, token_ids
+
+import tsquant
+from tsquant.errors import TsQuantWarning
+from tsquant.integrations.transformers import static
+
+
+@pytest.fixture
+def model(monkeypatch):
+    monkeypatch.setattr(static, "is_on_gpu", lambda model: True)
+    tsquant.quantize_(model := tiny_llama(), "int4", activations="float")
+    tsquant.optimize_(model)
+    return model
+
+
+def generate(model, length=7, max_new_tokens=5, **options):
+    return model.generate(token_ids(2, length), max_new_tokens=max_new_tokens, **options)
+
+
+def caches_of(model, **options):
+    seen = set()
+
+    def note(module, arguments, inputs):
+        seen.update(type(each) for each in inputs.values() if isinstance(each, transformers.Cache))
+
+    with model.register_forward_pre_hook(note, with_kwargs=True):
+        generate(model, **options)
+    return seen
+
+
+def test_one_graph_decodes_prompts_of_any_length(model):
+    torch.compiler.reset()
+    graphs, eager = [], copy.deepcopy(model)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    config = transformers.CompileConfig(backend=backend, mode=None, fullgraph=True)
+    config._compile_all_devices = True
+    for sizes in ((7, 5), (20, 9), (3, 30)):
+        with runs_natively():
+            actual = generate(model, *sizes, compile_config=config)
+        assert actual.equal(generate(eager, *sizes))
+    assert len(graphs) == 1
+    assert model.generation_config.cache_implementation is None
+    tsquant.dequantize_(model)
+    assert caches_of(model) == {transformers.DynamicCache}
+    assert pickle.loads(pickle.dumps(model)).config == model.config
+
+
+def test_copies_are_not_optimized(model):
+    assert caches_of(model) == {transformers.StaticCache}
+    assert caches_of(model, disable_compile=True) == {transformers.DynamicCache}
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert caches_of(twin) == {transformers.DynamicCache}
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"num_beams": 2}, "only greedy search and sampling"),
+        ({"return_dict_in_generate": True}, "returned cache may have to grow"),
+        ({"cache_implementation": "dynamic"}, "not a dynamic one"),
+        ({"past_key_values": transformers.DynamicCache()}, "needs a static cache"),
+    ],
+)
+def test_other_calls_run_eagerly_and_say_why(model, options, cause):
+    with pytest.warns(TsQuantWarning, match=cause):
+        assert caches_of(model, **copy.deepcopy(options)) == {transformers.DynamicCache}
+
+
+def test_a_static_cache_that_is_given_is_used(model):
+    cache = transformers.StaticCache(model.config, 20)
+    generate(model, past_key_values=cache)
+    assert cache.get_seq_length() == 11
+
+
+def test_back_on_the_cpu(model, monkeypatch):
+    monkeypatch.undo()
+    with pytest.warns(TsQuantWarning, match="call optimize_ again"):
+        assert caches_of(model) == {transformers.DynamicCache}

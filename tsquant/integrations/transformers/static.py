@@ -1,0 +1,73 @@
+"""On a GPU, gives `generate` a static cache, with which Transformers decodes in CUDA graphs."""
+
+import copy
+import weakref
+from functools import partial
+from typing import Any
+
+from transformers import Cache
+from transformers.generation import GenerationMode
+
+from tsquant.errors import warn_once
+
+_HOOK = "_prepare_cache_for_generation"
+_LEAST_TOKENS = 256
+
+
+def is_on_gpu(model: Any) -> bool:
+    return model.device.type == "cuda"
+
+
+def _obstacle(model: Any, config: Any, inputs: dict[str, Any], mode: GenerationMode) -> str | None:
+    if not is_on_gpu(model):
+        return "the model has left the GPU; call optimize_ again"
+    if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
+        return "the model is offloaded"
+    if not model._can_compile_fullgraph:
+        return f"Transformers cannot compile {type(model).__name__} as one graph"
+    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) or config.is_assistant:
+        return "only greedy search and sampling are compiled on a GPU"
+    given = [each for each in inputs.values() if isinstance(each, Cache)]
+    if any(not each.is_compileable for each in given) or config.use_cache is False:
+        return "it needs a static cache"
+    if config.cache_implementation not in (None, "static"):
+        return f"it needs a static cache, and not a {config.cache_implementation} one"
+    if config.return_dict_in_generate and not given and not config.cache_implementation:
+        return 'a returned cache may have to grow; pass cache_implementation="static" if not'
+    return None
+
+
+class _CachePreparer:
+    """Stands in for the method by which `generate` makes its cache."""
+
+    def __init__(self, model: Any) -> None:
+        self._model: Any = weakref.ref(model)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the model gets the plain method."""
+        return partial, (getattr(type(self._model()), _HOOK), self._model())
+
+    def __call__(
+        self, config: Any, inputs: dict[str, Any], mode: GenerationMode, batch: int, length: int
+    ) -> Any:
+        model = self._model()
+        if config.disable_compile:
+            pass
+        elif cause := _obstacle(model, config, inputs, mode):
+            warn_once(cause, f"this call of generate runs without compilation, because {cause}.")
+        elif not any(isinstance(each, Cache) for each in inputs.values()):
+            (config := copy.copy(config)).cache_implementation = "static"
+            # Few lengths mean few graphs to compile and to record.
+            length = max(_LEAST_TOKENS, 1 << (length - 1).bit_length())
+        return getattr(type(model), _HOOK)(model, config, inputs, mode, batch, length)
+
+
+def use_static_cache(model: Any) -> None:
+    setattr(model, _HOOK, _CachePreparer(model))
+
+
+def forget_static_cache(module: Any) -> None:
+    if isinstance(vars(module).get(_HOOK), _CachePreparer):
+        delattr(module, _HOOK)
+        for name in ("_compiled_call", "_last_compile_config"):
+            vars(module).pop(name, None)  # Transformers' own, which no pickle can hold.
