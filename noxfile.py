@@ -13,10 +13,12 @@ ROOT = Path(__file__).parent
 NATIVE = ROOT / "tsquant/kernels/cpu/native"
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TORCH = "torch==2.13.0"
+TRITON = "triton==3.7.1"
 VERSIONS = {
-    "oldest": ["torch==2.11.0", "transformers==5.17.0"],
+    # The interpreter of this Triton fails under a later NumPy.
+    "oldest": ["torch==2.11.0", "transformers==5.17.0", "triton==3.6.0", "numpy<2.4"],
     # timm needs torchvision, which is only here.
-    "newest": ["torch", "torchvision", "timm", "transformers"],
+    "newest": ["torch", "torchvision", "timm", "transformers", "triton"],
 }
 PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 
@@ -35,6 +37,13 @@ def install_dependencies(session, *requirements):
     """Without tsquant itself, whose build takes minutes."""
     session.install(TORCH)
     session.install(*PROJECT["project"]["dependencies"], *requirements)
+
+
+def run_tests(session):
+    session.run(*PYTEST, *session.posargs)
+    if not session.posargs:
+        # A process either interprets Triton's kernels or compiles them.
+        session.run(*PYTEST, "tests/kernels", "-k", "triton", env={"TRITON_INTERPRET": "1"})
 
 
 def build_native(session, *options):
@@ -67,8 +76,8 @@ def lint(session):
 @nox.session
 def tests(session):
     """The test suite. Arguments go to pytest."""
-    install_checkout(session, *group("test", "peers"))
-    session.run(*PYTEST, *session.posargs)
+    install_checkout(session, TRITON, *group("test", "peers"))
+    run_tests(session)
 
 
 @nox.session
@@ -76,7 +85,7 @@ def tests(session):
 def versions(session, end):
     """The test suite under the oldest and the newest supported torch and Transformers."""
     install_checkout(session, *group("test", "peers"), first=VERSIONS[end])
-    session.run(*PYTEST, *session.posargs)
+    run_tests(session)
 
 
 @nox.session

@@ -2,11 +2,14 @@ import os
 
 import pytest
 import torch
+from devices import DEVICE, KERNEL_NAMES, dtypes_of
 from hypothesis import settings
 
 from tsquant import errors
-from tsquant.kernels import FORCING_VARIABLE, KERNELS
+from tsquant.kernels import FORCING_VARIABLE
 from tsquant.kernels.cpu import take_last_product
+from tsquant.kernels.triton import take_last_path
+from tsquant.kernels.triton.support import IS_INTERPRETED
 
 pytest.register_assert_rewrite("checks")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -18,11 +21,15 @@ def _fresh_state():
     torch.manual_seed(0)
     errors._already_warned.clear()
     take_last_product()
+    take_last_path()
 
 
-@pytest.fixture(params=list(KERNELS))
+@pytest.fixture(params=KERNEL_NAMES)
 def kernel(request, monkeypatch):
     """Forces each kernel that this machine runs, in turn."""
+    dtype = request.node.callspec.params.get("dtype", torch.float32)
+    if dtype not in dtypes_of(request.param):
+        pytest.skip(f"Triton's interpreter computes wrong products in {dtype}")
     monkeypatch.setenv(FORCING_VARIABLE, request.param)
     return request.param
 
@@ -31,3 +38,9 @@ def pytest_configure():
     # Workers share the cores, and a spinning thread of one would starve the others.
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+    if DEVICE.type != "cpu":
+        torch.set_default_device(DEVICE)
+    if IS_INTERPRETED:
+        import interpreter
+
+        interpreter.speed_up()

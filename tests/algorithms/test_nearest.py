@@ -1,7 +1,8 @@
 import pytest
 import torch
 from checks import assert_near, assert_same_weight, relative_error
-from samples import DTYPES, LAYOUTS, VARIANTS, compact, uneven_values
+from devices import DTYPES
+from samples import LAYOUTS, VARIANTS, compact, uneven_values
 
 import tsquant
 from tsquant.algorithms import statistics

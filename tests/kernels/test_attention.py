@@ -1,9 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import DTYPES
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from samples import DTYPES
 
 from tsquant.kernels import cpu
 from tsquant.kernels.cpu import ops, take_last_attention

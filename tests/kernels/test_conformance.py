@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import assert_near, assert_ran_on, relative_error
+from devices import DEVICE, DTYPES, KERNEL_NAMES, dtypes_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from samples import DTYPES, VARIANTS, random_weight
+from samples import VARIANTS, random_weight
 
 import tsquant
 from tsquant.algorithms import quantize_nearest
@@ -21,6 +22,8 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 ROUNDING = {torch.float32: 2e-6, torch.bfloat16: 6e-3, torch.float16: 8e-4}
 # Both sides of every change of path, and strips that are whole and ragged.
 ROW_COUNTS = (1, 2, 4, 5, 8, 9, 17)
+# Its further paths have tests of their own.
+TRITON_ROW_COUNTS = (1, 9)
 
 
 def values_of(weight):
@@ -45,7 +48,7 @@ def test_packing_and_decoding_are_exact(kernel, variant, shape):
     packed = KERNELS[kernel].pack(components, format, *shape)
     torch.testing.assert_close(KERNELS[kernel].unpack(packed), components, rtol=0, atol=0)
     indices = torch.randint(shape[0], (2, 5))
-    for dtype in DTYPES:
+    for dtype in dtypes_of(kernel):
         expected = decode(components, format, shape[1]).to(dtype)
         assert KERNELS[kernel].dequantize(packed, dtype).equal(expected)
         assert KERNELS[kernel].lookup(indices, packed, dtype).equal(expected[indices])
@@ -74,7 +77,7 @@ def test_products(kernel, variant, dtype):
     for activations in ("auto", "float", "int8", "fp8"):
         format = replace(plain.format, activations=activations)
         weight = plain._from_components(plain._components(), format, plain.shape, dtype)
-        for rows in ROW_COUNTS:
+        for rows in TRITON_ROW_COUNTS if kernel == "triton" else ROW_COUNTS:
             input = torch.randn(rows, 333, dtype=dtype)
             output = F.linear(input, weight, bias)
             assert output.dtype == dtype
@@ -82,9 +85,9 @@ def test_products(kernel, variant, dtype):
             assert_near(output, exact_product(input, weight, bias), tolerance(weight))
 
 
-@settings(max_examples=150)
+@pytest.mark.parametrize("name", KERNEL_NAMES)
+@settings(max_examples=30)
 @given(
-    st.sampled_from(list(KERNELS)),
     st.sampled_from(list(FORMATS)),
     st.sampled_from([*range(16, 257, 16), "row"]),
     st.tuples(st.integers(1, 40), st.integers(1, 150), st.integers(1, 1700)),
@@ -209,6 +212,7 @@ def test_grouped_products(kernel, variant):
 
 
 @pytest.mark.parametrize("index", [-1, 40, 2**40])
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="torch's own check ends a GPU's context")
 def test_a_lookup_out_of_range_is_refused(kernel, index):
     with pytest.raises((IndexError, RuntimeError), match="out of range"):
         F.embedding(torch.tensor([index]), random_weight(40, 70))

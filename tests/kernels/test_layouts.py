@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import assert_near, assert_ran_on, assert_same_weight, runs_natively
-from samples import DTYPES, LAYOUTS, VARIANTS, random_weight, uneven_values
+from devices import DTYPES
+from samples import LAYOUTS, VARIANTS, random_weight, uneven_values
 
 from tsquant import QuantizedTensor
 from tsquant.algorithms import quantize_nearest

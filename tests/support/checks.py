@@ -10,6 +10,7 @@ import torch
 
 import tsquant
 from tsquant.kernels.cpu import take_last_product
+from tsquant.kernels.triton import take_last_path
 
 
 def relative_error(actual, expected):
@@ -29,8 +30,8 @@ def assert_same_weight(actual, expected):
 
 
 def assert_ran_on(kernel):
-    product = take_last_product()
-    assert kernel == (f"cpu-{product.split()[0]}" if product else "reference")
+    product, other = take_last_product(), "triton" if take_last_path() else "reference"
+    assert kernel == (f"cpu-{product.split()[0]}" if product else other)
 
 
 @contextmanager

@@ -11,7 +11,6 @@ from tsquant.formats import FORMATS
 from tsquant.formats.table import LUT3
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 # Every named format, and every way in which options change a layout.
 VARIANTS = {name: {"format": name} for name in FORMATS} | {

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from checks import assert_same_weight, relative_error, runs_natively
-from samples import DTYPES, correlated_inputs, logits, mlp, tiny_llama, tiny_moe
+from devices import DTYPES
+from samples import correlated_inputs, logits, mlp, tiny_llama, tiny_moe
 from torch import nn
 
 import tsquant

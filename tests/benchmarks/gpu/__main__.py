@@ -1,0 +1,66 @@
+"""Everything that needs a GPU, with no network and no native build. docs/gpu.md has the methods.
+
+From the checkout's root: `python -m tests.benchmarks.gpu measure`, or `tune`.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+import typer
+
+from ..harness import at_most, print_targets
+from . import decoding, products, search
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def require_gpu():
+    if not torch.cuda.is_available():
+        sys.exit("This needs a CUDA GPU, and torch finds none.")
+
+
+def conformance():
+    options = ("tests/kernels", "-k", "triton", "-q", "--tb=short", "--maxfail=20")
+    workers = ("--numprocesses=auto", "--maxprocesses=16", "--dist=worksteal")
+    command = [sys.executable, "-m", "pytest", *options, *workers]
+    environment = os.environ | {"TSQUANT_TEST_DEVICE": "cuda"}
+    result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+    print(result.stdout, file=sys.stderr)
+    print("Conformance:", result.stdout.strip().rpartition("\n")[2], end="\n\n", flush=True)
+    return result.returncode
+
+
+@app.command()
+def measure(out: Path = Path("gpu.md")):
+    """Runs the conformance suite, and then times products and decoding."""
+    start = time.perf_counter()
+    versions = (f"{each} {version(each)}" for each in ("torch", "triton", "transformers"))
+    # The models compile while the tests run, and are timed when the GPU is quiet.
+    with (
+        out.open("w") as file,
+        contextlib.redirect_stdout(file),
+        decoding.prepared() as time_models,
+    ):
+        print(torch.cuda.get_device_name(), *versions, sep=", ", end="\n\n")
+        status = conformance()
+        time_models(after=products.run)
+        print_targets([at_most("This command", time.perf_counter() - start, 480, "{:.0f} s")])
+    print(out.read_text())
+    raise typer.Exit(status)
+
+
+@app.command()
+def tune(work: str | None = None):
+    """Searches tiles, of one kind of work or all, for tsquant/kernels/triton/tiles.py."""
+    search.run(work)
+
+
+if __name__ == "__main__":
+    app()

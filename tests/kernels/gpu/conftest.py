@@ -1,0 +1,11 @@
+import pytest
+from devices import KERNEL_NAMES
+
+from tsquant.kernels import FORCING_VARIABLE
+
+
+@pytest.fixture
+def on_triton(monkeypatch):
+    if "triton" not in KERNEL_NAMES:
+        pytest.skip("needs a GPU, or TRITON_INTERPRET=1")
+    monkeypatch.setenv(FORCING_VARIABLE, "triton")

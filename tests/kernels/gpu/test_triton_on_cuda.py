@@ -1,0 +1,87 @@
+"""What only a real GPU can show."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checks import assert_near, assert_ran_on, assert_same_weight, float_twin
+from devices import needs_cuda
+from samples import logits, random_weight, tiny_llama, token_ids
+from torch._dynamo.utils import counters
+
+import tsquant
+from tsquant.formats import FORMATS
+
+pytestmark = needs_cuda
+
+
+def test_a_model_moves_to_the_gpu_and_back():
+    with torch.device("cpu"):
+        tsquant.quantize_(model := tiny_llama(), "int4", activations="float")
+        original, expected = model.lm_head.weight.clone(), logits(model)
+    assert_near(logits(model.cuda()).cpu(), expected, 1e-4)
+    assert_ran_on("triton")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_same_weight(model.cpu().lm_head.weight, original)
+
+
+@pytest.mark.parametrize("options", [{"bits": 5.5}, {"format": "int4"}], ids=str)
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_quantizing_on_the_gpu(options, is_calibrated):
+    examples = [token_ids(4, 32)] if is_calibrated else None
+    expected = logits(model := tiny_llama())
+    with torch.device("cpu"):
+        tsquant.quantize_(model, **options, calibration=examples)
+    assert_near(logits(model), expected, 0.2)
+    assert_ran_on("triton")
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 300])
+@pytest.mark.parametrize("activations", ["auto", "int8"])
+def test_a_cuda_graph_replays_on_new_input(tokens, activations):
+    weight = random_weight(256, 1024, dtype=torch.bfloat16, activations=activations)
+    input, graph = torch.randn(tokens, 1024).bfloat16(), torch.cuda.CUDAGraph()
+    F.linear(input, weight)
+    # This captures a stream of its own. A launch on any other would be missing from the graph.
+    with torch.cuda.graph(graph):
+        output = F.linear(input, weight)
+    input.normal_()
+    graph.replay()
+    assert output.equal(F.linear(input, weight))
+
+
+def test_the_weight_decides_the_device():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    weight, input = random_weight(64, 64), torch.randn(3, 64)
+    output = F.linear(input.to(1), weight.to(1))
+    assert (output.device.index, torch.cuda.current_device()) == (1, 0)
+    assert_near(output.to(0), F.linear(input, weight), 1e-5)
+
+
+def test_a_weight_past_two_to_the_31_bytes():
+    last, rows = random_weight(128, 8192, variant="int8", dtype=torch.float16), 2**18 + 128
+    components = {n: part.new_zeros(rows, part.shape[1]) for n, part in last._components().items()}
+    for name, part in last._components().items():
+        components[name][-128:] = part
+    weight = last._from_components(components, FORMATS["int8"], (rows, 8192), torch.float16)
+    assert F.embedding(torch.tensor([rows - 1]), weight).equal(last.dequantize()[-1:])
+    for tokens in (1, 16, 300):
+        input = torch.randn(tokens, 8192).half()
+        assert_near(F.linear(input, weight)[:, -128:], F.linear(input, last), 2e-3)
+
+
+def test_an_input_past_two_to_the_31_elements():
+    weight = random_weight(64, 8192, variant="lut4-row", dtype=torch.float16, activations="int8")
+    input = torch.randn(2**18 + 128, 8192, dtype=torch.float16)
+    assert_near(F.linear(input, weight)[-128:], F.linear(input[-128:], weight), 2e-3)
+
+
+def test_optimize_decodes_in_cuda_graphs():
+    tsquant.quantize_(model := tiny_llama(), "int4")
+    expected = float_twin(model).generate(token_ids(), max_new_tokens=8)
+    tsquant.optimize_(model)
+    counters.clear()
+    for _ in range(2):
+        assert model.generate(token_ids(), max_new_tokens=8).equal(expected)
+    assert counters["stats"]["unique_graphs"] == 1
+    assert not counters["inductor"]["cudagraph_skips"]
