@@ -1,7 +1,7 @@
 """The public functions."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +9,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from tsquant.formats import Activations, GroupSize, ZeroPoint, named_format
+from tsquant.integrations import torchao
 from tsquant.integrations.transformers import (
     TsQuantConfig,
     optimize,
@@ -19,11 +20,17 @@ from tsquant.integrations.transformers import (
 from tsquant.integrations.transformers.sampling import sample_inputs
 from tsquant.model.budget import estimate_damages, room_within, spend
 from tsquant.model.calibration import calibrate, read_examples
-from tsquant.model.conversion import dequantize_weights, plan_quantization, quantize_weights
+from tsquant.model.conversion import (
+    Rounded,
+    dequantize_weights,
+    plan_quantization,
+    quantize_weights,
+)
 from tsquant.model.options import Choice, Options, Overrides, Patterns
 from tsquant.model.report import Report, report_on_model
-from tsquant.model.selection import Filter
+from tsquant.model.selection import Decision, Filter
 from tsquant.model.storage import load_model, save_model
+from tsquant.model.weights import Weight
 from tsquant.tensor import QuantizedTensor
 
 
@@ -51,7 +58,7 @@ def quantize(
 
 def quantize_(
     model: nn.Module,
-    format: str | TsQuantConfig | None = None,
+    format: str | TsQuantConfig | Any = None,
     *,
     bits: float | None = None,
     group_size: GroupSize | None = None,
@@ -66,8 +73,8 @@ def quantize_(
     """Quantizes a model's weights in place. After an error the model is unchanged.
 
     Args:
-        format: A format's name, or a `TsQuantConfig` in place of the options up to `overrides`.
-            Without it or `bits`, the format is "int8".
+        format: A format's name, or a `TsQuantConfig` or a config of torchao's in place of the
+            options up to `overrides`. Without it or `bits`, the format is "int8".
         bits: A budget in bits per weight over the whole model, in place of a format.
         group_size: Inputs that share a scale: a multiple of 16 up to 256, or "row".
         zero_point: For integer formats: None (symmetric), "int" or "float".
@@ -81,8 +88,9 @@ def quantize_(
         calibration: Inputs of the model (tensors, tuples or dicts), or "self", with which a
             language model writes its own.
     """
+    is_config = isinstance(format, TsQuantConfig) or torchao.is_from_torchao(format)
     options = Options.parse(
-        format=None if isinstance(format, TsQuantConfig) else format,
+        format=None if is_config else format,
         bits=bits,
         group_size=group_size,
         zero_point=zero_point,
@@ -91,36 +99,54 @@ def quantize_(
         skip=skip,
         overrides=overrides,
     )
+    given = [name for name, value in vars(options).items() if value != getattr(Options, name)]
+    if is_config and given:
+        option = "bits" if bits is not None else given[0]
+        raise ValueError(
+            f"pass {option} to the TsQuantConfig, not beside it"
+            if isinstance(format, TsQuantConfig)
+            else f"{option} cannot go with a config of torchao's; name a format instead"
+        )
     if isinstance(format, TsQuantConfig):
-        if given := [
-            name for name, value in vars(options).items() if value != getattr(Options, name)
-        ]:
-            option = "bits" if bits is not None else given[0]
-            raise ValueError(f"pass {option} to the TsQuantConfig, not beside it")
         options = format._options()
         if options.calibrated and calibration is None:
             raise ValueError("this config is that of a calibrated model; pass calibration= as well")
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of a module and its name, not {filter_fn!r}")
 
+    selection = None
+    if torchao.is_from_torchao(format):
+        options, filter_fn = selection = torchao.translate(model, format, filter_fn)
     options = replace(options, calibrated=calibration is not None)
 
-    decisions = plan_quantization(model, options, filter_fn)
-    room = None if options.bits is None else room_within(options.bits, summary(model), decisions)
-    if any(decision.format for decision in decisions):
-        prepared = {}
-        if calibration is not None:
-            is_self = isinstance(calibration, str) and calibration == "self"
-            examples = read_examples(sample_inputs(model, decisions) if is_self else calibration)
-            prepared = calibrate(model, decisions, examples, room)
-        elif room is not None:
-            decisions = spend(room, decisions, estimate_damages(decisions, {}))
+    with torchao.adopting(model, selection) as converted:
+        # Without a format, converting is what was asked for, and needs no warning.
+        expected = converted if format is None and bits is None else 0
+        decisions = plan_quantization(model, options, filter_fn, expected)
+        decisions, prepared = _prepare(model, decisions, options.bits, calibration)
+    if converted or any(decision.format for decision in decisions):
         release_weights(model)
         try:
             quantize_weights(model, decisions, prepared)
         finally:
             update_quantizers(model, TsQuantConfig._of(options))
     return summary(model)
+
+
+def _prepare(
+    model: nn.Module, decisions: list[Decision], bits: float | None, calibration: Any
+) -> tuple[list[Decision], Mapping[Weight, Rounded]]:
+    """Spends the budget and calibrates, without changing the model."""
+    room = None if bits is None else room_within(bits, summary(model), decisions)
+    if not any(decision.format for decision in decisions):
+        return decisions, {}
+    if calibration is not None:
+        is_self = isinstance(calibration, str) and calibration == "self"
+        examples = read_examples(sample_inputs(model, decisions) if is_self else calibration)
+        return decisions, calibrate(model, decisions, examples, room)
+    if room is not None:
+        decisions = spend(room, decisions, estimate_damages(decisions, {}))
+    return decisions, {}
 
 
 def dequantize_(model: nn.Module) -> None:

@@ -35,15 +35,18 @@ def update_modules(model: nn.Module) -> None:
 
 
 def plan_quantization(
-    model: nn.Module, options: Options, filter_fn: Filter | None
+    model: nn.Module, options: Options, filter_fn: Filter | None, expected: int = 0
 ) -> list[Decision]:
-    """Finds every error that the options or the weights can cause, before anything changes."""
+    """Finds every error that the options or the weights can cause, before anything changes.
+
+    It warns if more than the `expected` number of weights are quantized already.
+    """
     decisions = select(model, find_weights(model), options, filter_fn)
     pending = [d for d in decisions if not isinstance(d.weight.value, QuantizedTensor)]
     for weight in (decision.weight for decision in pending if decision.format):
         with naming(weight.name):
             require_finite(weight.value.detach())
-    if done := len(decisions) - len(pending):
+    if (done := len(decisions) - len(pending)) > expected:
         warn(
             f"{done} of the weights are already quantized, and keep their format. To change it, "
             "start again from the float model: rounding twice adds up both errors."

@@ -1,1 +1,7 @@
 """torchao's configs and tensors. They are known by their names, so torchao is never imported."""
+
+from tsquant.integrations.torchao.models import adopting
+from tsquant.integrations.torchao.selection import translate
+from tsquant.integrations.torchao.values import is_from_torchao
+
+__all__ = ["adopting", "is_from_torchao", "translate"]

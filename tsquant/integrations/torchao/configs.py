@@ -1,0 +1,76 @@
+"""What each of torchao's configs means in tsquant's options."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from tsquant.integrations.torchao.values import plain
+
+Settings = dict[str, Any]
+
+# These choose among torchao's kernels and layouts, and not among values.
+_WITHOUT_EFFECT = {
+    *("set_inductor_config", "version", "mm_config", "kernel_preference", "alg_id"),
+    *("int4_packing_format", "int4_tile_packed_ntile", "intx_packing_format"),
+}
+
+
+def _refusal(option: str, value: object) -> ValueError:
+    return ValueError(f"{option}={value!r} has no equivalent in tsquant")
+
+
+def _group_size(settings: Settings) -> Any:
+    """A scale for each row serves for one over the whole tensor: it is as fast, and finer."""
+    given = settings.pop("granularity")
+    *inputs, weights = given if isinstance(given, list) else [given]
+    for each in (*inputs, weights):
+        is_group = each["type"] == "PerGroup" and each is weights
+        is_row = each.get("dim") in (-1, 1) or each.get("axis") == 0
+        if not (is_group or is_row or each["type"] == "PerTensor"):
+            raise _refusal("granularity", each)
+    return weights.get("group_size", "row")
+
+
+def _int4(settings: Settings) -> Settings:
+    return {"format": "int4", "group_size": settings.pop("group_size"), "zero_point": "float"}
+
+
+def _intx(settings: Settings) -> Settings:
+    if (name := settings.pop("weight_dtype")) == "int1":
+        raise _refusal("weight_dtype", name)
+    zero_point = "int" if settings.pop("mapping_type") == "ASYMMETRIC" else None
+    return {"format": name, "group_size": _group_size(settings), "zero_point": zero_point}
+
+
+def _bytes(format: str, activations: str = "auto") -> Callable[[Settings], Settings]:
+    return lambda each: {
+        "format": format,
+        "group_size": _group_size(each),
+        "activations": activations,
+    }
+
+
+_TRANSLATORS = {
+    "Int4WeightOnlyConfig": _int4,
+    "Int8WeightOnlyConfig": _bytes("int8"),
+    "Int8DynamicActivationInt8WeightConfig": _bytes("int8", "int8"),
+    "Float8WeightOnlyConfig": _bytes("fp8"),
+    "Float8DynamicActivationFloat8WeightConfig": _bytes("fp8", "fp8"),
+    "IntxWeightOnlyConfig": _intx,
+}
+
+
+def choice_of(config: Any) -> Settings:
+    """Any option that its translator does not take, even a future one, must have its default."""
+    if (translate := _TRANSLATORS.get(type(config).__name__)) is None:
+        raise ValueError(
+            f"it has no equivalent; these have: {', '.join(_TRANSLATORS)}, FqnToConfig"
+        )
+    settings = plain(config)
+    choice = {"zero_point": None, "activations": "auto"} | translate(settings)
+    for each in fields(config):
+        if each.name in settings.keys() - _WITHOUT_EFFECT and settings[each.name] != plain(
+            each.default
+        ):
+            raise _refusal(each.name, settings[each.name])
+    return choice

@@ -1,0 +1,82 @@
+"""The changes to a model that come before it is quantized. An error undoes them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from tsquant.errors import naming
+from tsquant.integrations.torchao.selection import Selection
+from tsquant.integrations.torchao.values import is_from_torchao
+from tsquant.integrations.torchao.weights import convert
+from tsquant.model.weights import Place, find_weights
+from tsquant.tensor import QuantizedTensor
+
+Change = tuple[Sequence[Place], nn.Parameter]
+
+_FIELD_LISTS = ("tensor_data_names", "tensor_attribute_names")
+
+
+def _converted(tensor: Any) -> QuantizedTensor:
+    kind = type(tensor).__name__
+    if kind == "Int4TilePackedTo4dTensor" and torch.version.hip:
+        raise ValueError(f"torchao's {kind} cannot be converted from ROCm's layout")
+    lists = (prefix + each for each in _FIELD_LISTS for prefix in ("", "optional_"))
+    fields = {name: getattr(tensor, name) for each in lists for name in getattr(tensor, each, ())}
+    components, format, shape = convert(kind, fields)
+    if shape != tensor.shape:
+        raise ValueError(f"this {kind} is a transposed view; pass the weight that it came from")
+    return QuantizedTensor._from_components(components, format, shape, tensor.dtype)
+
+
+def _split_ties(model: nn.Module, selection: Selection) -> Iterator[Change]:
+    """torchao quantizes a tied head, and leaves the embedding."""
+    for weight in find_weights(model):
+        groups: dict[str, list[Place]] = {}
+        for place in weight.places:
+            groups.setdefault(selection.fate_of(place), []).append(place)
+        if (value := weight.value).ndim > 1 and type(value) is nn.Parameter:
+            for places in list(groups.values())[1:]:
+                yield places, nn.Parameter(value.detach().clone(), value.requires_grad)
+
+
+def _conversions(model: nn.Module) -> Iterator[Change]:
+    for weight in find_weights(model):
+        if is_from_torchao(weight.value):
+            with naming(weight.name):
+                parameter = nn.Parameter(_converted(weight.value), requires_grad=False)
+            yield weight.places, parameter
+
+
+def _forget_broken_ties(model: Any) -> None:
+    """Or Transformers would tie them again."""
+    ties = getattr(model, "all_tied_weights_keys", {})
+    for target, source in list(ties.items()):
+        if model.get_parameter(target) is not model.get_parameter(source):
+            del ties[target]
+            for config in (model.config, model.config.get_text_config()):
+                config.tie_word_embeddings = False
+
+
+@contextmanager
+def adopting(model: nn.Module, selection: Selection | None) -> Iterator[int]:
+    """Converts torchao's tensors, and gives their number. With a `selection`, it splits ties."""
+    changes = list(_conversions(model))
+    count = len(changes)
+    changes += _split_ties(model, selection) if selection else ()
+    old = [(place, getattr(place.module, place.leaf)) for places, _ in changes for place in places]
+    try:
+        for places, parameter in changes:
+            for place in places:
+                setattr(place.module, place.leaf, parameter)
+        yield count
+    except BaseException:
+        for place, parameter in old:
+            setattr(place.module, place.leaf, parameter)
+        raise
+    for place, _ in old:
+        vars(place.module).pop("extra_repr", None)  # torchao's own label.
+    for module in model.modules() if old else ():
+        _forget_broken_ties(module)

@@ -1,0 +1,68 @@
+"""Selects the weights that torchao would."""
+
+import glob
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from tsquant.errors import naming
+from tsquant.integrations.torchao.configs import choice_of
+from tsquant.model.options import Options
+from tsquant.model.selection import Filter
+from tsquant.model.weights import Place, find_weights
+
+_DEFAULT = "_default"
+
+
+class Selection(NamedTuple):
+    options: Options
+    filter_fn: Filter
+
+    def fate_of(self, place: Place) -> str:
+        """Equal for places that get the same."""
+        name = glob.escape(place.name)
+        choices = [choice for pattern, choice in self.options.overrides if pattern == name]
+        return repr(choices or bool(self.filter_fn(place.module, place.module_name)))
+
+
+def _is_linear(module: nn.Module, name: str = "") -> bool:
+    return isinstance(module, nn.Linear) and not isinstance(module, NonDynamicallyQuantizableLinear)
+
+
+def _keys_for(place: Place, keys: Mapping[str, Any]) -> list[str]:
+    """Those that apply, the strongest first. A module's name means its `weight` alone."""
+    names = [place.name, *[place.module_name] * (place.leaf == "weight")]
+    patterns = [key for key in keys if key.startswith("re:")]
+    found = [name for name in names if name in keys]
+    found += [key for name in names for key in patterns if re.fullmatch(key[3:], name)]
+    has_default = _DEFAULT in keys and place.leaf == "weight" and _is_linear(place.module)
+    return found + [_DEFAULT] * has_default
+
+
+def _by_names(model: nn.Module, configs: Mapping[str, Any]) -> Selection:
+    choices = {}
+    for key, config in configs.items():
+        with naming(f"{key!r}: {type(config).__name__}"):
+            choices[key] = None if config is None else choice_of(config)
+    overrides, unused = {}, configs.keys() - {_DEFAULT}
+    for weight in find_weights(model):
+        for place in weight.places:
+            unused -= set(keys := _keys_for(place, configs))
+            if keys and weight.value.ndim > 1 and (choice := choices[keys[0]]):
+                overrides[glob.escape(place.name)] = choice
+    if idle := sorted(key for key in unused if configs[key] is not None):
+        raise ValueError(f"{idle[0]!r} matches no weight, and no module that has one")
+    return Selection(Options.parse(overrides=overrides), lambda module, name: False)
+
+
+def translate(model: nn.Module, config: Any, filter_fn: Filter | None) -> Selection:
+    with naming(f"torchao's {type(config).__name__}"):
+        if not hasattr(config, "fqn_to_config"):
+            choice = choice_of(config)
+            return Selection(Options.parse(**choice, embeddings=choice), filter_fn or _is_linear)
+        if filter_fn is not None:
+            raise ValueError("it selects by itself, and takes no filter_fn")
+        return _by_names(model, config.fqn_to_config)
