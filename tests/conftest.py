@@ -30,6 +30,9 @@ def kernel(request, monkeypatch):
     dtype = request.node.callspec.params.get("dtype", torch.float32)
     if dtype not in dtypes_of(request.param):
         pytest.skip(f"Triton's interpreter computes wrong products in {dtype}")
+    if request.param == "triton" and IS_INTERPRETED:
+        # These tests compare for themselves, and the first-use check would double their time.
+        monkeypatch.setattr("tsquant.kernels.triton.checking.is_sound", lambda *about: True)
     monkeypatch.setenv(FORCING_VARIABLE, request.param)
     return request.param
 

@@ -58,6 +58,22 @@ def test_one_graph_decodes_prompts_of_any_length(model):
     assert pickle.loads(pickle.dumps(model)).config == model.config
 
 
+def test_calls_share_the_memory_of_a_cache_unless_it_is_in_use(model):
+    keys, expected = [], generate(copy.deepcopy(model))
+
+    def note(module, arguments, inputs, output):
+        (cache,) = (each for each in inputs.values() if isinstance(each, transformers.Cache))
+        keys.append(cache.layers[0].keys)
+        if len(keys) == 11:
+            assert generate(model, 20).shape == (2, 25)
+
+    model.register_forward_hook(note, with_kwargs=True)
+    for _ in range(3):
+        assert generate(model).equal(expected)
+    assert keys[0] is keys[5] is keys[10] is keys[-1]
+    assert keys[11] is not keys[0]
+
+
 def test_copies_are_not_optimized(model):
     assert caches_of(model) == {transformers.StaticCache}
     assert caches_of(model, disable_compile=True) == {transformers.DynamicCache}

@@ -36,7 +36,9 @@ def exact_product(input, weight, bias=None):
 
 
 def tolerance(weight):
-    return ROUNDING[weight.dtype] + 0.008 * (weight.format.activations == "auto")
+    # fp8 tensor cores keep about 14 bits of a block's sum.
+    rounded = {"auto": 0.008, "fp8": 0.001 * (weight.is_cuda and weight.format.element == "e4m3")}
+    return ROUNDING[weight.dtype] + rounded.get(weight.format.activations, 0)
 
 
 @every_variant

@@ -19,3 +19,5 @@ def dtypes_of(kernel):
 
 KERNEL_NAMES = [name for name in KERNELS if dtypes_of(name)]
 needs_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason=f"needs {DEVICE_VARIABLE}=cuda")
+# For a GPU's test that passes through the CPU, since the GPU's command needs no build.
+may_lack_native_kernel = pytest.mark.filterwarnings("ignore:.*native CPU kernel is not available")

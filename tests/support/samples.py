@@ -90,7 +90,9 @@ def tiny_moe(**changes):
 
 
 def token_ids(batch=2, length=7):
-    return torch.randint(3, 96, (batch, length), generator=torch.Generator().manual_seed(1))
+    generator = torch.Generator().manual_seed(1)
+    ids = torch.randint(3, 96, (batch, length), generator=generator, device="cpu")
+    return ids.to(torch.get_default_device())
 
 
 @torch.no_grad()

@@ -26,19 +26,22 @@ def require_gpu():
         sys.exit("This needs a CUDA GPU, and torch finds none.")
 
 
-def conformance():
+def conformance(seconds):
     options = ("tests/kernels", "-k", "triton", "-q", "--tb=short", "--maxfail=20")
     workers = ("--numprocesses=auto", "--maxprocesses=16", "--dist=worksteal")
-    command = [sys.executable, "-m", "pytest", *options, *workers]
+    # If it is cut short, it still prints its summary, and the timings still get their turn.
+    limit = ("timeout", "--signal=INT", str(seconds))
+    command = [*limit, sys.executable, "-m", "pytest", *options, *workers]
     environment = os.environ | {"TSQUANT_TEST_DEVICE": "cuda"}
     result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
     print(result.stdout, file=sys.stderr)
-    print("Conformance:", result.stdout.strip().rpartition("\n")[2], end="\n\n", flush=True)
+    title = "Conformance, cut short:" if result.returncode == 124 else "Conformance:"
+    print(title, result.stdout.strip().rpartition("\n")[2], end="\n\n", flush=True)
     return result.returncode
 
 
 @app.command()
-def measure(out: Path = Path("gpu.md")):
+def measure(out: Path = Path("gpu.md"), test_seconds: int = 360):
     """Runs the conformance suite, and then times products and decoding."""
     start = time.perf_counter()
     versions = (f"{each} {version(each)}" for each in ("torch", "triton", "transformers"))
@@ -49,7 +52,7 @@ def measure(out: Path = Path("gpu.md")):
         decoding.prepared() as time_models,
     ):
         print(torch.cuda.get_device_name(), *versions, sep=", ", end="\n\n")
-        status = conformance()
+        status = conformance(test_seconds)
         time_models(after=products.run)
         print_targets([at_most("This command", time.perf_counter() - start, 480, "{:.0f} s")])
     print(out.read_text())

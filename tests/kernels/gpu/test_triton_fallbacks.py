@@ -7,6 +7,7 @@ from checks import assert_near
 from devices import DEVICE
 from samples import random_weight
 
+import tsquant
 from tsquant.errors import TsQuantWarning
 from tsquant.formats import decode
 from tsquant.kernels import KERNELS
@@ -69,6 +70,31 @@ def test_a_faulty_kernel_is_not_used(monkeypatch, call, fault, cause):
     assert take_last_path() is None
     for output in outputs:
         assert_near(output, expect(decode(weight._components(), weight.format, 64), input.float()))
+
+
+def test_neither_a_zero_weight_nor_a_large_bias_hides_a_fault(monkeypatch):
+    def bias_alone(path, weight, input, bias, ends):
+        return bias.expand(len(input), -1).clone()
+
+    monkeypatch.setattr(running, "product", bias_alone)
+    input, bias = torch.randn(2, 64), 100 * torch.randn(40)
+    zeros, weight = tsquant.quantize(torch.zeros(40, 64), "int4"), random_weight(40, 64)
+    assert F.linear(input, zeros, bias).equal(bias.expand(2, -1))
+    with pytest.warns(TsQuantWarning, match="differs from the reference"):
+        assert not F.linear(input, weight, bias).equal(bias.expand(2, -1))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "magnitude"),
+    [(torch.float32, 1e-30), (torch.float32, 1e30), (torch.float16, 1e-6), (torch.float16, 1e4)],
+)
+@pytest.mark.parametrize("activations", ["auto", "int8", "fp8"])
+def test_a_sound_kernel_passes_at_any_magnitude(dtype, magnitude, activations):
+    values = (torch.randn(16, 64) * magnitude).to(dtype)
+    weight = tsquant.quantize(values, "int4", activations=activations)
+    for tokens in (1, 2):
+        F.linear(torch.ones(tokens, 64, dtype=dtype), weight, values[:, 0])
+        assert take_last_path()
 
 
 def test_a_variant_is_checked_once(monkeypatch):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from checks import assert_near, assert_ran_on, assert_same_weight, float_twin
+from devices import may_lack_native_kernel
 from samples import VARIANTS, logits, mlp, random_weight, tiny_llama, tiny_moe, token_ids
 
 import tsquant
@@ -31,6 +32,7 @@ def test_a_mixture_of_experts(experts):
     assert_near(actual, logits(model), 1e-4)
 
 
+@may_lack_native_kernel
 def test_generating_saving_and_loading(tmp_path):
     quantized(model := tiny_llama(num_hidden_layers=1).half()).save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path).to(model.device)
@@ -43,6 +45,7 @@ def test_generating_saving_and_loading(tmp_path):
     assert_near(torch.cat(actual), torch.cat(expected), 5e-3)
 
 
+@may_lack_native_kernel
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_weight_changes_kernel_and_comes_back_the_same(monkeypatch, variant):
     monkeypatch.delenv(FORCING_VARIABLE)

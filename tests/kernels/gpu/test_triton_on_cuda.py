@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import assert_near, assert_ran_on, assert_same_weight, float_twin
-from devices import needs_cuda
+from devices import may_lack_native_kernel, needs_cuda
 from samples import logits, random_weight, tiny_llama, token_ids
 from torch._dynamo.utils import counters
 
@@ -14,6 +14,7 @@ from tsquant.formats import FORMATS
 pytestmark = needs_cuda
 
 
+@may_lack_native_kernel
 def test_a_model_moves_to_the_gpu_and_back():
     with torch.device("cpu"):
         tsquant.quantize_(model := tiny_llama(), "int4", activations="float")

@@ -5,6 +5,7 @@ import weakref
 from functools import partial
 from typing import Any
 
+import torch
 from transformers import Cache
 from transformers.generation import GenerationMode
 
@@ -51,6 +52,7 @@ class _CachePreparer:
         self, config: Any, inputs: dict[str, Any], mode: GenerationMode, batch: int, length: int
     ) -> Any:
         model = self._model()
+        prepare = partial(getattr(type(model), _HOOK), model)
         if config.disable_compile:
             pass
         elif cause := _obstacle(model, config, inputs, mode):
@@ -59,7 +61,24 @@ class _CachePreparer:
             (config := copy.copy(config)).cache_implementation = "static"
             # Few lengths mean few graphs to compile and to record.
             length = max(_LEAST_TOKENS, 1 << (length - 1).bit_length())
-        return getattr(type(model), _HOOK)(model, config, inputs, mode, batch, length)
+            result = prepare(config, inputs, mode, batch, length)
+            if not config.return_dict_in_generate:
+                self._reuse_memory(inputs, batch * config.num_return_sequences)
+            return result
+        return prepare(config, inputs, mode, batch, length)
+
+    def _reuse_memory(self, inputs: dict[str, Any], batch: int) -> None:
+        """A CUDA graph holds the cache's addresses, and would be recorded again for new ones."""
+        model = self._model()
+        for cache in (each for each in inputs.values() if isinstance(each, Cache)):
+            lengths = [getattr(layer, "max_cache_len", None) for layer in cache.layers]
+            kind = (batch, lengths, model.dtype, model.device, torch.is_inference_mode_enabled())
+            # Taken in one step, and only once its user is gone: threads may share the model.
+            last_kind, user, layers = vars(self).pop("_last", (None, None, None))
+            if last_kind == kind and user() is None:
+                cache.layers = layers
+                cache.reset()
+            self._last = kind, weakref.ref(cache), cache.layers
 
 
 def use_static_cache(model: Any) -> None:

@@ -41,8 +41,11 @@ def try_product(
     rows, sample = _sample(weight)
     probe = _probe(2 if path.regime == "matvec" else _PROBE_TOKENS, weight.columns, input)
     if ends is None:
-        addend = None if bias is None else bias[rows].cpu().float()
-        expected = REFERENCE.linear(sample)(probe.float(), addend)
+        expected = REFERENCE.linear(sample)(probe.float(), None)
+        if bias is not None:
+            # The real one may be so large that it would hide a wrong product.
+            bias = _probe(1, weight.rows, bias)[0] * (weight.rows**0.5 * expected.abs().mean())
+            expected, bias = expected + bias[rows], bias.to(input.device)
     else:
         ends = torch.full_like(ends, len(probe) // 2)
         ends[-1] = len(probe)
@@ -69,34 +72,43 @@ def try_decoding(
     return actual, REFERENCE.dequantize(sample, torch.float32)
 
 
-def _fault(trial: Trial, arguments: tuple[Any, ...]) -> str | None:
-    try:
-        actual, expected = trial(*arguments)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        return f"failed ({type(error).__name__}: {str(error).strip().rpartition(chr(10))[2][:200]})"
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
     fits = expected.to(actual.dtype).isfinite()
     wanted = expected[fits].double()
     scale = wanted.abs().clamp(min=torch.finfo(actual.dtype).tiny).norm()
-    if (actual.cpu()[fits].double() - wanted).norm() <= _TOLERANCE * scale:
-        return None
-    return "differs from the reference"
+    return bool((actual.cpu()[fits].double() - wanted).norm() <= _TOLERANCE * scale)
+
+
+def _judge(trial: Trial, path: Path, weight: Packed, *arguments: Any) -> tuple[bool, bool]:
+    """Whether it passed, and whether that says anything about other weights."""
+    try:
+        actual, expected = trial(path, weight, *arguments)
+        if _is_close(actual, expected):
+            return True, bool(expected.any())
+        kind, fault = "", "differs from the reference"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().rpartition("\n")[2][:200]
+        kind, fault = type(error).__name__, f"failed ({type(error).__name__}: {cause})"
+    warn_once(
+        ("faulty GPU kernel", kind),
+        f"the GPU kernel for {weight.format} ({path}) {fault} on {weight.parts['codes'].device}. "
+        "Using the reference kernel wherever that happens, which is slower than float.",
+    )
+    return False, True
 
 
 def is_sound(trial: Trial, path: Path, weight: Packed, *arguments: Any) -> bool:
-    device = weight.parts["codes"].device
+    codes = weight.parts["codes"]
     kinds = (each.dtype if isinstance(each, Tensor) else each for each in arguments)
-    key = (trial, path, *weight[1:], weight.parts["codes"].shape, device, *kinds)
-    if (verdict := _verdicts.get(key)) is not None:
+    variant = (trial, path, *weight[1:], codes.shape, codes.device, *kinds)
+    if (verdict := _verdicts.get(variant)) is not None:
         return verdict
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if (alone := (variant, codes.data_ptr())) in _verdicts:
+        return True
+    if codes.is_cuda and torch.cuda.is_current_stream_capturing():
         return True  # Nothing may wait for the GPU now. The warm-up before a capture is checked.
-    if fault := _fault(trial, (path, weight, *arguments)):
-        warn_once(
-            fault,
-            f"the GPU kernel for {weight.format} ({path}) {fault} on {device}. Using the reference "
-            "kernel wherever that happens, which is slower than float.",
-        )
-    _verdicts[key] = fault is None
-    return fault is None
+    verdict, is_telling = _judge(trial, path, weight, *arguments)
+    _verdicts[variant if is_telling else alone] = verdict
+    return verdict
