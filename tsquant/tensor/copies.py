@@ -72,6 +72,12 @@ def _is_pinned(weight: QuantizedTensor, *device: Any) -> bool:
     return weight._first_part.is_pinned()
 
 
+@implements("aten::_pin_memory")
+def _pin_memory(weight: QuantizedTensor, *device: Any) -> Tensor:
+    parts = {name: part.pin_memory() for name, part in weight._parts.items()}
+    return weight._wrap(parts, weight._spec, weight.shape, weight.stride())
+
+
 @implements("aten::_has_compatible_shallow_copy_type")
 def _has_compatible_shallow_copy_type(left: Tensor, right: Tensor) -> bool:
     return type(left) is type(right)

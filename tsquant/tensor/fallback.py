@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tsquant.errors import warn_once
-from tsquant.tensor import packing
 from tsquant.tensor.quantized import QuantizedTensor, warn_of_rounding
 from tsquant.tensor.table import FALLBACK, implements
 from tsquant.tensor.wrapper import make_wrapper
@@ -123,12 +122,7 @@ def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
             f"{cause} gave values out of range for the {spec.format.scale_type} scales of "
             "this quantized weight. Assign them to its .data, which may change the scale type."
         )
-    packed = source._packed
-    if source._kernel is not weight._kernel:
-        components = {name: part.to(weight.device) for name, part in source._components().items()}
-        packed = packing.pack(weight._kernel, components, spec.format, weight._stored_shape)
-    for name, part in weight._parts.items():
-        part.copy_(packed.parts[name])
+    weight._take_parts(source)
 
 
 def _decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

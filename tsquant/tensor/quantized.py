@@ -10,11 +10,14 @@ from torch.compiler import is_compiling
 
 from tsquant.algorithms import quantize_nearest
 from tsquant.errors import CheckpointError, naming, warn_once
-from tsquant.formats import Components, Format
+from tsquant.formats import Components, Format, GroupSize
 from tsquant.formats.validation import check_components, check_shape
-from tsquant.kernels import KERNELS, Kernel, Packed, choose_kernel
-from tsquant.tensor import packing, shortcuts
+from tsquant.kernels import KERNELS, REFERENCE, Kernel, Packed, choose_kernel
+from tsquant.tensor import gathering, packing, shortcuts
+from tsquant.tensor.callers import answer
+from tsquant.tensor.pieces import Stored
 from tsquant.tensor.table import dispatch
+from tsquant.tensor.windows import Window
 from tsquant.tensor.wrapper import make_wrapper
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -39,6 +42,8 @@ class Spec(NamedTuple):
     stacked: bool = False
     # Writing would not reach the tensor that this one was cut from.
     read_only: bool = False
+    # Of the weight that this is a shard of, whose groups may have been split for the cut.
+    whole_group_size: GroupSize | None = None
 
 
 class QuantizedTensor(Tensor):
@@ -94,6 +99,21 @@ class QuantizedTensor(Tensor):
         parts = packing.pack(kernel, components, format, shape).parts
         spec = Spec(format, kernel.name, dtype, rows, columns, (), transposed, bool(experts))
         return cls._wrap(parts, spec, (*experts, columns, rows) if transposed else shape)
+
+    @classmethod
+    def _from_stored(cls, weight: Stored, dtype: torch.dtype) -> Self:
+        shape = weight.oriented(weight.shape)
+        return cls._from_components(
+            weight.components, weight.format, shape, dtype, weight.transposed
+        )
+
+    @classmethod
+    def _for_storing(cls, weight: Stored, dtype: torch.dtype) -> Self:
+        """Packs nothing, since the reference kernel's layout is the stored one."""
+        *experts, rows, columns = weight.oriented(weight.shape)
+        layout = (rows, columns, (), weight.transposed, bool(experts))
+        spec = Spec(weight.format, REFERENCE.name, dtype, *layout)
+        return cls._wrap(weight.components, spec, weight.shape)
 
     @classmethod
     def _from_float(
@@ -157,6 +177,18 @@ class QuantizedTensor(Tensor):
     def _components(self) -> Components:
         return packing.unpack(self._kernel, self._packed, self._spec.stacked)
 
+    def _stored(self) -> Stored:
+        return Stored(self._components(), self.format, tuple(self.shape), self._spec.transposed)
+
+    def _take_parts(self, source: "QuantizedTensor") -> None:
+        """Overwrites every alias of this tensor with one of the same format and shape."""
+        packed = source._packed
+        if source._kernel is not self._kernel:
+            components = source._stored().to(self.device).components
+            packed = packing.pack(self._kernel, components, self.format, self._stored_shape)
+        for name, part in self._parts.items():
+            part.copy_(packed.parts[name])
+
     def _alias(self, **changes: Any) -> Self:
         """Shares this tensor's memory."""
         return self._wrap(self._parts, self._spec._replace(**changes), self.shape, self.stride())
@@ -173,6 +205,8 @@ class QuantizedTensor(Tensor):
         return self._floats.untyped_storage()
 
     def data_ptr(self) -> int:
+        if (address := answer(Tensor.data_ptr, (self,), {})) is not NotImplemented:
+            return address
         # accelerate tells tied weights apart by this, and every wrapper's own pointer is null.
         return self._first_part.data_ptr() if self._floats is None else self._floats.data_ptr()
 
@@ -235,6 +269,20 @@ class QuantizedTensor(Tensor):
         stored = (self._components(), spec.format.to_dict(), self._stored_shape, spec.dtype)
         outer = (spec.transposed, tuple(self.shape), self.requires_grad, self._foreign_attributes())
         return _rebuild_v1, stored + outer
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, outer_size: Sequence[int], outer_stride: Any, module: Any, mp_policy: Any
+    ) -> Any:
+        return gathering.inputs_of(self, mesh.size(), outer_size)
+
+    def fsdp_post_all_gather(
+        self, outputs: Sequence[Tensor], plan: Any, param_dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        return gathering.whole_of(self, outputs, plan, param_dtype, out)
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        """torch.distributed.checkpoint calls this, both to save and to load."""
+        return Window.of(self, index.fqn, (0,) * self.ndim, self.shape)
 
     def __tensor_flatten__(self) -> tuple[list[str], Spec]:
         return [f"_{name}" for name in self._spec.part_names], self._spec

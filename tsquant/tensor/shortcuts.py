@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tsquant.tensor.callers import ANSWERS, answer
+
 if TYPE_CHECKING:
     from tsquant.tensor.quantized import QuantizedTensor
 
@@ -52,6 +54,8 @@ def bind_linear(weight: "QuantizedTensor") -> DirectLinear:
 def call(cls: type["QuantizedTensor"], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_compiling():
         return func(*args, **kwargs)
+    if func in ANSWERS and (result := answer(func, args, kwargs)) is not NotImplemented:
+        return result
     if func in _PRODUCTS and _is_autocast_enabled():
         args = [_for_autocast(a) if type(a) is cls and not a.requires_grad else a for a in args]
     elif torch.is_grad_enabled() and (func in _PRODUCTS or func in _VIEWS):

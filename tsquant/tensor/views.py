@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tsquant.formats import component_specs
 from tsquant.tensor.fallback import ReadOnlyCopy
+from tsquant.tensor.pieces import cut, format_for_cuts
 from tsquant.tensor.quantized import QuantizedTensor
 from tsquant.tensor.table import implements
 
@@ -70,6 +71,14 @@ def _view(weight: QuantizedTensor, size: Sequence[int], strides: Any = None) -> 
     return _with_leading_axes(weight, outline.shape)
 
 
+@implements("aten::as_strided")
+def _as_strided(
+    weight: QuantizedTensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
+) -> Any:
+    is_same = (tuple(size), tuple(stride)) == (weight.shape, weight.stride()) and not offset
+    return weight._alias() if is_same else NotImplemented
+
+
 @implements("aten::unsqueeze")
 def _unsqueeze(weight: QuantizedTensor, dim: int) -> Any:
     return _with_leading_axes(weight, torch.empty(weight.shape, device="meta").unsqueeze(dim).shape)
@@ -100,6 +109,22 @@ def _unbind(weight: QuantizedTensor, dim: int = 0) -> Any:
     return [_select(weight, 0, index) for index in range(weight.shape[0])]
 
 
+def _repacked_slice(weight: QuantizedTensor, dim: int, kept: range) -> Any:
+    """Of the inputs, or within each expert."""
+    spec = weight._spec
+    is_input_axis = dim == weight.ndim - 1 - spec.transposed
+    if weight.ndim != 2 + spec.stacked or (is_input_axis and spec.format.permutation):
+        return NotImplemented
+    try:
+        format = format_for_cuts(spec.format, [kept.start] if is_input_axis else [])
+    except ValueError:
+        return NotImplemented
+    region = [kept if axis == dim else range(size) for axis, size in enumerate(weight.shape)]
+    piece = weight._from_stored(cut(weight._stored(), region, format), weight.dtype)
+    spec = piece._spec._replace(read_only=True, whole_group_size=spec.whole_group_size)
+    return weight._wrap(piece._parts, spec, piece.shape, weight.stride())
+
+
 @implements("aten::slice.Tensor")
 def _slice(
     weight: QuantizedTensor,
@@ -119,7 +144,7 @@ def _slice(
         parts = {name: part[kept.start : kept.stop] for name, part in weight._packed.parts.items()}
         return weight._wrap(parts, weight._spec, shape, weight.stride())
     if not _is_row_axis(weight, dim):
-        return NotImplemented
+        return _repacked_slice(weight, dim % weight.ndim, kept)
     rows = weight._kernel.slice_rows(weight._packed, kept.start, kept.stop)
     spec = weight._spec._replace(rows=rows.rows, read_only=True)
     return weight._wrap(rows.parts, spec, shape, weight.stride())

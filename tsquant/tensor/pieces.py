@@ -1,0 +1,167 @@
+"""Cuts and joins weights without loss. It works on the stored layout, so for every kernel."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from tsquant.formats import Components, Format, component_specs
+from tsquant.formats.bits import pack_bits, row_bytes, unpack_bits
+
+Item = TypeVar("Item")
+
+_SMALLEST_GROUP = 16
+_PER_GROUP = ("scale", "zero_point")
+DISAGREEMENT = (
+    "the shards of a quantized weight disagree on their shared {!r}, because each was rounded by "
+    "itself. Load or change the weights before sharding them."
+)
+
+
+class Stored(NamedTuple):
+    """A weight in the stored layout. Shapes and positions are as the model sees them."""
+
+    components: Components
+    format: Format
+    shape: tuple[int, ...]
+    transposed: bool
+
+    def oriented(self, values: Sequence[Item]) -> tuple[Item, ...]:
+        """From the model's order of axes to `[experts,] out, in`."""
+        return (*values[:-2], values[-1], values[-2]) if self.transposed else tuple(values)
+
+    @property
+    def input_axis(self) -> int:
+        return len(self.shape) - 1 - self.transposed
+
+    def to(self, device: torch.device | str) -> "Stored":
+        return self._replace(components={n: c.to(device) for n, c in self.components.items()})
+
+
+class Piece(NamedTuple):
+    offsets: tuple[int, ...]
+    weight: Stored
+
+
+def format_for_cuts(format: Format, columns: Iterable[int]) -> Format:
+    """In which pieces can start at these columns. Both halves of a cut group keep its scale."""
+    cuts = sorted(set(columns))
+    if format.permutation and any(cuts):
+        raise ValueError("its columns are stored in another order, so its inputs cannot be split")
+    if format.group_size == "row":
+        return format
+    if bad := [column for column in cuts if column % _SMALLEST_GROUP]:
+        raise ValueError(
+            f"a shard would start at input {bad[0]}, inside a group of {format.group_size}, and "
+            f"groups can be split only at multiples of {_SMALLEST_GROUP}"
+        )
+    return replace(format, group_size=math.gcd(format.group_size, *cuts))
+
+
+def _cut_codes(qdata: Tensor, bits: int, kept: range, columns: int) -> Tensor:
+    skipped = kept.start % 8  # Eight codes fill whole bytes.
+    stream = qdata[..., row_bytes(kept.start - skipped, bits) : row_bytes(kept.stop, bits)]
+    if not skipped and (kept.stop % 8 == 0 or kept.stop == columns):
+        return stream
+    return pack_bits(unpack_bits(stream, bits, skipped + len(kept))[..., skipped:], bits)
+
+
+def cut(whole: Stored, region: Sequence[range], format: Format) -> Stored:
+    """`format` is from `format_for_cuts`. The result may share memory with `whole`."""
+    *leading, kept = whole.oriented(region)
+    shape, old = whole.oriented(whole.shape), whole.format
+    if old.permutation and len(kept) < shape[-1]:
+        raise ValueError("its columns are stored in another order, so its inputs cannot be split")
+    components = {}
+    for name, spec in component_specs(old, shape).items():
+        spans = zip(leading, spec.axes, strict=False)
+        part = whole.components[name][
+            tuple(slice(span.start, span.stop) if axis else slice(None) for span, axis in spans)
+        ]
+        if name == "qdata":
+            part = _cut_codes(part, old.bits, kept, shape[-1])
+        elif spec.axes[-1] and name in _PER_GROUP:
+            firsts = torch.arange(kept.start, kept.stop, format.group_width(0), device=part.device)
+            part = part.index_select(-1, firsts // old.group_width(0))
+        elif spec.axes[-1]:
+            part = part[..., kept.start : kept.stop]
+        components[name] = part
+    return Stored(components, format, tuple(map(len, region)), whole.transposed)
+
+
+def _split_groups(weight: Stored, format: Format) -> Stored:
+    return weight if weight.format == format else cut(weight, [*map(range, weight.shape)], format)
+
+
+def regroup(weight: Stored, format: Format) -> Stored | None:
+    """The same values in `format`, if that differs in no more than its groups, and holds them."""
+    old, new = weight.format.group_size, format.group_size
+    if replace(weight.format, group_size=new, activations=format.activations) != format:
+        return None
+    if old == new:
+        return weight._replace(format=format)
+    if old == "row" or new == "row":
+        return None
+    step = math.gcd(old, new)
+    fine = _split_groups(weight, replace(format, group_size=step))
+    merged = {n: c[..., :: new // step] for n, c in fine.components.items() if n in _PER_GROUP}
+    result = fine._replace(components=fine.components | merged, format=format)
+    again = _split_groups(result, fine.format).components
+    return result if all(again[name].equal(fine.components[name]) for name in merged) else None
+
+
+def _blank(like: Stored, shape: Sequence[int], device: torch.device) -> Stored:
+    components = {
+        name: torch.zeros(spec.shape, dtype=spec.dtype, device=device)
+        for name, spec in component_specs(like.format, like.oriented(shape)).items()
+    }
+    return like._replace(components=components, shape=tuple(shape))
+
+
+def _common_format(pieces: Sequence[Piece]) -> Format:
+    first = pieces[0].weight
+    formats = {piece.weight.format for piece in pieces}
+    sizes = [format.group_size for format in formats if format.group_size != "row"]
+    common = replace(first.format, group_size=math.gcd(*sizes) or "row")
+    kinds = {(replace(f, group_size=common.group_size), f.group_size == "row") for f in formats}
+    if len(kinds) > 1:
+        raise ValueError(DISAGREEMENT.format("format"))
+    return format_for_cuts(common, (piece.offsets[first.input_axis] for piece in pieces))
+
+
+def join(pieces: Sequence[Piece], shape: Sequence[int]) -> Stored:
+    """The inverse of `cut`. What no piece covers is padding, with no meaning."""
+    first, format = pieces[0].weight, _common_format(pieces)
+    if len(pieces) == 1 and first.shape == tuple(shape):
+        return first
+    whole = _blank(first._replace(format=format), shape, first.components["qdata"].device)
+    joined, stored_shape = whole.components, whole.oriented(shape)
+    # Where two pieces would share a byte, each code gets its own for the time being.
+    bits = 8 if any(piece.offsets[first.input_axis] % 8 for piece in pieces) else format.bits
+    if bits != format.bits:
+        joined["qdata"] = joined["qdata"].new_zeros(stored_shape)
+    shared = []
+    for offsets, weight in pieces:
+        *leading, column = whole.oriented(offsets)
+        components = dict(_split_groups(weight, format).components)
+        if bits != format.bits:
+            columns = weight.shape[weight.input_axis]
+            components["qdata"] = unpack_bits(components["qdata"], format.bits, columns)
+        starts = dict.fromkeys(_PER_GROUP, column // format.group_width(stored_shape[-1]))
+        starts["qdata"] = row_bytes(column, bits)
+        for name, spec in component_specs(format, stored_shape).items():
+            part, place = components[name], joined[name]
+            for dim, start in enumerate((*leading, starts.get(name, column))):
+                place = place.narrow(dim, start if spec.axes[dim] else 0, part.shape[dim])
+            place.copy_(part)
+            if None in spec.axes:
+                shared.append((name, place, part))
+    for name, place, part in shared:
+        if not place.is_meta and not place.equal(part):
+            raise ValueError(DISAGREEMENT.format(name))
+    if bits != format.bits:
+        joined["qdata"] = pack_bits(joined["qdata"], format.bits)
+    return whole
