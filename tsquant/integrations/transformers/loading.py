@@ -13,11 +13,20 @@ from transformers.core_model_loading import ConversionOps, WeightConverter, buil
 from tsquant.checkpoint import Manifest, component_key, rebuild
 from tsquant.errors import CheckpointError, naming
 from tsquant.formats import component_specs, stored_nbytes
+from tsquant.formats.validation import check_components
+from tsquant.integrations.transformers.parallel import (
+    device_of_shards,
+    hide_shards,
+    sharded_slot,
+    will_be_sharded,
+)
 from tsquant.model.options import Options
 from tsquant.model.selection import Decision, select
 from tsquant.model.storage import restore_reasons
 from tsquant.model.weights import find_weights
 from tsquant.tensor import QuantizedTensor
+from tsquant.tensor.pieces import Stored
+from tsquant.tensor.sharding import float_shard, is_quantized, local_tensor, quantized_shard
 
 _NOT_LOADED = "not in the checkpoint"
 
@@ -31,12 +40,17 @@ class LoadingOp(ConversionOps):
     def __init__(self, model: PreTrainedModel) -> None:
         self.skeleton: dict[str, Tensor] = model.state_dict()
         self._error: Exception | None = None
+        self._filled = model  # A budget fills a twin first.
+        self._hook = model.register_state_dict_post_hook(
+            lambda module, state, *_: hide_shards(state, [*filter(self._takes_whole, state)])
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Transformers copies an op for each key of the checkpoint.
         return self
 
     def convert(self, input_dict: dict[str, Any], *patterns: Any, **context: Any) -> dict[str, Any]:
+        self._filled = context["model"]
         inputs = {key: v[0] if isinstance(v, list) else v for key, v in input_dict.items()}
         name = context["full_layer_name"]
         if self._error is None:
@@ -49,7 +63,25 @@ class LoadingOp(ConversionOps):
 
     def _stand_in(self, name: str) -> Tensor:
         like = self.skeleton[name]
-        return torch.zeros((), dtype=like.dtype, device="cpu").expand(like.shape)
+        shape = local_tensor(slot).shape if (slot := self._slot(name)) is not None else like.shape
+        return torch.zeros((), dtype=like.dtype, device="cpu").expand(shape)
+
+    def _takes_whole(self, name: str) -> bool:
+        """Whether this op, and not Transformers, cuts the tensor's shard."""
+        return self.quantizes(name)
+
+    def _slot(self, name: str) -> Tensor | None:
+        return sharded_slot(self._filled, name) if name in self.skeleton else None
+
+    def _own_shard(self, name: str, whole: Tensor | Stored, dtype: torch.dtype) -> Tensor:
+        slot, device = self._slot(name), device_of_shards(self._filled)
+        assert slot is not None
+        assert device is not None
+        _check_shape(name, whole.shape, slot.shape)
+        if isinstance(whole, Tensor):
+            return float_shard(whole, slot).to(device, dtype)
+        with naming(f"cannot shard {name}"):
+            return quantized_shard(whole, slot, dtype, device)
 
     def _convert(self, name: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return inputs
@@ -66,18 +98,17 @@ class LoadingOp(ConversionOps):
             raise self._error
 
     def finish(self, model: PreTrainedModel) -> None:
+        self._hook.remove()
         self.raise_any_error()
         # Transformers 5.17 compares no shapes while a quantizer is active.
         for name, tensor in model.state_dict(keep_vars=True).items():
-            expected = self.skeleton.get(name, tensor)
-            if isinstance(tensor, Tensor) and tensor.shape != expected.shape:
-                raise CheckpointError(
-                    f"{name!r} has shape {tuple(tensor.shape)} in the checkpoint, "
-                    f"but the model needs {tuple(expected.shape)}"
-                )
-        # A view of a file has any alignment, and a float product's rounding depends on that.
+            if isinstance(tensor, Tensor):
+                _check_shape(name, tensor.shape, self.skeleton.get(name, tensor).shape)
         for parameter in model.parameters():
-            if type(parameter) is nn.Parameter and parameter.is_cpu:
+            if is_quantized(parameter):
+                parameter.requires_grad_(False)  # A DTensor takes this from the skeleton.
+            elif type(parameter) is nn.Parameter and parameter.is_cpu:
+                # A view of a file has any alignment, and a float product's rounding depends on it.
                 parameter.data = parameter.data.clone()
 
 
@@ -103,7 +134,13 @@ class Quantize(LoadingOp):
 
     def _convert(self, name: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         # A fused weight that was split arrives as several.
-        return {key: self._quantize(key, tensor) for key, tensor in inputs.items()}
+        return {key: self._shard(key, self._quantize(key, value)) for key, value in inputs.items()}
+
+    def _shard(self, name: str, tensor: Tensor) -> Tensor:
+        if self._slot(name) is None:
+            return tensor
+        whole = tensor._stored() if isinstance(tensor, QuantizedTensor) else tensor
+        return self._own_shard(name, whole, tensor.dtype)
 
     def _quantize(self, name: str, tensor: Tensor) -> Tensor:
         decision = self._decisions.get(name)
@@ -124,7 +161,7 @@ class Quantize(LoadingOp):
     def finish(self, model: PreTrainedModel) -> None:
         super().finish(model)
         for weight in find_weights(model):
-            if not isinstance(weight.value, QuantizedTensor):
+            if not is_quantized(weight.value):
                 decision = self._decisions.get(weight.name)
                 weight.note_reason(
                     decision.reason if decision and not decision.format else _NOT_LOADED
@@ -173,7 +210,11 @@ class Deserialize(LoadingOp):
             parts[name.rpartition(".")[2]].update(component_specs(record.format, record.shape))
         return [
             WeightConverter(
-                [_pattern(leaf), *(_pattern(leaf, p) for p in sorted(names))], leaf, [self]
+                [_pattern(leaf), *(_pattern(leaf, p) for p in sorted(names))],
+                leaf,
+                [self],
+                # So tensors stay views of the file, and only a rank's own shard is ever read.
+                force_cpu=will_be_sharded(self._filled),
             )
             for leaf, names in parts.items()
         ]
@@ -188,21 +229,43 @@ class Deserialize(LoadingOp):
             return torch.float32
         return self.skeleton[name].dtype
 
+    def _takes_whole(self, name: str) -> bool:
+        return True
+
     def _convert(self, name: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         leaf, stored = name.rpartition(".")[2], self._stored_names[name]
-        tensor = inputs[_pattern(leaf)]
+        # Transformers looks for the full name in the first key.
+        names = [name, *filter(None, map(self._model_name, self._records[stored].aliases))]
+        if all(self._slot(each) is None for each in names):
+            return dict.fromkeys(names, self._rebuild(name, leaf, inputs))
+        # Each name gets a DTensor of its own. Transformers ties those that it finds missing.
+        ties = self._filled.all_tied_weights_keys
+        untied = [n for n in names if n == name or ties.get(n, n) != ties.get(name, name)]
+        return {each: self._rebuild(each, leaf, inputs) for each in untied}
+
+    def _rebuild(self, name: str, leaf: str, inputs: dict[str, Tensor]) -> Tensor:
+        stored, dtype, slot = self._stored_names[name], self._dtype_of(name), self._slot(name)
+        tensor, device = inputs[_pattern(leaf)], device_of_shards(self._filled)
         if record := self._manifest.quantized.get(stored):
             parts = component_specs(record.format, record.shape)
             components = {part: inputs[_pattern(leaf, part)] for part in parts}
-            tensor = rebuild(stored, record, components, self._dtype_of(name))
-            tensor = nn.Parameter(tensor, requires_grad=False)
-        elif tensor.is_floating_point():
-            tensor = tensor.to(self._dtype_of(name))
+            whole = Stored(components, record.format, record.outer_shape, record.transposed)
+            if slot is None:
+                tensor = rebuild(
+                    stored, record, whole.to(device or tensor.device).components, dtype
+                )
+                return nn.Parameter(tensor, requires_grad=False)
+            # All of it, so that every rank raises and none waits for the others.
+            with naming(repr(stored), CheckpointError):
+                check_components(components, record.format, record.shape)
+            return self._own_shard(name, whole, dtype)
+        if slot is not None:
+            return self._own_shard(name, tensor, dtype)
+        if tensor.is_floating_point():
+            tensor = tensor.to(device, dtype)
             if self._manifest.plain[stored].kind == "parameter":
                 tensor = nn.Parameter(tensor)  # Here, so that its aliases share one.
-        aliases = filter(None, map(self._model_name, self._records[stored].aliases))
-        # Transformers looks for the full name in the first key.
-        return dict.fromkeys([name, *aliases], tensor)
+        return tensor
 
     def finish(self, model: PreTrainedModel) -> None:
         super().finish(model)
@@ -210,6 +273,14 @@ class Deserialize(LoadingOp):
         for weight in find_weights(model):
             if not any(place.name in self._stored_names for place in weight.places):
                 weight.note_reason(_NOT_LOADED)
+
+
+def _check_shape(name: str, found: Sequence[int], needed: Sequence[int]) -> None:
+    if tuple(found) != tuple(needed):
+        raise CheckpointError(
+            f"{name!r} has shape {tuple(found)} in the checkpoint, "
+            f"but the model needs {tuple(needed)}"
+        )
 
 
 def _pattern(leaf: str, component: str | None = None) -> str:

@@ -18,10 +18,12 @@ from tsquant.formats import FORMATS
 from tsquant.integrations.transformers.budgeting import QuantizeAfterLoading, QuantizeWithinBudget
 from tsquant.integrations.transformers.config import CANNOT_CALIBRATE, METHOD, TsQuantConfig
 from tsquant.integrations.transformers.loading import Deserialize, LoadingOp, Quantize
+from tsquant.integrations.transformers.parallel import update_saving
 from tsquant.model.conversion import dequantize_weights, has_quantized_weights, update_modules
 from tsquant.model.display import InstanceMethod, remove_instance_method
 from tsquant.model.storage import float_reasons
 from tsquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
+from tsquant.tensor.sharding import gather_state, local_tensor
 
 
 @register_quantizer(METHOD)
@@ -140,7 +142,7 @@ class TsQuantQuantizer(HfQuantizer):
             return None, {}  # Only the adapter is saved.
         # A part of a larger model gets its config only when it is saved alone.
         model.config.quantization_config = self.quantization_config
-        tensors, manifest = store(_state_to_save(model), float_reasons(model))
+        tensors, manifest = store(gather_state(_state_to_save(model)), float_reasons(model))
         return tensors, {METADATA_KEY: manifest.to_json()}
 
 
@@ -159,12 +161,13 @@ def _state_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
 
 def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
     tensors = [*model.parameters(), *(model.buffers() if return_buffers else ())]
-    return sum(tensor.nbytes for tensor in tensors)
+    return sum(local_tensor(tensor).nbytes for tensor in tensors)
 
 
 def _describe(model: nn.Module) -> TsQuantConfig:
     """The commonest format, for weights that came without their options."""
-    formats = Counter(p.format for p in model.parameters() if isinstance(p, QuantizedTensor))
+    weights = map(local_tensor, model.parameters())
+    formats = Counter(p.format for p in weights if isinstance(p, QuantizedTensor))
     ((format, _),) = formats.most_common(1)
     if format.name not in FORMATS:
         return TsQuantConfig()
@@ -185,6 +188,7 @@ def _attach(model: PreTrainedModel, quantizer: TsQuantQuantizer) -> None:
         _weight_conversions=[],
         get_memory_footprint=InstanceMethod(_memory_footprint, model),
     )
+    update_saving(model, is_quantized=True)
 
 
 def update_quantizers(model: nn.Module, config: TsQuantConfig | None = None) -> None:
@@ -211,3 +215,4 @@ def update_quantizers(model: nn.Module, config: TsQuantConfig | None = None) -> 
             vars(module).pop("_weight_conversions", None)
             vars(module.config).pop("_is_quantized", None)
             remove_instance_method(module, "get_memory_footprint")
+            update_saving(module, is_quantized=False)
