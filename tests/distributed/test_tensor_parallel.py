@@ -106,7 +106,8 @@ def test_fused_weights_and_experts(tmp_path, kind):
     for sharded, whole in both_routes(tmp_path, model, config, plan):
         assert_near(logits(sharded), logits(whole), 1e-5)
         assert_ran_fused(sharded, "cpu")
-        assert sharded.get_memory_footprint() < 0.7 * whole.get_memory_footprint()
+        ours, total = (tsquant.summary(m.model.layers[0].mlp).nbytes for m in (sharded, whole))
+        assert ours < 0.7 * total
         assert_saves_the_same(sharded, tmp_path)
 
 

@@ -67,6 +67,9 @@ class _Destination:
         self._shard = self._shard.cpu()  # type: ignore[assignment]
         return self
 
+    def is_pinned(self) -> bool:
+        return self._shard.is_pinned()
+
     def pin_memory(self) -> Self:
         self._shard = self._shard.pin_memory()  # type: ignore[assignment]
         return self
