@@ -51,11 +51,15 @@ def swept(*values):
 def _run(test, arguments):
     from tsquant import errors
     from tsquant.kernels import FORCING_VARIABLE
+    from tsquant.kernels.cpu import take_last_product
+    from tsquant.kernels.triton import take_last_path
 
     layout = arguments.get("layout", "cpu")
     os.environ[FORCING_VARIABLE] = "" if layout == "cpu" else layout
     torch.manual_seed(0)
     errors._already_warned.clear()
+    take_last_product()
+    take_last_path()
     with warnings.catch_warnings():
         warnings.simplefilter("error", errors.TsQuantWarning)
         test.__wrapped__(**arguments)
