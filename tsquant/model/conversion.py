@@ -14,6 +14,7 @@ from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
 from tsquant.model.selection import Decision, Filter, select
 from tsquant.model.weights import Weight, find_weights
 from tsquant.tensor import QuantizedTensor
+from tsquant.tensor.sharding import is_quantized, refuse_shards
 
 
 class Rounded(NamedTuple):
@@ -22,7 +23,7 @@ class Rounded(NamedTuple):
 
 
 def has_quantized_weights(model: nn.Module) -> bool:
-    return any(isinstance(parameter, QuantizedTensor) for parameter in model.parameters())
+    return any(map(is_quantized, model.parameters()))
 
 
 def update_modules(model: nn.Module) -> None:
@@ -71,6 +72,7 @@ def quantize_weights(
 
 
 def dequantize_weights(model: nn.Module) -> None:
+    refuse_shards(model, "dequantizing")
     # The new weights must be trainable later, wherever this is called.
     with torch.inference_mode(False), torch.no_grad():
         for weight in find_weights(model):

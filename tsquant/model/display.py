@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from tsquant.tensor import QuantizedTensor
+from tsquant.tensor.sharding import local_tensor
 
 
 class InstanceMethod:
@@ -39,8 +40,8 @@ def _labels(module: nn.Module) -> Iterator[str]:
     ]
     for prefix, owner in [("", module), *unlabelled]:
         for name, parameter in owner.named_parameters(prefix, recurse=False):
-            if isinstance(parameter, QuantizedTensor):
-                yield f"{name}={parameter.format}"
+            if isinstance(local := local_tensor(parameter), QuantizedTensor):
+                yield f"{name}={local.format}"
 
 
 def _extra_repr(module: nn.Module | None) -> str:

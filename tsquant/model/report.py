@@ -13,6 +13,7 @@ from tsquant.model.roles import why_impossible, why_not_by_default
 from tsquant.model.tables import collapse_names, format_bytes, render_table
 from tsquant.model.weights import Weight, find_weights
 from tsquant.tensor import QuantizedTensor
+from tsquant.tensor.sharding import is_quantized, is_sharded, local_tensor
 
 
 @dataclass(frozen=True)
@@ -102,10 +103,11 @@ def _dtype_name(dtype: object) -> str:
 
 
 def why_float(weight: Weight) -> str | None:
-    if isinstance(weight.value, QuantizedTensor):
+    if is_quantized(weight.value):
         return None
     return (
         weight.noted_reason
+        or (is_sharded(weight.value) and weight.value.ndim > 1 and why_not_by_default(weight))
         or why_impossible(weight)
         or why_not_by_default(weight)
         or "not quantized"
@@ -113,7 +115,7 @@ def why_float(weight: Weight) -> str | None:
 
 
 def _row(weight: Weight) -> Row:
-    value = weight.value
+    value = local_tensor(weight.value)
     aliases = tuple(place.name for place in weight.places[1:])
     common = (weight.name, aliases, tuple(value.shape), _dtype_name(value.dtype))
     if isinstance(value, QuantizedTensor):

@@ -20,6 +20,7 @@ from tsquant.model.conversion import update_modules
 from tsquant.model.report import why_float
 from tsquant.model.weights import find_weights
 from tsquant.tensor import QuantizedTensor
+from tsquant.tensor.sharding import gather_state, has_shards, refuse_shards
 
 
 def float_reasons(model: nn.Module) -> dict[str, str]:
@@ -50,7 +51,8 @@ def save_model(model: nn.Module, path: Path) -> None:
     state = model.state_dict(keep_vars=True)
     # Nothing else could fill these in on a meta-device skeleton.
     transient = _transient_buffers(model, state)
-    write_file(path, *store(state, reasons, transient))
+    if (whole := gather_state(state)) or not has_shards(model):  # Only the first rank writes.
+        write_file(path, *store(whole, reasons, transient))
 
 
 def require_checkpoint(files: Sequence[Path]) -> Checkpoint:
@@ -104,6 +106,7 @@ def _read_state(checkpoint: Checkpoint, skeleton: Mapping[str, Tensor]) -> dict[
 def load_model(model: nn.Module, path: Path) -> None:
     """Reads and checks everything before it changes the model."""
     find_weights(model)  # Refuses what is not a built module.
+    refuse_shards(model, "tsquant.load")
     checkpoint = require_checkpoint(checkpoint_files(path))
     persistent = model.state_dict(keep_vars=True)
     unfilled = {n: b for n, b in _transient_buffers(model, persistent).items() if b.is_meta}

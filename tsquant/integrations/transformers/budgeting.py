@@ -22,6 +22,7 @@ from tsquant.model.options import Options
 from tsquant.model.report import report_on_model
 from tsquant.model.selection import Decision
 from tsquant.model.weights import Weight
+from tsquant.tensor.sharding import has_shards
 
 
 class QuantizeWithinBudget(Quantize):
@@ -69,7 +70,8 @@ class QuantizeWithinBudget(Quantize):
 
     def finish(self, model: PreTrainedModel) -> None:
         super().finish(model)
-        if (spent := report_on_model(model).bits_per_weight) > self._bits:
+        # A rank's share has more than its part of the floats that are not sharded.
+        if (spent := report_on_model(model).bits_per_weight) > self._bits and not has_shards(model):
             raise ValueError(
                 f"the model came to {spent:.2f} bits per weight, because the checkpoint does not "
                 "tie what its config ties; load it as floats, and call tsquant.quantize_"

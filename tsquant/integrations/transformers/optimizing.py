@@ -11,6 +11,7 @@ from tsquant.errors import warn
 from tsquant.integrations.transformers import static
 from tsquant.integrations.transformers.blocks import CompiledBlock
 from tsquant.integrations.transformers.programs import Programs
+from tsquant.tensor.sharding import refuse_shards
 
 
 def _outermost(module: nn.Module, kind: type, names: set[str]) -> Iterator[Any]:
@@ -47,6 +48,7 @@ def optimize(root: nn.Module) -> None:
             f"optimize_ takes a Transformers model, and {type(root).__name__} holds none; "
             "use torch.compile for other modules"
         )
+    refuse_shards(root, "optimize_")
     release_weights(root)
     for model in models:
         _optimize(model)
