@@ -60,13 +60,14 @@ def quantize_(
     activations: Activations = "auto",
     skip: Patterns = None,
     overrides: Overrides = None,
+    target: str | None = None,
     filter_fn: Filter | None = None,
     calibration: Iterable[Any] | Literal["self"] | None = None,
 ) -> Report:
     """Quantizes a model's weights in place. After an error the model is unchanged.
 
     Args:
-        format: A format's name, or a `TsQuantConfig` in place of the options up to `overrides`.
+        format: A format's name, or a `TsQuantConfig` in place of the options up to `target`.
             Without it or `bits`, the format is "int8".
         bits: A budget in bits per weight over the whole model, in place of a format.
         group_size: Inputs that share a scale: a multiple of 16 up to 256, or "row".
@@ -77,6 +78,7 @@ def quantize_(
             not. "int8" and "fp8" round each token, on every device.
         skip: Glob patterns of modules or parameters that stay float.
         overrides: From such patterns to a format's name or a dict of options. The last match wins.
+        target: "gguf" or "compressed-tensors": use only what that `export` holds exactly.
         filter_fn: `(module, name) -> bool`, in place of the default selection.
         calibration: Inputs of the model (tensors, tuples or dicts), or "self", with which a
             language model writes its own.
@@ -90,12 +92,13 @@ def quantize_(
         activations=activations,
         skip=skip,
         overrides=overrides,
+        target=target,
     )
     if isinstance(format, TsQuantConfig):
         if given := [
             name for name, value in vars(options).items() if value != getattr(Options, name)
         ]:
-            option = "bits" if bits is not None else given[0]
+            option = "bits" if bits is not None else "target" if target else given[0]
             raise ValueError(f"pass {option} to the TsQuantConfig, not beside it")
         options = format._options()
         if options.calibrated and calibration is None:

@@ -2,7 +2,7 @@
 
 from tsquant.algorithms.feedback import quantize_with_data
 from tsquant.algorithms.moments import Moments
-from tsquant.algorithms.nearest import quantize_nearest
+from tsquant.algorithms.nearest import quantize_nearest, require_scale_type
 from tsquant.algorithms.statistics import require_finite
 from tsquant.algorithms.trials import Curvature, estimate_errors, estimate_head_errors
 
@@ -14,4 +14,5 @@ __all__ = [
     "quantize_nearest",
     "quantize_with_data",
     "require_finite",
+    "require_scale_type",
 ]

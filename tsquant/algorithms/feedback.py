@@ -100,7 +100,7 @@ def _round_with_data(
 
 
 def quantize_with_data(
-    weight: Tensor, format: Format, moments: Mapping[int, Moments]
+    weight: Tensor, format: Format, moments: Mapping[int, Moments], keeps_scale_type: bool = False
 ) -> tuple[Components, Format, dict[int, str]]:
     """`moments` is by expert, or has the key 0. Also says which were rounded without, and why."""
     fallbacks: dict[int, str] = {}
@@ -113,4 +113,4 @@ def quantize_with_data(
             fallbacks[index] = str(cause)
             return round_without_data(matrix, format, statistics)
 
-    return *quantize_with(method, weight, format), fallbacks
+    return *quantize_with(method, weight, format, keeps_scale_type), fallbacks

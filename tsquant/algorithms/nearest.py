@@ -31,6 +31,16 @@ def _fits_float16(format: Format, statistics: Statistics, is_rewrite: bool) -> b
     return statistics.largest_peak <= _FLOAT16.max / 2 and smallest_scale >= 8 * _FLOAT16_STEP
 
 
+def require_scale_type(weight: Tensor, format: Format) -> None:
+    """Refuses a weight for which even a rewrite would have to give up float16 scales."""
+    for matrix in matrices_of(weight) if format.scale_type == "float16" else ():
+        if not _fits_float16(format, statistics := measure(matrix, format), is_rewrite=True):
+            raise ValueError(
+                f"the target needs float16 scales, which do not suit values that peak at "
+                f"{statistics.largest_peak:.3g}; use skip to leave this weight float"
+            )
+
+
 def _round_up_below(scale: Tensor, limit: float, step: float) -> Tensor:
     """Small scales are coarse, and rounding one down would clip its group's peak."""
     rounded_up = (scale.abs() / step).ceil().copysign(scale) * step

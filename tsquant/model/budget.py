@@ -1,7 +1,7 @@
 """Spends a budget of bits where it does the most good."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -37,15 +37,21 @@ def _shape(decision: Decision) -> tuple[int, ...]:
     return tuple(decision.oriented(decision.weight.value).shape)
 
 
-def _candidates(decision: Decision) -> list[Format]:
-    assert decision.format is not None
-    formats, shape = [], _shape(decision)
+def _every_layout(shape: Sequence[int]) -> list[Format]:
+    formats = []
     for plain in _LADDER:
         compact = replace(plain, scale_type="int8", outer_scale="row")
         smaller = min(plain, compact, key=lambda format: packed_nbytes(format, shape))
         formats += [smaller, replace(smaller, column_scale=True)]
-    activations = decision.format.activations
-    return [replace(each, activations=activations) for each in dict.fromkeys([*formats, *_PLAIN])]
+    return list(dict.fromkeys([*formats, *_PLAIN]))
+
+
+def _candidates(decision: Decision) -> list[Format]:
+    weight, target = decision.weight, decision.target
+    assert decision.format is not None
+    formats = target.ladder(weight) if target else _every_layout(_shape(decision))
+    formats = [replace(each, activations=decision.format.activations) for each in formats]
+    return [each for each in formats if not (target and target.obstacle(weight, each))]
 
 
 def try_formats(decision: Decision, values: Tensor, costs: Curvature | None = None) -> list[float]:
@@ -119,8 +125,20 @@ def estimate_damages(decisions: Sequence[Decision], costs: Mapping[Weight, Curva
     return {w: [unit * damage for damage in guessed[w]] for w in guessed} | measured
 
 
+def _joint_menu(bundle: Sequence[Decision], damages: Errors) -> list[Offer]:
+    menus = [_menu(decision, damages[decision.weight]) for decision in bundle]
+    return [
+        Offer(sum(o.nbytes for o in offers), sum(o.damage for o in offers), offers[0].format)
+        for offers in zip(*menus, strict=True)
+    ]
+
+
 def spend(room: int, decisions: Sequence[Decision], damages: Errors) -> list[Decision]:
-    pending = [decision for decision in decisions if decision.is_open]
-    offers = choose([_menu(decision, damages[decision.weight]) for decision in pending], room)
-    formats = {d.weight: offer.format for d, offer in zip(pending, offers, strict=True)}
+    bundles: dict[Hashable, list[Decision]] = {}
+    for d in decisions:
+        if d.is_open:
+            bundles.setdefault(d.target.bundle(d.weight) if d.target else d.weight, []).append(d)
+    offers = choose([_joint_menu(bundle, damages) for bundle in bundles.values()], room)
+    chosen = zip(bundles.values(), offers, strict=True)
+    formats = {decision.weight: offer.format for bundle, offer in chosen for decision in bundle}
     return [d._replace(format=formats.get(d.weight, d.format), is_open=False) for d in decisions]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from tsquant.algorithms import require_finite
+from tsquant.algorithms import require_finite, require_scale_type
 from tsquant.errors import naming, warn
 from tsquant.model.display import update_labels
 from tsquant.model.options import Options
@@ -40,9 +40,12 @@ def plan_quantization(
     """Finds every error that the options or the weights can cause, before anything changes."""
     decisions = select(model, find_weights(model), options, filter_fn)
     pending = [d for d in decisions if not isinstance(d.weight.value, QuantizedTensor)]
-    for weight in (decision.weight for decision in pending if decision.format):
+    for weight, format, *_, target in pending:
         with naming(weight.name):
-            require_finite(weight.value.detach())
+            if format:
+                require_finite(weight.value.detach())
+            if format and target:
+                require_scale_type(weight.value.detach(), format)
     if done := len(decisions) - len(pending):
         warn(
             f"{done} of the weights are already quantized, and keep their format. To change it, "
@@ -58,10 +61,11 @@ def quantize_weights(
     total = sum(d.weight.value.numel() for d in decisions if d.format and d.weight not in prepared)
     try:
         with showing_progress("Quantizing", total, total < QUICK_ELEMENTS) as advance:
-            for weight, format, transposed, reason, _ in decisions:
-                if format:
+            for decision in decisions:
+                weight, reason = decision.weight, decision.reason
+                if decision.format:
                     quantized, reason = prepared.get(weight) or Rounded(
-                        QuantizedTensor._from_float(weight.value, format, transposed)
+                        decision.round(weight.value)
                     )
                     weight.assign(quantized, requires_grad=False)
                     advance(quantized.numel())

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tsquant.errors import naming
 from tsquant.formats import FORMATS, Activations, Format, GroupSize, ZeroPoint, named_format
+from tsquant.model.targets import find_target
 
 # A format's name, or a dict with any of _CHOICE_KEYS.
 Choice = str | Mapping[str, Any]
@@ -35,6 +36,7 @@ class Options:
     skip: tuple[str, ...] = ()
     # Pairs, because their order matters and a saved config sorts the keys of a dict.
     overrides: tuple[tuple[str, Choice], ...] = ()
+    target: str | None = None
     calibrated: bool = False
 
     @classmethod
@@ -43,6 +45,10 @@ class Options:
     ) -> "Options":
         _check_keys(others, [field.name for field in fields(cls)])
         others = {"format": None, "embeddings": "auto"} | others
+        if others.get("target") is not None:
+            target = find_target("target", others["target"])
+            if others["embeddings"] == "auto" and not target.quantizes_embeddings:
+                others["embeddings"] = None
         if others.get("bits") is not None:
             others["bits"] = _parse_budget(others)
         else:

@@ -1,6 +1,7 @@
 """Gives each weight a format, or a reason to stay float."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from tsquant.formats import Format
 from tsquant.model.options import Choice, Options, Request
 from tsquant.model.roles import role_of, why_impossible, why_not_by_default
+from tsquant.model.targets import TARGETS, Target
 from tsquant.model.weights import Place, Weight
 from tsquant.tensor import QuantizedTensor
 
@@ -23,10 +25,17 @@ class Decision(NamedTuple):
     # Only where the options are the cause. Other reasons can be read off the model.
     reason: str | None = None
     is_open: bool = False  # The budget has yet to choose its format.
+    target: Target | None = None
 
     def oriented(self, values: Tensor) -> Tensor:
         """From the model's shape to `[experts,] out, in`, or back."""
         return values.mT if self.transposed else values
+
+    def round(self, values: Tensor) -> QuantizedTensor:
+        """Without data. `values` has the model's shape."""
+        assert self.format is not None
+        # An export's readers have one type of scales, so a few tiny groups must not change it.
+        return QuantizedTensor._from_float(values, self.format, self.transposed, bool(self.target))
 
 
 def _names(place: Place) -> list[str]:
@@ -83,13 +92,26 @@ def _decide(weight: Weight, options: Options, filter_fn: Filter | None) -> Decis
         if role.is_embedding and options.embeddings is None:
             return Decision(weight, reason="embeddings=None")
     format, is_open = _request_for(weight, options)
-    return Decision(weight, format, role.transposed, is_open=is_open)
+    decision = Decision(weight, format, role.transposed, is_open=is_open)
+    return _within(TARGETS[options.target], decision) if options.target else decision
+
+
+def _within(target: Target, decision: Decision) -> Decision:
+    weight, format = decision.weight, decision.format
+    assert format is not None
+    if decision.is_open:
+        format = replace(target.ladder(weight)[-1], activations=format.activations)
+    format = target.fitted(weight, format)
+    target.require(weight, format)
+    return decision._replace(format=format, target=target)
 
 
 def select(
     model: nn.Module, weights: Sequence[Weight], options: Options, filter_fn: Filter | None = None
 ) -> list[Decision]:
     """Reads no values, so it also works on a meta-device skeleton."""
+    if options.target:
+        TARGETS[options.target].check_model(model)
     module_names = {name for name, _ in model.named_modules(remove_duplicate=False)}
     all_names = {place.name for weight in weights for place in weight.places}
     _check_patterns("skip", options.skip, module_names | all_names, "module or parameter")
@@ -102,7 +124,7 @@ def select(
     if not any(d.format or isinstance(d.weight.value, QuantizedTensor) for d in decisions):
         reasons = [
             f"{weight.name} ({reason or why_impossible(weight) or why_not_by_default(weight)})"
-            for weight, _, _, reason, _ in decisions
+            for weight, _, _, reason, *_ in decisions
             if weight.value.ndim > 1
         ]
         listed = ", ".join(reasons[:3]) + (f" and {len(reasons) - 3} more" * (len(reasons) > 3))

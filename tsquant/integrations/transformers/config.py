@@ -32,6 +32,7 @@ class TsQuantConfig(QuantizationConfigMixin):
         activations: Activations = "auto",
         skip: Patterns = None,
         overrides: Overrides = None,
+        target: str | None = None,
         calibration: object = None,
     ) -> None:
         if calibration is not None:
@@ -45,6 +46,7 @@ class TsQuantConfig(QuantizationConfigMixin):
             activations=activations,
             skip=skip,
             overrides=overrides,
+            target=target,
         )
         vars(self).update(asdict(options), quant_method=METHOD)
 

@@ -87,7 +87,7 @@ class _Rounding:
         assert decision.format is not None
         values = decision.oriented(weight.value.detach())
         components, format, fallbacks = quantize_with_data(
-            values, decision.format, self._moments.pop(weight, {})
+            values, decision.format, self._moments.pop(weight, {}), bool(decision.target)
         )
         quantized = QuantizedTensor._from_components(
             components, format, values.shape, values.dtype, decision.transposed

@@ -1,0 +1,69 @@
+"""What selection and budgets need to know about an export."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from torch import nn
+
+from tsquant.formats import Format
+from tsquant.model.weights import Weight
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    option: str  # What to quantize with in its place.
+
+
+class Target:
+    name: str
+    quantizes_embeddings: bool
+
+    def check_model(self, model: nn.Module) -> None:
+        """Refuses a kind of model that no option would make fit."""
+
+    def obstacle(self, weight: Weight, format: Format) -> Obstacle | None:
+        """Why the export cannot hold `format` here. It reads no values."""
+        raise NotImplementedError
+
+    def fitted(self, weight: Weight, format: Format) -> Format:
+        """With the type of scales that the export's readers use."""
+        return format
+
+    def ladder(self, weight: Weight) -> list[Format]:
+        """What a budget chooses from: formats that the export stores at their own size."""
+        raise NotImplementedError
+
+    def bundle(self, weight: Weight) -> Hashable:
+        """Equal for weights that must have one format."""
+        return weight
+
+    def refusal(self, weight: Weight, format: Format, obstacle: Obstacle) -> ValueError:
+        return ValueError(
+            f"{weight.name}: {self.name} cannot hold it as {format}, because {obstacle.reason}. "
+            f"Quantize the float model with {obstacle.option}."
+        )
+
+    def require(self, weight: Weight, format: Format) -> None:
+        if obstacle := self.obstacle(weight, format):
+            raise self.refusal(weight, format, obstacle)
+
+    @property
+    def option(self) -> str:
+        return f"target={self.name!r}"
+
+    def layout_obstacle(self, format: Format) -> Obstacle | None:
+        """No export has the layouts that budgets and imported checkpoints may add."""
+        for is_used, feature in (
+            (format.column_scale, "scales for columns"),
+            (format.permutation, "permutation of columns"),
+            (format.scale_type == "int8" or format.outer_scale == "row", "compact scales"),
+        ):
+            if is_used:
+                return Obstacle(f"it has no {feature}", self.option)
+        return None
+
+
+def skipping(weight: Weight) -> str:
+    """The option that leaves this weight float, in every block."""
+    parts = ("*" if part.isdecimal() else part for part in weight.name.split("."))
+    return f"skip=[{'.'.join(parts)!r}]"
