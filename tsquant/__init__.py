@@ -1,6 +1,6 @@
 """Quantized PyTorch weights as a tensor subclass, with fused kernels."""
 
-from tsquant.api import dequantize_, load, optimize_, quantize, quantize_, save, summary
+from tsquant.api import dequantize_, export, load, optimize_, quantize, quantize_, save, summary
 from tsquant.errors import CheckpointError, TsQuantWarning
 from tsquant.integrations.transformers import TsQuantConfig
 from tsquant.model.report import Report
@@ -13,6 +13,7 @@ __all__ = [
     "TsQuantConfig",
     "TsQuantWarning",
     "dequantize_",
+    "export",
     "load",
     "optimize_",
     "quantize",

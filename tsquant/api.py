@@ -9,6 +9,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from tsquant.formats import Activations, GroupSize, ZeroPoint, named_format
+from tsquant.integrations.exports import export_model
 from tsquant.integrations.transformers import (
     TsQuantConfig,
     optimize,
@@ -154,6 +155,22 @@ def summary(model: nn.Module) -> Report:
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes one safetensors file. An earlier file is replaced only by a complete one."""
     save_model(model, Path(path))
+
+
+def export(
+    model: nn.Module, path: str | os.PathLike[str], *, to: str, tokenizer: Any = None
+) -> None:
+    """Writes a quantized Transformers model for another engine, and rounds nothing again.
+
+    What that cannot hold is a ValueError, which names the layer and the option that would work.
+    After an error nothing has changed at `path`.
+
+    Args:
+        path: A file for "gguf". A new or empty folder for "compressed-tensors".
+        to: "gguf", for llama.cpp, or "compressed-tensors", for vLLM and SGLang.
+        tokenizer: Is written with its chat template. "gguf" needs it.
+    """
+    export_model(model, Path(path), to, tokenizer)
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> Report:

@@ -3,6 +3,7 @@
 import budgets
 import encoders
 import experts
+import exports
 import generation
 import layers
 import layouts
@@ -26,6 +27,7 @@ BENCHMARKS = [
         quality,
         budgets,
         transfer,
+        exports,
     )
 ]
 

@@ -42,22 +42,31 @@ def _dequantized(name, path):
     return model, 8 * nbytes / model.num_parameters()
 
 
-def llama_cpp(name, source, text, recipes):
-    """Each recipe is the flags and the type for llama-quantize, and whether to use an imatrix."""
-    with tempfile.TemporaryDirectory() as temporary:
-        folder, tools = Path(temporary), source / "build/bin"
-        plain, imatrix, result = (folder / f"{each}.gguf" for each in ("f32", "imatrix", "result"))
+def llama_cpp_files(name, source, text, recipes, folder):
+    """Each recipe is the flags and the type for llama-quantize, and whether to use an imatrix.
+
+    Each file replaces the one before. An imatrix that is in `folder` already is used again.
+    """
+    tools = source / "build/bin"
+    plain, imatrix, result = (folder / f"{each}.gguf" for each in ("f32", "imatrix", "result"))
+    if not (plain.exists() and imatrix.exists()):
         load_float(name).save_pretrained(folder)
         AutoTokenizer.from_pretrained(name).save_pretrained(folder)
         converter = source / "convert_hf_to_gguf.py"
         _run(sys.executable, converter, folder, "--outtype", "f32", "--outfile", plain)
         sizes = ("--chunks", IMATRIX_CHUNKS, "--no-ppl", "--threads", torch.get_num_threads())
         _run(tools / "llama-imatrix", "-m", plain, "-f", text, "-o", imatrix, *sizes)
-        for recipe, has_imatrix in recipes:
-            *flags, kind = recipe.split()
-            flags += ["--imatrix", imatrix] * has_imatrix
-            _run(tools / "llama-quantize", *flags, plain, result, kind)
-            yield _dequantized(name, result)
+    for recipe, has_imatrix in recipes:
+        *flags, kind = recipe.split()
+        flags += ["--imatrix", imatrix] * has_imatrix
+        _run(tools / "llama-quantize", *flags, plain, result, kind)
+        yield result
+
+
+def llama_cpp(name, source, text, recipes):
+    with tempfile.TemporaryDirectory() as folder:
+        for path in llama_cpp_files(name, source, text, recipes, Path(folder)):
+            yield _dequantized(name, path)
 
 
 def q4_0_throughout(name, source, folder):

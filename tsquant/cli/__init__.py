@@ -8,12 +8,19 @@ import typer
 
 from tsquant.cli.bench import bench
 from tsquant.cli.evaluate import evaluate
+from tsquant.cli.export import export
 from tsquant.cli.inspect import inspect
 from tsquant.cli.output import print_text
 from tsquant.cli.quantize import quantize
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-_COMMANDS = {"quantize": quantize, "inspect": inspect, "eval": evaluate, "bench": bench}
+_COMMANDS = {
+    "quantize": quantize,
+    "inspect": inspect,
+    "eval": evaluate,
+    "bench": bench,
+    "export": export,
+}
 for _name, _command in _COMMANDS.items():
     app.command(_name, no_args_is_help=True)(_command)  # type: ignore[type-var]
 
@@ -30,7 +37,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Quantize PyTorch models, look inside them, and measure their quality and speed."""
+    """Quantize PyTorch models, look inside them, measure them and export them."""
 
 
 def main() -> None:

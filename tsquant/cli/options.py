@@ -49,6 +49,10 @@ OverrideFlag = Annotated[
         help="PATTERN=FORMAT, or PATTERN= and a JSON object of options. May be repeated.",
     ),
 ]
+TargetFlag = Annotated[
+    str | None,
+    typer.Option(help="gguf or compressed-tensors: use only what that export holds exactly."),
+]
 DTypeFlag = Annotated[DType, typer.Option(help="The type to compute in; auto is the model's own.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 
@@ -76,6 +80,7 @@ def config_from_flags(
     activations: Any,
     skip: list[str] | None,
     override: list[str] | None,
+    target: str | None = None,
 ) -> TsQuantConfig:
     return TsQuantConfig(
         format,
@@ -86,4 +91,5 @@ def config_from_flags(
         activations=activations,
         skip=skip,
         overrides=[_override(text) for text in override or ()],
+        target=target,
     )

@@ -22,7 +22,9 @@ ARCHITECTURES = {
 def block_type(format: Format) -> str | None:
     """The smallest type that has all the format's elements."""
     if format.scale_type == "e8m0":
-        return "MXFP4" if format.levels == FORMATS["mxfp4"].levels else None
+        return (
+            "MXFP4" if format.levels == FORMATS["mxfp4"].levels and not format.outer_scale else None
+        )
     if format.element != "int":
         return "IQ4_NL" if format.levels == FORMATS["lut4"].levels else None
     if format.zero_point == "float":

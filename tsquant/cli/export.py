@@ -1,0 +1,37 @@
+"""`tsquant export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tsquant import api
+from tsquant.cli import options as flags
+from tsquant.cli.output import print_json, print_text
+from tsquant.integrations.exports import require_writable
+from tsquant.integrations.transformers.pretrained import (
+    load_preprocessor,
+    load_pretrained,
+    require_source,
+    require_tokenizer,
+)
+from tsquant.model.tables import format_bytes
+
+
+def export(
+    model: Annotated[str, typer.Argument(help="A tsquant model: its folder or Hub name.")],
+    out: Annotated[Path, typer.Argument(help="A file for gguf, or else a new folder.")],
+    to: Annotated[str, typer.Option(help="gguf or compressed-tensors.")],
+    dtype: flags.DTypeFlag = flags.DType.auto,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Write a quantized model for llama.cpp, vLLM or SGLang, without rounding it again."""
+    require_writable(out, to)
+    require_source(model)
+    tokenizer = require_tokenizer(model) if to == "gguf" else load_preprocessor(model)
+    api.export(load_pretrained(model, dtype.value), out, to=to, tokenizer=tokenizer)
+    nbytes = sum(path.stat().st_size for path in (out, *out.rglob("*")) if path.is_file())
+    if as_json:
+        print_json({"path": str(out), "to": to, "nbytes": nbytes})
+    else:
+        print_text(f"Exported to {out}, which takes {format_bytes(nbytes)}.")
