@@ -47,6 +47,5 @@ def exactly(scales: Tensor, dtype: torch.dtype, weight: Weight, target: Target) 
         value = weight.value
         assert isinstance(value, QuantizedTensor)
         reason = f"its readers take scales as {dtype}, which would change {changed:,} of them"
-        option = f"{target.option}, in the dtype in which it is to be exported"
-        raise target.refusal(weight, value.format, Obstacle(reason, option))
+        raise target.refusal(weight, value.format, Obstacle(reason))
     return cast

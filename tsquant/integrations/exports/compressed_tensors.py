@@ -106,7 +106,7 @@ def _layer_tensors(weight: Weight, value: QuantizedTensor) -> dict[str, Tensor]:
     if format.zero_point:
         if int(parts["zero_point"].amax()) >> format.bits:
             reason = f"a zero point takes more than {format.bits} bits"
-            raise _TARGET.refusal(weight, format, Obstacle(reason, _TARGET.option))
+            raise _TARGET.refusal(weight, format, Obstacle(reason))
         tensors["_zero_point"] = _words(pack_bits(parts["zero_point"].T, format.bits)).T
     if format.outer_scale:
         tensors["_global_scale"] = 1 / parts["outer_scale"].flatten()

@@ -6,12 +6,13 @@ from typing import NamedTuple
 from torch import nn
 
 from tsquant.formats import Format
+from tsquant.formats.table import LUT3
 from tsquant.model.weights import Weight
 
 
 class Obstacle(NamedTuple):
     reason: str
-    option: str  # What to quantize with in its place.
+    option: str | None = None  # What it takes, beyond quantizing for the target.
 
 
 class Target:
@@ -38,9 +39,10 @@ class Target:
         return weight
 
     def refusal(self, weight: Weight, format: Format, obstacle: Obstacle) -> ValueError:
+        options = " and ".join(filter(None, (self.option, obstacle.option)))
         return ValueError(
             f"{weight.name}: {self.name} cannot hold it as {format}, because {obstacle.reason}. "
-            f"Quantize the float model with {obstacle.option}."
+            f"Quantize the float model with {options}."
         )
 
     def require(self, weight: Weight, format: Format) -> None:
@@ -57,9 +59,10 @@ class Target:
             (format.column_scale, "scales for columns"),
             (format.permutation, "permutation of columns"),
             (format.scale_type == "int8" or format.outer_scale == "row", "compact scales"),
+            (format.levels == LUT3.levels, "uneven levels at 3 bits"),
         ):
             if is_used:
-                return Obstacle(f"it has no {feature}", self.option)
+                return Obstacle(f"it has no {feature}")
         return None
 
 

@@ -45,7 +45,7 @@ def _activation_obstacle(format: Format) -> Obstacle | None:
         return None
     return Obstacle(
         f"{kind} activations are served with symmetric {kind} weights and one scale for each row",
-        f"format={kind!r}, group_size='row', or with activations='auto'",
+        f"format={kind!r}, group_size='row', or else activations='auto'",
     )
 
 
@@ -66,7 +66,7 @@ class CompressedTensors(Target):
         role = role_of(weight)
         if role.is_embedding and (len(weight.places) > 1 or not role.is_head):
             reason = "its readers expect float embeddings"
-            return Obstacle(reason, f"{self.option} and embeddings=None")
+            return Obstacle(reason, "embeddings=None")
         if len(weight.places) > 1:
             return Obstacle("it has no tied quantized weights", skipping(weight))
         (place,) = weight.places

@@ -22,7 +22,9 @@ def type_of(weight: Weight) -> GGMLQuantizationType:
     if isinstance(value, QuantizedTensor):
         return GGMLQuantizationType[str(block_type(value.format))]
     if value.dtype not in _FLOAT_TYPES:
-        raise ValueError(f"{weight.name}: llama.cpp has no {value.dtype}; call model.float() first")
+        raise ValueError(
+            f"{weight.name}: llama.cpp has no {value.dtype}; load the model in float32"
+        )
     # llama.cpp takes norms and biases in float32 alone.
     return GGMLQuantizationType[_FLOAT_TYPES[value.dtype] if value.ndim > 1 else "F32"]
 

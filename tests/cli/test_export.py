@@ -1,0 +1,38 @@
+import json
+from pathlib import Path
+
+import gguf
+import pytest
+from decoders import decoder, quantized
+from vocabularies import TEMPLATE, small_tokenizer
+
+
+@pytest.fixture
+def saved(run):
+    quantized(decoder(), "int4", embeddings=None).save_pretrained("saved")
+    small_tokenizer().save_pretrained("saved")
+
+
+def test_gguf(run, saved):
+    result = json.loads(run("export", "saved", "out/model.gguf", "--to", "gguf", "--json"))
+    assert result["nbytes"] == Path("out/model.gguf").stat().st_size
+    assert gguf.GGUFReader(result["path"]).fields["tokenizer.chat_template"].contents() == TEMPLATE
+
+
+def test_compressed_tensors(run, saved):
+    assert "Exported to out" in run("export", "saved", "out", "--to", "compressed-tensors")
+    assert {"model.safetensors", "tokenizer.json"} < {path.name for path in Path("out").iterdir()}
+
+
+def test_errors(run, saved):
+    def error(*arguments):
+        return run("export", *arguments, status=1)
+
+    folder = ("--to", "compressed-tensors")
+    assert "use 'gguf' or" in error("saved", "out", "--to", "onnx")
+    assert "does not exist" in error("./absent", "out", "--to", "gguf")
+    assert "has no tokenizer" in error("float", "out", "--to", "gguf")
+    assert "no weight of this model is quantized" in error("float", "out", *folder)
+    assert "not an empty folder" in error("saved", "saved", *folder)
+    assert "q_proj.weight: " in error("saved", "out", *folder, "--dtype", "bfloat16")
+    assert not Path("out").exists()
