@@ -18,6 +18,11 @@ LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+TEKKEN_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def _trained(splitter, alphabet, special=(), **options):
@@ -47,8 +52,8 @@ def wrapped(tokenizer):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **_SPECIAL)
 
 
-def _llama3(ignore_merges):
-    words = pre_tokenizers.Split(Regex(LLAMA3_WORDS), "isolated")
+def _split_by(pattern, ignore_merges):
+    words = pre_tokenizers.Split(Regex(pattern), "isolated")
     tokenizer = byte_level(words, ignore_merges=ignore_merges)
     if ignore_merges:
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
@@ -66,8 +71,9 @@ KINDS = {
     "gpt-2": lambda: transformers.GPT2Tokenizer(**_parts(byte_level(use_regex=True))),
     "smollm": lambda: wrapped(byte_level(pre_tokenizers.Digits(True), use_regex=True)),
     "qwen2": lambda: transformers.Qwen2Tokenizer(**_parts(byte_level(use_regex=True))),
-    "llama-bpe": lambda: _llama3(ignore_merges=True),
-    "smaug-bpe": lambda: _llama3(ignore_merges=False),
+    "llama-bpe": lambda: _split_by(LLAMA3_WORDS, ignore_merges=True),
+    "tekken": lambda: _split_by(TEKKEN_WORDS, ignore_merges=True),
+    "smaug-bpe": lambda: _split_by(LLAMA3_WORDS, ignore_merges=False),
     "default": _pieces,
 }
 

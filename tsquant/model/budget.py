@@ -137,7 +137,8 @@ def spend(room: int, decisions: Sequence[Decision], damages: Errors) -> list[Dec
     bundles: dict[Hashable, list[Decision]] = {}
     for d in decisions:
         if d.is_open:
-            bundles.setdefault(d.target.bundle(d.weight) if d.target else d.weight, []).append(d)
+            key = (d.target.bundle(d.weight), d.format) if d.target else d.weight
+            bundles.setdefault(key, []).append(d)
     offers = choose([_joint_menu(bundle, damages) for bundle in bundles.values()], room)
     chosen = zip(bundles.values(), offers, strict=True)
     formats = {decision.weight: offer.format for bundle, offer in chosen for decision in bundle}

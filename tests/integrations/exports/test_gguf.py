@@ -111,7 +111,7 @@ def test_the_tokenizer_and_its_template(path, kind):
     }
     assert (fields["pre"], fields["chat_template"]) == (kind, TEMPLATE)
     assert fields["model"] == ("llama" if kind == "default" else "gpt2")
-    assert fields["add_bos_token"] == (kind in ("default", "llama-bpe"))
+    assert fields["add_bos_token"] == (kind in ("default", "llama-bpe", "tekken"))
     assert (fields["bos_token_id"], fields["eos_token_id"], fields["eot_token_id"]) == (1, 2, 7)
     assert len(fields["tokens"]) == SIZE
     assert all(fields["tokens"][index] == text for text, index in tokenizer.get_vocab().items())

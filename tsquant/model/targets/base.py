@@ -31,7 +31,7 @@ class Target:
         return format
 
     def ladder(self, weight: Weight) -> list[Format]:
-        """What a budget chooses from: formats that the export stores at their own size."""
+        """What a budget chooses from. The last has 8 bits, and stands in until the choice."""
         raise NotImplementedError
 
     def bundle(self, weight: Weight) -> Hashable:

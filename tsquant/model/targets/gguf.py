@@ -65,5 +65,5 @@ class Gguf(Target):
         return None
 
     def ladder(self, weight: Weight) -> list[Format]:
-        plain = [FORMATS[name] for name in ("lut4", "mxfp4", "int5", "int8")]
-        return plain + [replace(FORMATS[name], zero_point="float") for name in ("int4", "int5")]
+        offset = [replace(FORMATS[name], zero_point="float") for name in ("int4", "int5")]
+        return [FORMATS["lut4"], FORMATS["mxfp4"], *offset, FORMATS["int5"], FORMATS["int8"]]
