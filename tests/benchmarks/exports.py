@@ -15,12 +15,7 @@ from transformers import AutoTokenizer
 import tsquant
 from tsquant.integrations.transformers.texts import read_windows
 
-FOUR_BITS = {"format": "lut4", "embeddings": "lut4"}
-OURS = {
-    "calibrated": FOUR_BITS | {"calibration": "self"},
-    "data-free": FOUR_BITS,
-    "budget": {"bits": 5.37},
-}
+OURS = {"calibrated": {"format": "lut4", "embeddings": "lut4", "calibration": "self"}}
 THEIRS = {"IQ4_NL throughout, imatrix": "--pure IQ4_NL", "IQ4_NL, imatrix": "IQ4_NL"}
 
 
