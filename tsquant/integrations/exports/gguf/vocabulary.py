@@ -44,7 +44,7 @@ def _unknown(feature: str) -> ValueError:
 
 def _steps(step: Step | None) -> Iterator[Step]:
     if step and step["type"] == "Sequence":
-        for inner in step.get("pretokenizers", step.get("normalizers", ())):
+        for inner in step["pretokenizers" if "pretokenizers" in step else "normalizers"]:
             yield from _steps(inner)
     elif step:
         yield step
