@@ -91,7 +91,7 @@ def versions(session, end):
 @nox.session
 def architectures(session):
     """Tiny versions of Transformers' architectures through quantize, forward, save and reload."""
-    install_checkout(session, *group("test"))
+    install_checkout(session, *group("test", "peers"))
     session.run(*PYTEST, "-m", "sweep", *session.posargs)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tsquant.formats import Activations, GroupSize, ZeroPoint, named_format
 from tsquant.integrations import torchao
+from tsquant.integrations.exports import export_model
 from tsquant.integrations.transformers import (
     TsQuantConfig,
     optimize,
@@ -67,6 +68,7 @@ def quantize_(
     activations: Activations = "auto",
     skip: Patterns = None,
     overrides: Overrides = None,
+    target: str | None = None,
     filter_fn: Filter | None = None,
     calibration: Iterable[Any] | Literal["self"] | None = None,
 ) -> Report:
@@ -74,7 +76,7 @@ def quantize_(
 
     Args:
         format: A format's name, or a `TsQuantConfig` or a config of torchao's in place of the
-            options up to `overrides`. Without it or `bits`, the format is "int8".
+            options up to `target`. Without it or `bits`, the format is "int8".
         bits: A budget in bits per weight over the whole model, in place of a format.
         group_size: Inputs that share a scale: a multiple of 16 up to 256, or "row".
         zero_point: For integer formats: None (symmetric), "int" or "float".
@@ -84,6 +86,7 @@ def quantize_(
             not. "int8" and "fp8" round each token, on every device.
         skip: Glob patterns of modules or parameters that stay float.
         overrides: From such patterns to a format's name or a dict of options. The last match wins.
+        target: "gguf" or "compressed-tensors": use only what that `export` holds exactly.
         filter_fn: `(module, name) -> bool`, in place of the default selection.
         calibration: Inputs of the model (tensors, tuples or dicts), or "self", with which a
             language model writes its own.
@@ -98,10 +101,11 @@ def quantize_(
         activations=activations,
         skip=skip,
         overrides=overrides,
+        target=target,
     )
     given = [name for name, value in vars(options).items() if value != getattr(Options, name)]
     if is_config and given:
-        option = "bits" if bits is not None else given[0]
+        option = "bits" if bits is not None else "target" if target else given[0]
         raise ValueError(
             f"pass {option} to the TsQuantConfig, not beside it"
             if isinstance(format, TsQuantConfig)
@@ -177,6 +181,22 @@ def summary(model: nn.Module) -> Report:
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes one safetensors file. An earlier file is replaced only by a complete one."""
     save_model(model, Path(path))
+
+
+def export(
+    model: nn.Module, path: str | os.PathLike[str], *, to: str, tokenizer: Any = None
+) -> None:
+    """Writes a quantized Transformers model for another engine, and rounds nothing again.
+
+    What that cannot hold is a ValueError, which names the layer and the option that would work.
+    After an error nothing has changed at `path`.
+
+    Args:
+        path: A file for "gguf". A new or empty folder for "compressed-tensors".
+        to: "gguf", for llama.cpp, or "compressed-tensors", for vLLM and SGLang.
+        tokenizer: Is written with its chat template. "gguf" needs it.
+    """
+    export_model(model, Path(path), to, tokenizer)
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> Report:

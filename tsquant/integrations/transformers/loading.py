@@ -154,9 +154,7 @@ class Quantize(LoadingOp):
             return self._round(decision, tensor)
 
     def _round(self, decision: Decision, tensor: Tensor) -> Tensor:
-        assert decision.format is not None
-        quantized = QuantizedTensor._from_float(tensor, decision.format, decision.transposed)
-        return nn.Parameter(quantized, requires_grad=False)
+        return nn.Parameter(decision.round(tensor), requires_grad=False)
 
     def finish(self, model: PreTrainedModel) -> None:
         super().finish(model)
