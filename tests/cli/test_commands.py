@@ -99,7 +99,7 @@ def test_errors_name_their_cause_and_write_nothing(run, command, message):
     assert os.listdir() == ["float"]
 
 
-def test_a_quantized_source_is_refused(run):
+def test_a_source_from_tsquant_is_refused(run):
     run("quantize", "float", "out")
     assert "already quantized" in run("quantize", "out", "again", status=1)
 
@@ -143,3 +143,12 @@ def test_a_source_whose_config_does_not_fit_its_weights(run):
         json.dumps(config | {"architectures": ["LlamaForCausalLM"]})
     )
     assert "shape" in run("quantize", "float", "out", status=1)
+
+
+def test_a_source_without_safetensors(run):
+    model = AutoModelForCausalLM.from_pretrained("float")
+    torch.save(model.state_dict(), "float/pytorch_model.bin")
+    tsquant.quantize_(model)
+    Path("float/model.safetensors").unlink()
+    run("quantize", "float", "out")
+    assert logits(AutoModelForCausalLM.from_pretrained("out")).equal(logits(model))

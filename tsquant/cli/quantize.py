@@ -3,21 +3,29 @@
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 from torch import Tensor
 
 from tsquant.api import quantize_, summary
 from tsquant.cli import options as flags
 from tsquant.cli.output import print_json, print_text, replacing_model, require_replaceable
+from tsquant.integrations.streaming import convert_checkpoint, quantize_checkpoint
 from tsquant.integrations.transformers import TsQuantConfig
 from tsquant.integrations.transformers.pretrained import (
+    has_safetensors,
+    load_config,
     load_preprocessor,
     load_pretrained,
+    quantization_of,
+    require_promptable,
     require_tokenizer,
     sample_text,
+    saved_class,
 )
 from tsquant.integrations.transformers.sampling import calibration_shape
 from tsquant.integrations.transformers.texts import read_windows
+from tsquant.model.report import Report
 from tsquant.model.tables import format_bytes
 
 
@@ -44,6 +52,37 @@ def _calibrated(source: str, dtype: str, config: TsQuantConfig, calibration: str
     return model
 
 
+def _quantize(
+    source: str, dtype: str, config: TsQuantConfig, calibration: str | None, folder: Path
+) -> Report:
+    if calibration is not None:
+        model = _calibrated(source, dtype, config, calibration)
+    elif has_safetensors(source):
+        return quantize_checkpoint(source, dtype, config, folder)
+    else:
+        model = load_pretrained(source, dtype, config)  # A pickle cannot be read in parts.
+    model.save_pretrained(folder)
+    return summary(model)
+
+
+def _convert(
+    source: str, dtype: str, config: TsQuantConfig, rounds_embeddings: bool, folder: Path
+) -> Report:
+    if not has_safetensors(source):
+        raise ValueError(f"{source} is already quantized, and only safetensors can be converted")
+    options = config._options()
+    embeddings = options.embeddings if rounds_embeddings else None
+    return convert_checkpoint(source, dtype, embeddings, options.activations, folder)
+
+
+def _refuse_rounding_again(source: str, is_given: dict[str, object]) -> None:
+    if given := [flag for flag, value in is_given.items() if value]:
+        raise ValueError(
+            f"{source} is already quantized, and --{given[0]} would round it again. Leave that out "
+            "to convert it exactly, or start from the float model."
+        )
+
+
 def quantize(
     model: Annotated[str, typer.Argument(help="A Transformers model: its folder or Hub name.")],
     out: Annotated[Path, typer.Argument(help="A new folder, or one with an earlier result.")],
@@ -63,24 +102,37 @@ def quantize(
     prompt: Annotated[str | None, typer.Option(help="Show the result's answer to this.")] = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Quantize a model, and save it with its tokenizer."""
+    """Quantize a model, or convert another library's, and save it with its tokenizer."""
     config = flags.config_from_flags(
         format, bits, group_size, zero_point, embeddings, activations, skip, override
     )
     require_replaceable(out)
-    if calibration is None:
-        quantized = load_pretrained(model, dtype.value, config)
-    else:
-        quantized = _calibrated(model, dtype.value, config, calibration)
+    source_config = load_config(model)
+    if is_quantized := bool(quantization_of(source_config)):
+        rounding: dict[str, object] = {
+            "format": format,
+            "bits": bits,
+            "group-size": group_size,
+            "skip": skip,
+        }
+        rounding |= {"zero-point": zero_point != "none", "override": override}
+        _refuse_rounding_again(model, rounding | {"calibration": calibration})
     preprocessor = load_preprocessor(model)
-    sample = sample_text(quantized, preprocessor, prompt) if prompt else None
+    if prompt:
+        require_promptable(saved_class(model, source_config), preprocessor)
     with replacing_model(out) as draft:
-        quantized.save_pretrained(draft)
+        if is_quantized:
+            report = _convert(model, dtype.value, config, embeddings != "auto", draft)
+        else:
+            report = _quantize(model, dtype.value, config, calibration, draft)
         if preprocessor is not None:
             preprocessor.save_pretrained(draft)
+    # After the save, so that a model too large to run here is not lost.
+    sample = (
+        sample_text(load_pretrained(str(out), "auto"), preprocessor, prompt) if prompt else None
+    )
 
-    report = summary(quantized)
-    float_nbytes = sum(p.numel() * p.element_size() for p in quantized.parameters())
+    float_nbytes = sum(row.numel * getattr(torch, row.dtype).itemsize for row in report.rows)
     if as_json:
         print_json(
             report.to_dict() | {"path": str(out), "float_nbytes": float_nbytes, "sample": sample}

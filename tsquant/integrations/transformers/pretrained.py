@@ -5,8 +5,16 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, AutoProcessor, AutoTokenizer, PreTrainedModel
-from transformers.utils import cached_file
+from transformers import (
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    MODEL_MAPPING,
+    AutoConfig,
+    AutoProcessor,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedModel,
+)
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 from transformers.utils.hub import cached_files
 
 from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME, checkpoint_files, shard_names
@@ -40,23 +48,52 @@ def find_checkpoint_files(source: str) -> list[Path]:
     return [Path(path) for path in cached_files(source, names) or ()]
 
 
+def has_safetensors(source: str) -> bool:
+    return any(_find(source, name) for name in (SINGLE_NAME, INDEX_NAME))
+
+
+def load_config(source: str) -> Any:
+    require_source(source)
+    return AutoConfig.from_pretrained(source, trust_remote_code=False)
+
+
+def quantization_of(config: Any) -> dict[str, Any] | None:
+    """The `quantization_config`, which a multimodal model may keep with its text model's."""
+    owners = (config, config.get_text_config(decoder=True))
+    return next(filter(None, (getattr(c, "quantization_config", None) for c in owners)), None)
+
+
+def saved_class(source: str, config: Any) -> Any:
+    """The class that saved the model, so that no head is dropped or made up."""
+    name = next(iter(config.architectures or ()), "AutoModel")
+    if name == "AutoModel":
+        has_decoder = config.is_encoder_decoder
+        mapping = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if has_decoder else MODEL_MAPPING
+        if type(config) not in mapping:
+            raise ValueError(f"the config of {source} must name its class under architectures")
+        found = mapping[type(config)]
+        return found[0] if isinstance(found, tuple | list) else found
+    if not hasattr(transformers, name):
+        raise ValueError(f"{source} needs the class {name}, which Transformers does not have")
+    return getattr(transformers, name)
+
+
+def load_generation_config(source: str) -> GenerationConfig:
+    if _find(source, GENERATION_CONFIG_NAME):
+        return GenerationConfig.from_pretrained(source)
+    return GenerationConfig.from_pretrained(source, CONFIG_NAME, _from_model_config=True)
+
+
 def load_pretrained(
     source: str,
     dtype: str | torch.dtype,
     quantization: TsQuantConfig | None = None,
     must_be_float: bool = False,
 ) -> PreTrainedModel:
-    """With the class that saved it, so that no head is dropped or made up."""
-    require_source(source)
-    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    if (quantization or must_be_float) and getattr(config, "quantization_config", None):
+    config = load_config(source)
+    if (quantization or must_be_float) and quantization_of(config):
         raise ValueError(f"{source} is already quantized; start from the float model")
-    name = next(iter(config.architectures or ()), "AutoModel")
-    model_class = getattr(transformers, name, None)
-    if model_class is None:
-        raise ValueError(f"{source} needs the class {name}, which Transformers does not have")
-    if model_class is AutoModel and config.is_encoder_decoder:
-        model_class = transformers.AutoModelForSeq2SeqLM
+    model_class = saved_class(source, config)
     model, outcome = model_class.from_pretrained(
         source,
         dtype=dtype,
@@ -67,6 +104,7 @@ def load_pretrained(
     if mismatched := sorted(outcome["mismatched_keys"]):
         raise ValueError(f"the shape of {mismatched[0][0]} in {source} does not fit its config")
     if missing := sorted(outcome["missing_keys"]):
+        name = model_class.__name__
         raise ValueError(f"{source} lacks {missing[0]}, which {name} would fill with random values")
     return model
 
@@ -87,10 +125,15 @@ def require_tokenizer(*sources: str) -> Any:
     raise ValueError(f"{sources[0]} has no tokenizer, so it cannot read a text")
 
 
-def sample_text(model: Any, preprocessor: Any, prompt: str, new_tokens: int = 48) -> str:
-    tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
-    if not (model.can_generate() and model.main_input_name == "input_ids" and tokenizer):
+def require_promptable(model: Any, preprocessor: Any) -> None:
+    """`model` may be a class."""
+    if not (model.can_generate() and model.main_input_name == "input_ids" and preprocessor):
         raise ValueError("--prompt needs a model that generates text from text, with a tokenizer")
+
+
+def sample_text(model: Any, preprocessor: Any, prompt: str, new_tokens: int = 48) -> str:
+    require_promptable(model, preprocessor)
+    tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(

@@ -1,0 +1,96 @@
+"""The memory and time of `tsquant quantize` on checkpoints larger than its memory."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import torch
+import typer
+from harness import at_most, print_table, print_targets
+from safetensors.torch import save_file
+from transformers import LlamaConfig, LlamaForCausalLM
+
+SMOLLM_360M = {
+    "vocab_size": 49152,
+    "hidden_size": 960,
+    "intermediate_size": 2560,
+    "num_attention_heads": 15,
+    "num_key_value_heads": 5,
+    "tie_word_embeddings": True,
+    "dtype": "bfloat16",
+    "architectures": ["LlamaForCausalLM"],
+}
+# By multiple of its size. Only the depth grows, which keeps the memory target at its smallest.
+DEPTHS = {1: 32, 3: 106, 10: 364}
+LARGEST_BYTES = 2 * SMOLLM_360M["vocab_size"] * SMOLLM_360M["hidden_size"]
+CAP_BYTES = 3 * LARGEST_BYTES + 10**9
+TENSORS_IN_A_SHARD = 900  # About 2 GB.
+
+
+def write_checkpoint(folder, depth):
+    config = LlamaConfig(**SMOLLM_360M, num_hidden_layers=depth)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = [(n, p.shape) for n, p in LlamaForCausalLM(config).named_parameters()]
+    # Each tensor is another window on the same numbers, since drawing them all would take longest.
+    pool, weight_map = (0.05 * torch.randn(LARGEST_BYTES // 2 + len(shapes))).bfloat16(), {}
+    for first in range(0, len(shapes), TENSORS_IN_A_SHARD):
+        some = enumerate(shapes[first : first + TENSORS_IN_A_SHARD], first)
+        tensors = {n: pool[i : i + shape.numel()].view(shape).clone() for i, (n, shape) in some}
+        save_file(tensors, folder / f"{first}.safetensors", {"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, f"{first}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return 2 * sum(shape.numel() for _, shape in shapes)
+
+
+# The peak is read from /proc, because a child's ru_maxrss starts from that of its parent.
+CAPPED = """
+import atexit, pathlib, resource, sys
+resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv.pop(1)),) * 2)
+atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
+import tsquant.cli
+tsquant.cli.main()
+"""
+
+
+def quantize_under_cap(folder, flags):
+    """The peak resident bytes and the CPU seconds of the whole process."""
+    command = [sys.executable, "-c", CAPPED, str(CAP_BYTES), "quantize", "float", "out", *flags]
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    # Every thread's stack and arena count against the cap, whether they are used or not.
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    output = subprocess.check_output(command, cwd=folder, env=environment, text=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    peak = 1024 * int(output.partition("VmHWM:")[2].split()[0])
+    return peak, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def run(flags: Annotated[str, typer.Option(help="For tsquant quantize.")] = "--format int4"):
+    """Needs 12 GB in the temporary folder."""
+    rows, figures = [], []
+    for multiple, depth in DEPTHS.items():
+        with TemporaryDirectory() as name:
+            size = write_checkpoint(Path(name) / "float", depth)
+            peak, seconds = quantize_under_cap(name, flags.split())
+            written = sum(path.stat().st_size for path in (Path(name) / "out").iterdir())
+        gigabytes = [f"{nbytes / 1e9:.2f} GB" for nbytes in (size, written, peak)]
+        rows.append([f"{multiple}x", *gigabytes, f"{seconds:.0f}"])
+        figures.append((peak, size, seconds))
+    print_table(["SmolLM2-360M", "Source", "Result", "Peak memory", "CPU seconds"], rows)
+    peaks, sizes, times = zip(*figures, strict=True)
+    early, late = ((times[i + 1] - times[i]) / (sizes[i + 1] - sizes[i]) for i in (0, 1))
+    print_targets(
+        [
+            at_most("Peak resident memory", max(peaks) / 1e9, CAP_BYTES / 1e9, "{:.2f} GB"),
+            at_most("Time for a further GB, late against early", late / early, 1.25),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    typer.run(run)

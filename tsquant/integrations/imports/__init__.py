@@ -1,0 +1,36 @@
+"""Reads the quantized layers of other libraries' checkpoints, without those libraries.
+
+A source is a module with a `find_layers`, and a row of `_SOURCES`.
+"""
+
+from collections.abc import Callable
+
+from tsquant.checkpoint.lazy import LazyTensors
+from tsquant.integrations.imports import awq, bitsandbytes, compressed_tensors, gptq, torchao
+from tsquant.integrations.imports.fusing import gather_rows
+from tsquant.integrations.imports.layers import Converted, Found, Layer, Place, Settings
+
+__all__ = ["Converted", "Layer", "Place", "find_layers", "gather_rows"]
+
+_SOURCES: dict[str, Callable[[LazyTensors, Settings], Found]] = {
+    "awq": awq.find_layers,
+    "bitsandbytes": bitsandbytes.find_layers,
+    "compressed-tensors": compressed_tensors.find_layers,
+    "gptq": gptq.find_layers,
+    "torchao": torchao.find_layers,
+}
+
+
+def find_layers(tensors: LazyTensors, settings: Settings) -> Found:
+    """`settings` is the `quantization_config` of config.json."""
+    # Early bitsandbytes checkpoints name no method.
+    method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else None)
+    if not isinstance(method, str) or method not in _SOURCES:
+        raise ValueError(
+            f"it is already quantized by {method!r}, and only {', '.join(_SOURCES)} can be "
+            "converted; start from the float model"
+        )
+    found = _SOURCES[method](tensors, settings)
+    if not found.layers:
+        raise ValueError(f"its config names {method}, but it has no weight in that layout")
+    return found

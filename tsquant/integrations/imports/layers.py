@@ -1,0 +1,85 @@
+"""What every source gives: its quantized layers, still unread."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tsquant.checkpoint.lazy import LazyTensors
+from tsquant.formats import Components, Format
+
+Settings = Mapping[str, Any]
+Parts = dict[str, Tensor]
+
+
+class Converted(NamedTuple):
+    components: Components
+    format: Format
+    shape: tuple[int, ...]  # `[experts,] out, in`
+
+
+class Place(NamedTuple):
+    """The module of a layer, for sources whose settings differ from one to the next."""
+
+    names: Sequence[str]  # In the checkpoint, and in the model.
+    classes: Sequence[str]
+
+
+class Layer(NamedTuple):
+    keys: dict[str, str]  # For each of its parts, the key in the checkpoint.
+    convert: Callable[[Parts, Place], Converted]
+    # Most libraries turn a Conv1D into a linear layer, and so store its transpose.
+    has_model_shape: bool = False
+
+
+class Found(NamedTuple):
+    layers: dict[str, Layer]  # By the key that the float weight would have.
+    dropped: Collection[str] = ()  # Keys that the result does without.
+
+
+def claim_layers(
+    tensors: LazyTensors,
+    markers: Sequence[str],
+    others: Sequence[str],
+    convert: Callable[[Parts, Place], Converted],
+) -> dict[str, Layer]:
+    """A layer for each module that has one of the `markers`, with the parts that it has."""
+    suffixes = [f".{marker}" for marker in markers]
+    modules = {key.removesuffix(s): None for key in tensors for s in suffixes if key.endswith(s)}
+    layers = {}
+    for module in modules:
+        keys = {part: f"{module}.{part}" for part in (*markers, *others)}
+        present = {part: key for part, key in keys.items() if key in tensors}
+        if f"{module}.weight" in tensors and "weight" not in present:
+            raise ValueError(f"{module} is stored both quantized and as a plain weight")
+        layers[f"{module}.weight"] = Layer(present, convert)
+    return layers
+
+
+def take(
+    parts: Parts,
+    name: str,
+    shape: Sequence[int | None] | None = None,
+    dtypes: Sequence[torch.dtype] = (),
+) -> Tensor:
+    """A part, once it is checked. None in `shape` stands for any positive size."""
+    if name not in parts:
+        raise ValueError(f"its {name} is missing")
+    tensor = parts[name]
+    if dtypes and tensor.dtype not in dtypes:
+        raise ValueError(f"its {name} is {tensor.dtype}, and not {' or '.join(map(str, dtypes))}")
+    if shape is not None and not (
+        tensor.ndim == len(shape)
+        and all(n > 0 and want in (None, n) for n, want in zip(tensor.shape, shape, strict=True))
+    ):
+        wanted = ", ".join("any" if side is None else str(side) for side in shape)
+        raise ValueError(f"its {name} has shape {tuple(tensor.shape)}, and not ({wanted})")
+    return tensor
+
+
+def positive(settings: Settings, name: str) -> int:
+    value = settings.get(name)
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{name}={value!r} is not valid; it must be a positive whole number")
+    return value

@@ -1,0 +1,35 @@
+"""torchao's safetensors, whose header describes each tensor's class and attributes."""
+
+import json
+from functools import partial
+
+from tsquant.checkpoint import component_key
+from tsquant.checkpoint.lazy import LazyTensors
+from tsquant.integrations.imports.layers import Converted, Found, Layer, Parts, Place, Settings
+from tsquant.integrations.torchao.weights import convert
+
+
+def _convert(class_name: str, attributes: Settings, parts: Parts, place: Place) -> Converted:
+    return Converted(*convert(class_name, {**attributes, **parts}))
+
+
+def _described_layers(metadata: dict[str, str]) -> dict[str, Layer]:
+    layers = {}
+    for name in json.loads(metadata["tensor_names"]):
+        entry = json.loads(metadata[name])
+        if entry["_type"] != "Tensor":
+            keys = {part: component_key(name, part) for part in entry["_tensor_data_names"]}
+            converter = partial(_convert, str(entry["_type"]), dict(entry["_data"]))
+            layers[name] = Layer(keys, converter, has_model_shape=True)
+    return layers
+
+
+def find_layers(tensors: LazyTensors, settings: Settings) -> Found:
+    try:
+        layers = _described_layers(tensors.metadata)
+    except (ValueError, LookupError, TypeError) as error:
+        raise ValueError(f"its header lacks torchao's description of it ({error!r})") from None
+    for name, layer in layers.items():
+        if missing := [key for key in layer.keys.values() if key not in tensors]:
+            raise ValueError(f"its header describes {name}, but {missing[0]} is missing")
+    return Found(layers)

@@ -1,0 +1,6 @@
+"""From one checkpoint to another, with only one weight in memory at a time."""
+
+from tsquant.integrations.streaming.converting import convert_checkpoint
+from tsquant.integrations.streaming.rounding import quantize_checkpoint
+
+__all__ = ["convert_checkpoint", "quantize_checkpoint"]

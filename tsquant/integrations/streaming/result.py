@@ -1,0 +1,98 @@
+"""Takes a model's tensors one by one, and writes what `save_pretrained` would."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from tsquant.checkpoint import Manifest, store
+from tsquant.checkpoint.shards import ShardWriter, raw_bytes
+from tsquant.integrations.streaming.source import Source
+from tsquant.integrations.transformers import TsQuantConfig
+from tsquant.model.report import Report, report_on_model
+from tsquant.model.storage import float_reasons
+from tsquant.tensor import QuantizedTensor
+
+
+def _digest(tensors: Mapping[str, Tensor], manifest: Manifest) -> bytes:
+    digest = hashlib.sha256(manifest.to_json().encode())
+    for tensor in tensors.values():
+        digest.update(raw_bytes(tensor))
+    return digest.digest()
+
+
+class Result:
+    def __init__(self, source: Source, folder: Path) -> None:
+        self._source, self._folder, self._writer = source, folder, ShardWriter(folder)
+        self._groups = source.tie_groups()
+        self._never_saved = set(source.model._keys_to_ignore_on_save or ())
+        self._present: set[str] = set()
+        self._digests: dict[str, bytes] = {}  # Of each tie that has been written.
+        self._quantized: dict[str, dict[str, Any]] = {}  # What the report says of each.
+        self.manifest = Manifest({}, {})
+
+    def _saved_names(self, name: str) -> list[str]:
+        return [each for each in self._groups[name] if each not in self._never_saved]
+
+    def _untie(self, name: str) -> None:
+        """As Transformers does, where a checkpoint has different values for the names of a tie."""
+        if self._source.ties.pop(name, None) is None:
+            first = self._groups[name][0]
+            raise ValueError(f"{name} and {first} are one tensor, but are stored with two values")
+        self._groups = self._source.tie_groups()
+
+    def add(self, name: str, value: Tensor) -> None:
+        self._present.add(name)
+        if not (names := self._saved_names(name)):
+            return
+        if isinstance(self._source.state[name], nn.Parameter):
+            value = nn.Parameter(value, requires_grad=False)
+        tensors, manifest = store({names[0]: value}, {})
+        if len(names) > 1:
+            digest = _digest(tensors, manifest)
+            if names[0] in self._digests:
+                if digest != self._digests[names[0]]:
+                    del tensors
+                    self._untie(name)
+                    self.add(name, value)
+                return
+            self._digests[names[0]] = digest
+        self._writer.add(tensors)
+        self.manifest.quantized.update(manifest.quantized)
+        self.manifest.plain.update(manifest.plain)
+        if isinstance(value, QuantizedTensor):
+            facts = {"nbytes": value.nbytes, "format": value.format, "kernel": value.kernel}
+            self._quantized[names[0]] = facts | {"reason": None}
+
+    def _whole_manifest(self) -> Manifest:
+        reasons, whole = float_reasons(self._source.model), Manifest({}, {})
+        for name in self._source.state:
+            aliases = tuple(self._saved_names(name)[1:])
+            if quantized := self.manifest.quantized.get(name):
+                whole.quantized[name] = replace(quantized, aliases=aliases)
+            elif plain := self.manifest.plain.get(name):
+                whole.plain[name] = replace(plain, aliases=aliases, reason=reasons.get(name))
+        return whole
+
+    def _report(self) -> Report:
+        report = report_on_model(self._source.model, self._source.ties)
+        rows = []
+        for row in report.rows:
+            names = self._saved_names(row.name) or [row.name]
+            rows.append(replace(row, **self._quantized.get(names[0], {})))
+        return replace(report, rows=tuple(rows))
+
+    def finish(self, config: TsQuantConfig) -> Report:
+        """The report is that of the model once it is loaded."""
+        self._source.require_complete(self._present)
+        self._writer.finish(self._whole_manifest())
+        model = self._source.model
+        model.config.quantization_config = config
+        model.config.architectures = [type(model).__name__]
+        model.config.save_pretrained(self._folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(self._folder)
+        return self._report()

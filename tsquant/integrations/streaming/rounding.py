@@ -1,0 +1,85 @@
+"""Quantizes a float checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from tsquant.errors import naming
+from tsquant.integrations.streaming.result import Result
+from tsquant.integrations.streaming.routes import Route, Routes, read_floats
+from tsquant.integrations.streaming.source import Source, open_source
+from tsquant.integrations.transformers import TsQuantConfig
+from tsquant.model.budget import guessed_damages, room_within, spend, try_formats
+from tsquant.model.report import Report, report_on_model
+from tsquant.model.selection import Decision, select
+from tsquant.model.weights import Weight
+from tsquant.tensor import QuantizedTensor
+
+
+def by_name(decisions: Sequence[Decision]) -> dict[str, Decision]:
+    """Of the weights to quantize. A checkpoint may hold a tie under any of its names."""
+    return {place.name: d for d in decisions if d.format for place in d.weight.places}
+
+
+def _rounded(name: str, tensor: Tensor, decision: Decision | None) -> Tensor:
+    if decision is None or decision.format is None:
+        return tensor
+    with naming(name):
+        return QuantizedTensor._from_float(tensor, decision.format, decision.transposed)
+
+
+def pass_floats(
+    source: Source, route: Route, decisions: Mapping[str, Decision], result: Result
+) -> None:
+    for name, tensor in read_floats(source, route):
+        tensor = _rounded(name, tensor, decisions.get(name))  # Frees the floats before the write.
+        result.add(name, tensor)
+
+
+def _try_route(
+    source: Source, route: Route, decisions: Mapping[str, Decision]
+) -> dict[Weight, list[float]]:
+    errors = {}
+    for name, tensor in read_floats(source, route):
+        if decision := decisions.get(name):
+            with naming(name):
+                errors[decision.weight] = try_formats(decision, tensor) if decision.is_open else []
+    return errors
+
+
+def _spend_budget(
+    source: Source, routes: Routes, decisions: Sequence[Decision], bits: float
+) -> list[Decision]:
+    """Takes a pass of its own over the checkpoint."""
+    report, named = report_on_model(source.model, source.ties), by_name(decisions)
+    room_within(bits, report, decisions)  # Refuses an unreachable budget before anything is read.
+    errors: dict[Weight, list[float]] = {}
+    for route in routes.follow("Trying formats"):
+        errors |= _try_route(source, route, named)
+    # What the checkpoint lacks stays float, and counts as such.
+    present = [d for d in decisions if d.weight in errors or not d.format]
+    return spend(room_within(bits, report, present), present, guessed_damages(present, errors))
+
+
+def quantize_checkpoint(name: str, dtype: str, config: TsQuantConfig, folder: Path) -> Report:
+    """Writes the model that `from_pretrained(name, quantization_config=config)` would hold."""
+    options = config._options()
+    with open_source(name, dtype) as source:
+        decisions = select(source.model, source.weights(), options)
+        for decision in decisions:
+            decision.weight.note_reason(decision.reason)
+        routes = Routes(source, source.tensors)
+        source.warn_of_unused(routes.unused)
+        if options.bits is not None:
+            decisions = _spend_budget(source, routes, decisions, options.bits)
+        result, named = Result(source, folder), by_name(decisions)
+        for route in routes.follow("Quantizing"):
+            pass_floats(source, route, named, result)
+        report = result.finish(config)
+    if options.bits is not None and report.bits_per_weight > options.bits:
+        raise ValueError(
+            f"the model came to {report.bits_per_weight:.2f} bits per weight, because the "
+            "checkpoint does not tie what its config ties; set tie_word_embeddings to false there"
+        )
+    return report

@@ -1,0 +1,94 @@
+"""Which keys of a checkpoint make up which tensors of the model, by Transformers' own rules."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from tsquant.integrations.streaming.source import Source
+from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
+
+
+@dataclass
+class Route:
+    name: str  # The model's tensor, or the first of several into which a key is split.
+    converter: WeightConverter | None  # None if the key is at most renamed.
+    keys: dict[str, Any] = field(default_factory=dict)  # With the converter's pattern for each.
+
+    @property
+    def splits(self) -> bool:
+        targets = self.converter.target_patterns if self.converter else ()
+        return len(targets) > 1 or any("*" in target for target in targets)
+
+    def run(self, model: Any, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        if self.converter is None:
+            return {self.name: read(next(iter(self.keys)))}
+        converter: Any = copy.deepcopy(self.converter)
+        for key, pattern in self.keys.items():
+            converter.add_tensor(self.name, key, pattern, partial(read, key))
+        try:
+            results = converter.convert(self.name, model=model, config=model.config)
+        except (RuntimeError, IndexError) as error:
+            raise ValueError(f"{self.name} cannot be made from its stored parts: {error}") from None
+        return {name: v[0] if isinstance(v, list) else v for name, v in results.items()}
+
+
+class Routes:
+    def __init__(self, source: Source, keys: Iterable[str]) -> None:
+        self._source = source
+        conversions = get_model_conversion_mapping(source.model)
+        self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        by_pattern = {p: each for each in self._converters for p in each.source_patterns}
+        self.names: dict[str, str] = {}  # For each key, the name that the model would give it.
+        self.unused: list[str] = []
+        found: dict[str, Route] = {}
+        for key in sorted(keys, key=dot_natural_key):
+            name, pattern = self._rename(key)
+            self.names[key] = name
+            converter = by_pattern[pattern] if pattern else None
+            if name in source.state and (
+                name not in found or (converter and found[name].converter)
+            ):
+                found.setdefault(name, Route(name, converter)).keys[key] = pattern
+            else:
+                self.unused.append(key)
+        self._routes = [found[name] for name in source.state if name in found]
+        if not any(route.splits for route in self._routes):
+            source.require_complete(found)  # Before any work, where the keys alone can tell.
+
+    def _rename(self, key: str) -> tuple[str, str | None]:
+        prefix, state = self._source.model.base_model_prefix, self._source.state
+        name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, state)
+        if name not in state and key in state:
+            return rename_source_key(key, [], [], prefix, state)
+        return name, pattern
+
+    def follow(self, description: str) -> Iterator[Route]:
+        """In the order in which the model is saved, with a progress bar."""
+        sizes = [self._source.state[route.name].numel() for route in self._routes]
+        with showing_progress(description, sum(sizes), sum(sizes) < QUICK_ELEMENTS) as advance:
+            for route, size in zip(self._routes, sizes, strict=True):
+                yield route
+                advance(size)
+
+
+def read_floats(source: Source, route: Route) -> Iterator[tuple[str, Tensor]]:
+    """The model's tensors, as `from_pretrained` would load them."""
+    tensors = route.run(source.model, partial(source.read_as, name=route.name))
+    for name in list(tensors):
+        if name not in source.state:
+            source.warn_of_unused([name])
+            continue
+        source.require_shape(name, tuple(tensors[name].shape))
+        yield name, tensors.pop(name)
