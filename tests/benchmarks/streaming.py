@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -50,24 +49,23 @@ def write_checkpoint(folder, depth):
 
 # The peak is read from /proc, because a child's ru_maxrss starts from that of its parent.
 CAPPED = """
-import atexit, pathlib, resource, sys
+import atexit, pathlib, resource, sys, time
 resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv.pop(1)),) * 2)
-atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
 import tsquant.cli
+start, status = time.process_time(), pathlib.Path("/proc/self/status")
+atexit.register(lambda: print(status.read_text(), time.process_time() - start))
 tsquant.cli.main()
 """
 
 
 def quantize_under_cap(folder, flags):
-    """The peak resident bytes and the CPU seconds of the whole process."""
+    """The peak resident bytes of the whole process, and its CPU seconds after the imports."""
     command = [sys.executable, "-c", CAPPED, str(CAP_BYTES), "quantize", "float", "out", *flags]
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
     # Every thread's stack and arena count against the cap, whether they are used or not.
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     output = subprocess.check_output(command, cwd=folder, env=environment, text=True)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    peak = 1024 * int(output.partition("VmHWM:")[2].split()[0])
-    return peak, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    words = output.partition("VmHWM:")[2].split()
+    return 1024 * int(words[0]), float(words[-1])
 
 
 def run(flags: Annotated[str, typer.Option(help="For tsquant quantize.")] = "--format int4"):
@@ -79,7 +77,7 @@ def run(flags: Annotated[str, typer.Option(help="For tsquant quantize.")] = "--f
             peak, seconds = quantize_under_cap(name, flags.split())
             written = sum(path.stat().st_size for path in (Path(name) / "out").iterdir())
         gigabytes = [f"{nbytes / 1e9:.2f} GB" for nbytes in (size, written, peak)]
-        rows.append([f"{multiple}x", *gigabytes, f"{seconds:.0f}"])
+        rows.append([f"{multiple}x", *gigabytes, f"{seconds:.1f}"])
         figures.append((peak, size, seconds))
     print_table(["SmolLM2-360M", "Source", "Result", "Peak memory", "CPU seconds"], rows)
     peaks, sizes, times = zip(*figures, strict=True)

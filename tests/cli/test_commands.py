@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from checks import run_python
+from checks import quantized_names, run_python
+from converting import write_source
 from samples import logits, tiny_llama
 from transformers import AutoModelForCausalLM
 
@@ -152,3 +153,24 @@ def test_a_source_without_safetensors(run):
     Path("float/model.safetensors").unlink()
     run("quantize", "float", "out")
     assert logits(AutoModelForCausalLM.from_pretrained("out")).equal(logits(model))
+
+
+def test_a_source_from_another_library_is_converted(run, tmp_path):
+    model, name = tiny_llama(), "model.layers.0.mlp.up_proj.weight"
+    codes, scale = torch.randint(-128, 128, (80, 64), dtype=torch.int8), torch.rand(80, 1)
+    scheme = {"weights": {"type": "int", "num_bits": 8, "strategy": "channel"}}
+    settings = {"quant_method": "compressed-tensors", "config_groups": {"all": scheme}}
+    tensors = model.state_dict() | {name: codes, f"{name}_scale": scale}
+    write_source(tmp_path, model, tensors, settings)
+    for flag in ("--format=int4", "--bits=4", "--calibration=self", "--skip=lm_head"):
+        message = run("quantize", "source", "out", flag, status=1)
+        assert f"{flag.partition('=')[0]} would round it again" in message
+    assert "float in the source" in run("quantize", "source", "out")
+    assert quantized_names(AutoModelForCausalLM.from_pretrained("out")) == {name}
+
+    run("quantize", "source", "out", "--embeddings", "int6", "--activations", "float")
+    model = AutoModelForCausalLM.from_pretrained("out")
+    assert model.get_parameter(name).dequantize().equal(codes * scale)
+    assert model.get_parameter(name).format.activations == "float"
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.lm_head.weight.format.name == "int6"

@@ -1,0 +1,211 @@
+import copy
+import json
+from contextlib import nullcontext
+
+import pytest
+import torch
+import transformers
+from checks import quantized_names
+from converting import assert_exact_and_fused, converted, write_source
+from safetensors.torch import load_file
+from samples import tiny_llama, tiny_moe
+from torch import nn
+
+from tsquant.errors import TsQuantWarning
+from tsquant.formats import decode
+from tsquant.integrations.imports.compressed_tensors.weights import convert_weight
+
+pytest.importorskip("compressed_tensors")
+from compressed_tensors import ModelCompressor
+from compressed_tensors import quantization as library
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+
+def preset(name, *targets):
+    return library.preset_name_to_scheme(name, list(targets) or ["Linear"])
+
+
+def weights_only(*targets, **arguments):
+    weights = library.QuantizationArgs(**arguments)
+    return library.QuantizationScheme(targets=list(targets) or ["Linear"], weights=weights)
+
+
+def observe(module):
+    """Sets scales from each block's extremes, which is LLM Compressor's part of the work."""
+    weight, arguments = module.weight.data, module.quantization_scheme.weights
+    rows, groups = (*module.weight_scale.shape, 1)[:2]
+    blocks = weight.view(rows, len(weight) // rows, groups, -1)
+    outer = None
+    if hasattr(module, "weight_global_scale"):
+        outer = module.weight_global_scale.copy_(generate_gparam(weight.min(), weight.max()))
+    scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), arguments, outer)
+    for name, values in (("weight_scale", scale), ("weight_zero_point", zero)):
+        if hasattr(module, name):
+            getattr(module, name).copy_(values.view_as(getattr(module, name)))
+
+
+@torch.no_grad()
+def compress(model, *schemes, ignore=("lm_head",)):
+    """The tensors and the settings of a checkpoint, and the library's dequantized weights."""
+    model = copy.deepcopy(model)
+    groups = {f"group_{index}": scheme for index, scheme in enumerate(schemes)}
+    config = library.QuantizationConfig(config_groups=groups, ignore=list(ignore))
+    library.apply_quantization_config(model, config)
+    modules = {n: m for n, m in model.named_modules() if hasattr(m, "weight_scale")}
+    for module in modules.values():
+        observe(module)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    tensors = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    settings = compressor.quantization_config.model_dump(mode="json")
+    compressor.decompress_model(model)
+    return tensors, settings, {f"{name}.weight": m.weight.data for name, m in modules.items()}
+
+
+def llama():
+    return tiny_llama(intermediate_size=128, num_hidden_layers=1).bfloat16()
+
+
+def check(folder, source, tensors, settings, expected):
+    write_source(folder, source, tensors, settings)
+    model = converted(folder)
+    assert quantized_names(model) == expected.keys()
+    for name, weight in expected.items():
+        assert_exact_and_fused(model.get_parameter(name), weight)
+    return model.model.layers[0].mlp.down_proj.weight.format
+
+
+ASYMMETRIC = {"symmetric": False, "group_size": 32}
+CASES = {
+    "int4 g64": weights_only(num_bits=4, group_size=64),
+    "int4 g32 zero_point=int": weights_only(num_bits=4, **ASYMMETRIC),
+    "int3 g32 zero_point=int": weights_only(num_bits=3, **ASYMMETRIC),
+    "int8 per-row zero_point=int": weights_only(symmetric=False, strategy="channel"),
+    "int6 per-row zero_point=int": weights_only(num_bits=6, symmetric=False, strategy="tensor"),
+    "int8 per-row activations=int8": preset("W8A8"),
+    "fp8 per-row activations=fp8": preset("FP8_DYNAMIC"),
+    "fp8 g32": weights_only(type="float", strategy="block", block_structure=[16, 32]),
+    "fp8 per-row": preset("FP8"),
+    "nvfp4 g16": preset("NVFP4"),
+    "mxfp4 g32": preset("MXFP4A16"),
+    "mxfp8 g32": preset("MXFP8A16"),
+}
+WITH_STATIC_INPUTS = ("fp8 per-row", "nvfp4 g16")
+
+
+@pytest.mark.parametrize("format", CASES)
+def test_schemes(format, tmp_path):
+    source = llama()
+    warns = pytest.warns(TsQuantWarning, match="rounds inputs")
+    with warns if format in WITH_STATIC_INPUTS else nullcontext():
+        assert str(check(tmp_path, source, *compress(source, CASES[format]))) == format
+
+
+def test_each_layer_follows_its_own_scheme(tmp_path):
+    source = llama()
+    schemes = [
+        weights_only(num_bits=4, group_size=32),
+        preset("FP8_DYNAMIC", "re:.*_proj$"),
+        weights_only("model.layers.0.mlp.down_proj", num_bits=2, group_size=16),
+        weights_only("Embedding", num_bits=8, strategy="channel"),
+    ]
+    source.lm_head.weight = nn.Parameter(source.lm_head.weight.clone())
+    source.config.tie_word_embeddings = False
+    assert str(check(tmp_path, source, *compress(source, *schemes, ignore=()))) == "int2 g16"
+
+
+def test_the_layout_of_earlier_releases(tmp_path):
+    """They had g_idx, and put ten 3-bit codes in a word."""
+    from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+
+    def ten_in_a_word(signed):
+        codes = nn.functional.pad(signed.int() + 4, (0, -signed.shape[1] % 10))
+        return (codes.unflatten(1, (-1, 10)) << 3 * torch.arange(10)).sum(-1).int()
+
+    source, name = llama(), "model.layers.0.mlp.down_proj.weight"
+    tensors, settings, expected = compress(source, weights_only(num_bits=3, **ASYMMETRIC))
+    order = torch.randperm(128)
+    codes = unpack_from_int32(tensors[f"{name}_packed"], 3, (64, 128))
+    zeros = unpack_from_int32(tensors[f"{name}_zero_point"], 3, (64, 4), packed_dim=0)
+    tensors[f"{name}_packed"] = ten_in_a_word(codes[:, order])
+    tensors[f"{name}_zero_point"] = ten_in_a_word(zeros.T).T
+    tensors[f"{name}_g_idx"], expected[name] = (order // 32).int(), expected[name][:, order]
+    assert check(tmp_path, source, tensors, settings, expected).permutation
+
+
+@pytest.mark.parametrize("scheme", [preset("NVFP4A16"), weights_only(num_bits=4, **ASYMMETRIC)])
+def test_experts(scheme, tmp_path):
+    source = tiny_moe(num_hidden_layers=1, num_experts=12, moe_intermediate_size=32).bfloat16()
+    source.save_pretrained(tmp_path / "float")
+    tensors, prefix = load_file(tmp_path / "float/model.safetensors"), "model.layers.0.mlp.experts."
+    leaves = {"gate_proj": (64, 32), "up_proj": (64, 32), "down_proj": (32, 64)}
+    experts = nn.ModuleList(
+        nn.ModuleDict({leaf: nn.Linear(*sides, bias=False) for leaf, sides in leaves.items()})
+        for _ in range(12)
+    )
+    packed, settings, expected = compress(experts.bfloat16(), scheme)
+    tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(prefix)}
+    write_source(tmp_path, source, tensors | {prefix + k: t for k, t in packed.items()}, settings)
+    fused = converted(tmp_path).get_submodule(prefix[:-1])
+    gate, up, down = (
+        torch.stack([expected[f"{index}.{leaf}.weight"] for index in range(12)]) for leaf in leaves
+    )
+    assert fused.gate_up_proj.dequantize().equal(torch.cat([gate, up], 1))
+    assert fused.down_proj.dequantize().equal(down)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "stored as 'sparse-24-bitmask'"),
+        (
+            {"transform_config": {"config_groups": {"r4": {"apply": [{"location": "input"}]}}}},
+            "transform 'r4' runs with the model",
+        ),
+        ({"config_groups": {"a": CASES["int4 g32 zero_point=int"].model_dump()}}, "has shape"),
+    ],
+)
+def test_refusals(change, message, tmp_path):
+    tensors, settings, _ = compress(source := llama(), CASES["int4 g64"])
+    settings |= json.loads(json.dumps(change, default=str))
+    write_source(tmp_path, source, tensors, settings)
+    with pytest.raises(ValueError, match=message):
+        converted(tmp_path)
+
+
+def test_a_global_scale_without_an_exact_reciprocal():
+    from compressed_tensors.compressors.nvfp4.base import NVFP4PackedCompressor
+
+    scheme, scale_types = preset("NVFP4A16"), set()
+    scale = torch.arange(90, 127, dtype=torch.uint8).view(torch.float8_e4m3fn)[:, None]
+    codes = (0x10 + 0x22 * torch.arange(8)).byte().repeat(len(scale), 1)
+    for peak in 1 + torch.arange(128) / 128:
+        parts = {"weight_packed": codes, "weight_scale": scale}
+        parts["weight_global_scale"] = 2688 / peak[None]
+        expected = NVFP4PackedCompressor.decompress(parts, scheme)["weight"]
+        components, format, _ = convert_weight(parts, scheme.weights.model_dump())
+        assert decode(components, format, 16).bfloat16().equal(expected)
+        scale_types.add(format.scale_type)
+    assert scale_types == {"e4m3", "float32"}
+
+
+def test_a_quantized_head_leaves_its_float_embedding(tmp_path):
+    source = llama()
+    source.lm_head.weight = nn.Parameter(source.lm_head.weight.clone())
+    check(tmp_path, source, *compress(source, CASES["int4 g64"], ignore=()))
+
+
+def test_a_fused_weight_is_split(tmp_path):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    source = transformers.NomicBertModel(transformers.NomicBertConfig(vocab_size=96, **sizes))
+    source.save_pretrained(tmp_path / "float")
+    tensors = load_file(tmp_path / "float/model.safetensors")
+    (key,) = (key for key in tensors if key.endswith("Wqkv.weight"))
+    del tensors[key]
+    fused = nn.Sequential(nn.Linear(64, 192, bias=False))
+    packed, settings, expected = compress(fused, CASES["int3 g32 zero_point=int"])
+    tensors |= {key + name.removeprefix("0.weight"): part for name, part in packed.items()}
+    write_source(tmp_path, source, tensors, settings)
+    attention = converted(tmp_path).layers[0].self_attn
+    for letter, rows in zip("qkv", expected["0.weight"].chunk(3), strict=True):
+        assert_exact_and_fused(getattr(attention, f"{letter}_proj").weight, rows)

@@ -1,0 +1,41 @@
+"""Converts a checkpoint of another library, as `tsquant quantize` does."""
+
+import json
+
+import torch
+import torch.nn.functional as F
+from checks import assert_near, runs_natively
+from safetensors.torch import save_file
+
+import tsquant
+from tsquant.integrations.streaming import convert_checkpoint
+from tsquant.integrations.transformers.pretrained import load_pretrained
+
+
+def write_source(folder, model, tensors, settings):
+    config = model.config.to_dict() | {"architectures": [type(model).__name__]}
+    config |= {"dtype": str(model.dtype).removeprefix("torch."), "quantization_config": settings}
+    (folder / "source").mkdir(exist_ok=True)
+    (folder / "source/config.json").write_text(json.dumps(config))
+    copies = {key: t.clone(memory_format=torch.contiguous_format) for key, t in tensors.items()}
+    save_file(copies, folder / "source/model.safetensors", {"format": "pt"})
+
+
+def converted(folder):
+    """The model that `folder/source` becomes, loaded from its files."""
+    (folder / "out").mkdir(exist_ok=True)
+    report = convert_checkpoint(str(folder / "source"), "auto", None, "auto", folder / "out")
+    model = load_pretrained(str(folder / "out"), "auto")
+    assert report.to_dict() == tsquant.summary(model).to_dict()
+    return model
+
+
+def assert_exact_and_fused(weight, expected):
+    """`expected` is what the source's library dequantizes to, as `out, in`."""
+    assert isinstance(weight, tsquant.QuantizedTensor)
+    torch.testing.assert_close(weight.dequantize(), expected, rtol=0, atol=0)
+    inputs = torch.randn(3, weight.shape[1], dtype=weight.dtype)
+    with runs_natively():
+        outputs = F.linear(inputs, weight)
+    tolerance = 0.05 if weight.format.activations == "fp8" else 0.02
+    assert_near(outputs, F.linear(inputs.float(), expected.float()), tolerance)
