@@ -10,6 +10,7 @@ import layouts
 import lora
 import models
 import quality
+import streaming
 import transfer
 import typer
 from harness import describe_machine
@@ -28,6 +29,7 @@ BENCHMARKS = [
         budgets,
         transfer,
         exports,
+        streaming,
     )
 ]
 

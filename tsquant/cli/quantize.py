@@ -94,6 +94,7 @@ def quantize(
     activations: flags.ActivationsFlag = "auto",
     skip: flags.SkipFlag = None,
     override: flags.OverrideFlag = None,
+    target: flags.TargetFlag = None,
     calibration: Annotated[
         str | None,
         typer.Option(help="'self', or a text or JSON Lines file.", metavar="self|FILE"),
@@ -104,7 +105,7 @@ def quantize(
 ) -> None:
     """Quantize a model, or convert another library's, and save it with its tokenizer."""
     config = flags.config_from_flags(
-        format, bits, group_size, zero_point, embeddings, activations, skip, override
+        format, bits, group_size, zero_point, embeddings, activations, skip, override, target
     )
     require_replaceable(out)
     source_config = load_config(model)
@@ -115,7 +116,7 @@ def quantize(
             "group-size": group_size,
             "skip": skip,
         }
-        rounding |= {"zero-point": zero_point != "none", "override": override}
+        rounding |= {"zero-point": zero_point != "none", "override": override, "target": target}
         _refuse_rounding_again(model, rounding | {"calibration": calibration})
     preprocessor = load_preprocessor(model)
     if prompt:

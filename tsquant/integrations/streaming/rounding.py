@@ -14,7 +14,6 @@ from tsquant.model.budget import guessed_damages, room_within, spend, try_format
 from tsquant.model.report import Report, report_on_model
 from tsquant.model.selection import Decision, select
 from tsquant.model.weights import Weight
-from tsquant.tensor import QuantizedTensor
 
 
 def by_name(decisions: Sequence[Decision]) -> dict[str, Decision]:
@@ -26,7 +25,7 @@ def _rounded(name: str, tensor: Tensor, decision: Decision | None) -> Tensor:
     if decision is None or decision.format is None:
         return tensor
     with naming(name):
-        return QuantizedTensor._from_float(tensor, decision.format, decision.transposed)
+        return decision.round(tensor)
 
 
 def pass_floats(
