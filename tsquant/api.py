@@ -33,6 +33,7 @@ from tsquant.model.selection import Decision, Filter
 from tsquant.model.storage import load_model, save_model
 from tsquant.model.weights import Weight
 from tsquant.tensor import QuantizedTensor
+from tsquant.tensor.sharding import restore_shards
 
 
 def quantize(
@@ -118,6 +119,7 @@ def quantize_(
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of a module and its name, not {filter_fn!r}")
 
+    restore_shards(model)
     selection = None
     if torchao.is_from_torchao(format):
         options, filter_fn = selection = torchao.translate(model, format, filter_fn)

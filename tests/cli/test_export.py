@@ -24,6 +24,19 @@ def test_compressed_tensors(run, saved):
     assert {"model.safetensors", "tokenizer.json"} < {path.name for path in Path("out").iterdir()}
 
 
+def test_a_target_reaches_a_streamed_model(run):
+    model = decoder()
+    for part in (model, small_tokenizer()):
+        part.save_pretrained("whole")
+    run("quantize", "whole", "fitted", "--bits", "6", "--target", "gguf")
+    assert "Exported to" in run("export", "fitted", "model.gguf", "--to", "gguf")
+
+    model.model.layers[0].mlp.up_proj.weight.data *= 1e9
+    model.save_pretrained("whole")
+    error = run("quantize", "whole", "huge", "--target", "gguf", status=1)
+    assert "up_proj.weight: the target needs float16 scales" in error
+
+
 def test_errors(run, saved):
     def error(*arguments):
         return run("export", *arguments, status=1)

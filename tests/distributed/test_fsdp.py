@@ -195,3 +195,14 @@ def test_what_cannot_be_sharded_is_refused():
         quantized_shards(model)[0].add_(1)
     with pytest.raises(ValueError, match="disagree on their shared 'column_scale'"):
         model(torch.randn(2, 48))
+
+
+@on_two_ranks
+def test_a_forward_pass_does_not_hide_the_shards():
+    tsquant.quantize_(model := tiny_llama(), CONFIG)
+    logits(fully_shard(model, mesh=mesh()))
+    with pytest.raises(ValueError, match="needs whole weights"):
+        tsquant.dequantize_(model)
+    logits(model := shard(tiny_llama()))
+    with pytest.raises(ValueError, match="nothing to quantize"):
+        tsquant.quantize_(model)

@@ -69,7 +69,10 @@ def _convert(
     source: str, dtype: str, config: TsQuantConfig, rounds_embeddings: bool, folder: Path
 ) -> Report:
     if not has_safetensors(source):
-        raise ValueError(f"{source} is already quantized, and only safetensors can be converted")
+        raise ValueError(
+            f"{source} is already quantized, and only safetensors can be converted. "
+            "If it has one such file under another name, rename that to model.safetensors."
+        )
     options = config._options()
     embeddings = options.embeddings if rounds_embeddings else None
     return convert_checkpoint(source, dtype, embeddings, options.activations, folder)

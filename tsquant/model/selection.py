@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from tsquant.algorithms import require_scale_type
 from tsquant.formats import Format
 from tsquant.model.options import Choice, Options, Request
 from tsquant.model.roles import role_of, why_impossible, why_not_by_default
@@ -34,6 +35,8 @@ class Decision(NamedTuple):
     def round(self, values: Tensor) -> QuantizedTensor:
         """Without data. `values` has the model's shape."""
         assert self.format is not None
+        if self.target:
+            require_scale_type(self.oriented(values.detach()), self.format)
         # An export's readers have one type of scales, so a few tiny groups must not change it.
         return QuantizedTensor._from_float(values, self.format, self.transposed, bool(self.target))
 
@@ -75,6 +78,8 @@ def _request_for(weight: Weight, options: Options) -> Request:
 
 
 def _decide(weight: Weight, options: Options, filter_fn: Filter | None) -> Decision:
+    if options.target and isinstance(weight.value, QuantizedTensor):
+        TARGETS[options.target].require(weight, weight.value.format)  # The one that it keeps.
     if why_impossible(weight):
         return Decision(weight)
     places, role = weight.places, role_of(weight)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, product
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -36,7 +36,15 @@ def has_shards(model: nn.Module) -> bool:
     return any(map(is_sharded, model.parameters()))
 
 
+def restore_shards(model: nn.Module) -> None:
+    """After a forward pass, FSDP's root holds gathered copies, and a change to those is lost."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if hasattr(module, "_get_fsdp_state"):
+            cast(Any, module).reshard()
+
+
 def refuse_shards(model: nn.Module, action: str) -> None:
+    restore_shards(model)
     if isinstance(model, nn.Module) and has_shards(model):
         raise ValueError(
             f"{action} needs whole weights, and this model is sharded over several processes. "

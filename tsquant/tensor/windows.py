@@ -44,7 +44,7 @@ def _receive(weight: "QuantizedTensor", offsets: tuple[int, ...], source: Tensor
         raise ValueError(
             f"the checkpoint has {source.format} with {source.format.scale_type} scales, but the "
             f"model has {weight.format} with {weight.format.scale_type} scales, or groups along "
-            "another axis. Quantize the model as the saved one was."
+            "another axis. Quantize the same float weights with the same options."
         )
     weight._take_parts(weight._from_stored(whole.to(weight.device), weight.dtype))
 

@@ -116,3 +116,16 @@ def test_layers_that_the_engines_cannot_join_get_a_warning(tmp_path, options):
     model = quantized(decoder(), target=TO, **options)
     with pytest.warns(tsquant.TsQuantWarning, match=r"q_proj.* and .*k_proj.*vLLM"):
         tsquant.export(model, tmp_path, to=TO)
+
+
+def test_a_head_of_its_own_is_declared(tmp_path):
+    model = decoder()
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight + 1)
+    tsquant.export(quantized(model, "int4", target=TO), tmp_path / "out", to=TO)
+    assert json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"] is False
+
+
+def test_names_that_the_original_checkpoint_lacks_are_pointed_out(tmp_path):
+    model = quantized(decoder("gpt_neox", tie_word_embeddings=False), "int4", target=TO)
+    with pytest.warns(tsquant.TsQuantWarning, match="present names, such as lm_head.weight"):
+        tsquant.export(model, tmp_path / "out", to=TO)

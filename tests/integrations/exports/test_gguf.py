@@ -9,7 +9,7 @@ import torch
 import transformers
 from decoders import decoder, quantized
 from samples import token_ids
-from tokenizers import pre_tokenizers
+from tokenizers import AddedToken, pre_tokenizers
 from vocabularies import KINDS, SIZE, TEMPLATE, byte_level, small_tokenizer, wrapped
 
 import tsquant
@@ -177,3 +177,17 @@ def test_only_a_gguf_file_is_replaced(path):
         export(model, path)
     with pytest.raises(IsADirectoryError):
         export(model, path.parent)
+
+
+def test_a_target_refuses_settings_and_kept_formats_before_any_work():
+    with pytest.raises(ValueError, match="hidden_act='gelu'"):
+        tsquant.quantize_(decoder(hidden_act="gelu"), target="gguf")
+    with pytest.raises(ValueError, match="nf4"):
+        tsquant.quantize_(quantized(decoder(), "nf4"), "int4", target="gguf")
+
+
+def test_a_token_that_strips_spaces_is_pointed_out(path):
+    tokenizer = copy.deepcopy(small_tokenizer())
+    tokenizer.add_tokens([AddedToken(tokenizer.eos_token, rstrip=True, special=True)], True)
+    with pytest.warns(tsquant.TsQuantWarning, match="treats the text beside it"):
+        tsquant.export(quantized(decoder()), path, to="gguf", tokenizer=tokenizer)

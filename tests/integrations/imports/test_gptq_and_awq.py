@@ -1,5 +1,6 @@
 """Against layers that AutoGPTQ, GPTQModel and AutoAWQ packed. See write_layers.py."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,7 @@ def test_conv1d(tmp_path):
     source, name = transformers.GPT2LMHeadModel(config).half(), "transformer.h.0.mlp.c_fc"
     tensors = source.state_dict() | parts(name, "autogptq-4-scattered")
     del tensors[f"{name}.weight"]
+    tensors["transformer.h.0.attn.masked_bias"] = torch.tensor(-1e4)
     write_source(tmp_path, source, tensors, GPTQ)
     weight = converted(tmp_path).get_submodule(name).weight
     assert_exact_and_fused(weight.T, expected("autogptq-4-scattered"))
@@ -152,4 +154,44 @@ def test_experts_that_cannot_be_fused(pair, message, tmp_path):
 def test_refusals(case, settings, changes, message, tmp_path):
     write_llama(tmp_path, case, settings, **changes)
     with pytest.raises(ValueError, match=message):
+        converted(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("case", "file", "settings"),
+    [
+        (SCATTERED, "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": True}),
+        ("autoawq-4", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}),
+        (SCATTERED, "config.json", {"compression_config": GPTQ}),
+    ],
+)
+def test_settings_in_older_places(tmp_path, case, file, settings):
+    write_llama(tmp_path, case, None)
+    config = json.loads((tmp_path / "source/config.json").read_text())
+    del config["quantization_config"]
+    (tmp_path / "source/config.json").write_text(json.dumps(config))
+    text = json.dumps(settings | config if file == "config.json" else settings)
+    (tmp_path / "source" / file).write_text(text, "utf-8" if file == "config.json" else "utf-8-sig")
+    model = converted(tmp_path)
+    assert_exact_and_fused(model.get_submodule(GATE).weight, expected(case))
+    assert not hasattr(model.config, "compression_config")
+
+
+def test_a_head_of_its_own_is_not_tied_again(tmp_path):
+    model = tiny_llama(hidden_size=128, vocab_size=32, num_hidden_layers=1).half()
+    tensors = model.state_dict() | parts("lm_head", SYMMETRIC)
+    del tensors["lm_head.weight"]
+    write_source(tmp_path, model, tensors, GPTQ | {"lm_head": True})
+    (model := converted(tmp_path)).tie_weights()
+    assert_exact_and_fused(model.lm_head.weight, expected(SYMMETRIC))
+
+
+def test_experts_that_cannot_be_fused_are_named(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 32, "intermediate_size_mlp": 32}
+    few = {"num_hidden_layers": 1, "num_attention_heads": 8, "num_local_experts": 2}
+    config = transformers.Llama4TextConfig(**sizes, **few, head_dim=16, vocab_size=96)
+    model, experts = transformers.Llama4ForCausalLM(config), "model.layers.0.feed_forward.experts"
+    tensors = {name: each for name, each in model.state_dict().items() if experts not in name}
+    write_source(tmp_path, model, tensors | parts(f"{experts}.0.gate_proj", SYMMETRIC), GPTQ)
+    with pytest.raises(ValueError, match="stores its experts one by one"):
         converted(tmp_path)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from checks import assert_near, quantized_names
 from converting import assert_exact_and_fused, converted
 from safetensors.torch import load_file, save_file
@@ -49,3 +50,21 @@ def test_a_header_without_the_description(tmp_path):
     save_file({key: tensor.clone() for key, tensor in load_file(path).items()}, path)
     with pytest.raises(ValueError, match="lacks torchao's description"):
         converted(tmp_path)
+
+
+def test_a_model_whose_keys_are_renamed_on_saving(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**sizes, num_hidden_layers=1, image_size=32)
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=tiny_llama(num_hidden_layers=1).config
+    )
+    (model := transformers.LlavaForConditionalGeneration(config)).save_pretrained(
+        tmp_path / "float"
+    )
+    int8 = TorchAoConfig(torchao.Int8WeightOnlyConfig(set_inductor_config=False))
+    source = type(model).from_pretrained(tmp_path / "float", quantization_config=int8)
+    source.save_pretrained(tmp_path / "source")
+    model = converted(tmp_path)
+    assert len(quantized_names(model)) >= 15
+    for name in quantized_names(model):
+        assert_exact_and_fused(model.get_parameter(name), source.get_parameter(name).dequantize())

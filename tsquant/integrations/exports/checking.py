@@ -10,6 +10,7 @@ from tsquant.model.conversion import has_quantized_weights
 from tsquant.model.targets import Obstacle, Target
 from tsquant.model.weights import Weight, find_weights
 from tsquant.tensor import QuantizedTensor
+from tsquant.tensor.sharding import restore_shards
 
 
 def require_exportable(model: nn.Module, target: Target, tokenizer: Any) -> None:
@@ -23,6 +24,7 @@ def require_exportable(model: nn.Module, target: Target, tokenizer: Any) -> None
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must be a Transformers tokenizer, not {tokenizer!r}")
     target.check_model(model)
+    restore_shards(model)
     if not has_quantized_weights(model):
         raise ValueError(
             f"no weight of this model is quantized; quantize it with {target.option} first"
@@ -47,5 +49,7 @@ def exactly(scales: Tensor, dtype: torch.dtype, weight: Weight, target: Target) 
         value = weight.value
         assert isinstance(value, QuantizedTensor)
         reason = f"its readers take scales as {dtype}, which would change {changed:,} of them"
+        if target.name == "compressed-tensors" and dtype != torch.float32:
+            reason += " (but none if the model is loaded in float32)"
         raise target.refusal(weight, value.format, Obstacle(reason))
     return cast

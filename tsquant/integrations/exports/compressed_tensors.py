@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from tsquant.checkpoint import identity
 from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME
@@ -17,6 +18,7 @@ from tsquant.errors import warn
 from tsquant.formats import Format
 from tsquant.formats.bits import pack_bits
 from tsquant.integrations.exports.checking import exactly
+from tsquant.integrations.transformers.traits import declare_untied
 from tsquant.model.targets import TARGETS, Obstacle
 from tsquant.model.targets.compressed_tensors import standard_name
 from tsquant.model.weights import Weight, find_weights
@@ -175,6 +177,18 @@ def _warn_of_unlike_neighbours(model: nn.Module) -> None:
             return
 
 
+def _warn_of_new_names(model: Any) -> None:
+    conversions = get_model_conversion_mapping(model, add_legacy=False)
+    for undo in (each.reverse_transform() for each in conversions):
+        for name in model.state_dict():
+            if undo.rename_source_key(name)[0] != name:
+                warn(
+                    f"the export has Transformers' present names, such as {name}, and not those of "
+                    "the original checkpoint. Transformers loads it, but vLLM and SGLang may not."
+                )
+                return
+
+
 def write_compressed_tensors(model: Any, folder: Path, tokenizer: Any) -> None:
     quantized = {w: w.value for w in find_weights(model) if isinstance(w.value, QuantizedTensor)}
     folder.mkdir()
@@ -182,9 +196,13 @@ def write_compressed_tensors(model: Any, folder: Path, tokenizer: Any) -> None:
     config = copy.deepcopy(model.config)
     config.quantization_config = _quantization_config(model, quantized)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    if head is not None and identity(head) != identity(model.get_input_embeddings().weight):
+        declare_untied(config)
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     _warn_of_unlike_neighbours(model)
+    _warn_of_new_names(model)

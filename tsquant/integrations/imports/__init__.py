@@ -4,6 +4,7 @@ A source is a module with a `find_layers`, and a row of `_SOURCES`.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from tsquant.checkpoint.lazy import LazyTensors
 from tsquant.integrations.imports import awq, bitsandbytes, compressed_tensors, gptq, torchao
@@ -21,8 +22,10 @@ _SOURCES: dict[str, Callable[[LazyTensors, Settings], Found]] = {
 }
 
 
-def find_layers(tensors: LazyTensors, settings: Settings) -> Found:
-    """`settings` is the `quantization_config` of config.json."""
+def find_layers(
+    tensors: LazyTensors, settings: Settings, model_name: Callable[[str], str]
+) -> Found:
+    """`settings` is the `quantization_config`. `model_name` renames a key as Transformers does."""
     # Early bitsandbytes checkpoints name no method.
     method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else None)
     if not isinstance(method, str) or method not in _SOURCES:
@@ -30,7 +33,8 @@ def find_layers(tensors: LazyTensors, settings: Settings) -> Found:
             f"it is already quantized by {method!r}, and only {', '.join(_SOURCES)} can be "
             "converted; start from the float model"
         )
-    found = _SOURCES[method](tensors, settings)
+    sources = _SOURCES | {"torchao": partial(torchao.find_layers, model_name=model_name)}
+    found = sources[method](tensors, settings)
     if not found.layers:
         raise ValueError(f"its config names {method}, but it has no weight in that layout")
     return found

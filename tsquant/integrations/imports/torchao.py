@@ -1,6 +1,7 @@
 """torchao's safetensors, whose header describes each tensor's class and attributes."""
 
 import json
+from collections.abc import Callable
 from functools import partial
 
 from tsquant.checkpoint import component_key
@@ -13,10 +14,15 @@ def _convert(class_name: str, attributes: Settings, parts: Parts, place: Place) 
     return Converted(*convert(class_name, {**attributes, **parts}))
 
 
-def _described_layers(metadata: dict[str, str]) -> dict[str, Layer]:
+def _described_layers(tensors: LazyTensors, model_name: Callable[[str], str]) -> dict[str, Layer]:
+    # Transformers writes the header under the model's names, and then renames the keys alone.
+    marked = (
+        key.removesuffix("_qdata").rpartition("._") for key in tensors if key.endswith("_qdata")
+    )
+    stored = {model_name(f"{owner}.{leaf}"): f"{owner}.{leaf}" for owner, _, leaf in marked}
     layers = {}
-    for name in json.loads(metadata["tensor_names"]):
-        entry = json.loads(metadata[name])
+    for described in json.loads(tensors.metadata["tensor_names"]):
+        name, entry = stored.get(described, described), json.loads(tensors.metadata[described])
         if entry["_type"] != "Tensor":
             keys = {part: component_key(name, part) for part in entry["_tensor_data_names"]}
             converter = partial(_convert, str(entry["_type"]), dict(entry["_data"]))
@@ -24,9 +30,11 @@ def _described_layers(metadata: dict[str, str]) -> dict[str, Layer]:
     return layers
 
 
-def find_layers(tensors: LazyTensors, settings: Settings) -> Found:
+def find_layers(
+    tensors: LazyTensors, settings: Settings, model_name: Callable[[str], str] = str
+) -> Found:
     try:
-        layers = _described_layers(tensors.metadata)
+        layers = _described_layers(tensors, model_name)
     except (ValueError, LookupError, TypeError) as error:
         raise ValueError(f"its header lacks torchao's description of it ({error!r})") from None
     for name, layer in layers.items():

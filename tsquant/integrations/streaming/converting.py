@@ -15,7 +15,7 @@ from tsquant.integrations.imports import Converted, Layer, Place, find_layers
 from tsquant.integrations.streaming.rearranging import rearrange
 from tsquant.integrations.streaming.result import Result
 from tsquant.integrations.streaming.rounding import by_name, pass_floats
-from tsquant.integrations.streaming.routes import Route, Routes
+from tsquant.integrations.streaming.routes import Route, Routes, renamer
 from tsquant.integrations.streaming.source import Source, open_source
 from tsquant.integrations.transformers import TsQuantConfig
 from tsquant.model.options import Choice, Options
@@ -34,6 +34,8 @@ def _check_unused(source: Source, routes: Routes, layers: Collection[str]) -> No
     modules = {name for name, _ in source.model.named_modules(remove_duplicate=False)}
     quantized, foreign = set(map(_owner, layers)), []
     for key in source.unexpected(routes.unused):
+        if key.endswith(".masked_bias"):
+            continue  # A constant that Transformers used to save.
         if key in layers or (
             _owner(routes.names[key]) not in modules and _owner(key) not in quantized
         ):
@@ -124,7 +126,7 @@ def convert_checkpoint(
     options = Options.parse(embeddings=embeddings, activations=activations)
     with open_source(name, dtype) as source:
         with naming(name):
-            layers, dropped = find_layers(source.tensors, source.quantization)
+            layers, dropped = find_layers(source.tensors, source.quantization, renamer(source))
         taken = {*dropped, *(key for layer in layers.values() for key in layer.keys.values())}
         routes = Routes(source, {*source.tensors} - taken | layers.keys())
         _check_unused(source, routes, layers)

@@ -12,6 +12,7 @@ from tsquant.checkpoint import Manifest, store
 from tsquant.checkpoint.shards import ShardWriter, raw_bytes
 from tsquant.integrations.streaming.source import Source
 from tsquant.integrations.transformers import TsQuantConfig
+from tsquant.integrations.transformers.traits import declare_untied
 from tsquant.model.report import Report, report_on_model
 from tsquant.model.storage import float_reasons
 from tsquant.tensor import QuantizedTensor
@@ -43,6 +44,8 @@ class Result:
             first = self._groups[name][0]
             raise ValueError(f"{name} and {first} are one tensor, but are stored with two values")
         self._groups = self._source.tie_groups()
+        if not self._source.ties:
+            declare_untied(self._source.model.config)
 
     def add(self, name: str, value: Tensor) -> None:
         self._present.add(name)

@@ -1,7 +1,8 @@
 """Which keys of a checkpoint make up which tensors of the model, by Transformers' own rules."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -43,6 +44,14 @@ class Route:
         return {name: v[0] if isinstance(v, list) else v for name, v in results.items()}
 
 
+def renamer(source: Source) -> Callable[[str], str]:
+    """From a key to the model's name for it, without fusing or splitting."""
+    mapping = get_model_conversion_mapping(source.model)
+    renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
+    prefix = source.model.base_model_prefix
+    return lambda key: rename_source_key(key, renamings, [], prefix, source.state)[0]
+
+
 class Routes:
     def __init__(self, source: Source, keys: Iterable[str]) -> None:
         self._source = source
@@ -64,8 +73,18 @@ class Routes:
             else:
                 self.unused.append(key)
         self._routes = [found[name] for name in source.state if name in found]
+        self._refuse_loose_experts(found)
         if not any(route.splits for route in self._routes):
             source.require_complete(found)  # Before any work, where the keys alone can tell.
+
+    def _refuse_loose_experts(self, found: Mapping[str, Route]) -> None:
+        fused = {name.rpartition(".")[0] for name in self._source.state.keys() - found.keys()}
+        for key in self.unused:
+            if (match := re.match(r"(.*experts)\.\d+\.", self.names[key])) and match[1] in fused:
+                raise ValueError(
+                    f"{self._source.name} stores its experts one by one, as {key}, and "
+                    f"Transformers has no rule to fuse them for {type(self._source.model).__name__}"
+                )
 
     def _rename(self, key: str) -> tuple[str, str | None]:
         prefix, state = self._source.model.base_model_prefix, self._source.state

@@ -11,6 +11,7 @@ from tsquant.errors import naming
 from tsquant.integrations.torchao.selection import Selection
 from tsquant.integrations.torchao.values import is_from_torchao
 from tsquant.integrations.torchao.weights import convert
+from tsquant.integrations.transformers.traits import declare_untied
 from tsquant.model.weights import Place, find_weights
 from tsquant.tensor import QuantizedTensor
 
@@ -56,8 +57,7 @@ def _forget_broken_ties(model: Any) -> None:
     for target, source in list(ties.items()):
         if model.get_parameter(target) is not model.get_parameter(source):
             del ties[target]
-            for config in (model.config, model.config.get_text_config()):
-                config.tie_word_embeddings = False
+            declare_untied(model.config)
 
 
 @contextmanager

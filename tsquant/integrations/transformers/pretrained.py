@@ -1,5 +1,6 @@
 """Whole pretrained models, by folder or Hub name, for the command line."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 from transformers.utils.hub import cached_files
 
 from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME, checkpoint_files, shard_names
+from tsquant.errors import naming
 from tsquant.integrations.transformers.config import TsQuantConfig
 
 _PREPROCESSOR_FILES = (
@@ -52,9 +54,26 @@ def has_safetensors(source: str) -> bool:
     return any(_find(source, name) for name in (SINGLE_NAME, INDEX_NAME))
 
 
+def _settings_beside(source: str) -> dict[str, Any] | None:
+    names = {"q_group_size": "group_size", "w_bit": "bits"}
+    for file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if path := _find(source, file):
+            with naming(path):
+                settings = json.loads(Path(path).read_bytes())
+                if not isinstance(settings, dict):
+                    raise ValueError("it is not a JSON object")
+            return {"quant_method": method, **{names.get(k) or k: v for k, v in settings.items()}}
+    return None
+
+
 def load_config(source: str) -> Any:
     require_source(source)
-    return AutoConfig.from_pretrained(source, trust_remote_code=False)
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    # The places in which compressed-tensors, AutoGPTQ and AutoAWQ used to keep their settings.
+    older = vars(config).pop("compression_config", None)
+    if not quantization_of(config) and (older := older or _settings_beside(source)):
+        config.quantization_config = older
+    return config
 
 
 def quantization_of(config: Any) -> dict[str, Any] | None:

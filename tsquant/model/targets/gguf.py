@@ -1,6 +1,7 @@
 """What GGUF's blocks of 32 weights hold exactly."""
 
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
@@ -17,6 +18,33 @@ ARCHITECTURES = {
     "qwen3": "qwen3",
     "smollm3": "smollm3",
 }
+_ROPE_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "partial_rotary_factor": 1}
+
+
+def _check_settings(config: Any) -> None:
+    name, rope = ARCHITECTURES[config.model_type], config.rope_parameters
+
+    def require(setting: str, value: object, *allowed: object) -> None:
+        if value not in allowed:
+            raise ValueError(
+                f"the model has {setting}={value!r}, and a GGUF file of {name} can have only "
+                f"{' or '.join(map(repr, allowed))}; export to 'compressed-tensors'"
+            )
+
+    require("hidden_act", config.hidden_act, "silu", "swish")
+    scalings = ["default", "linear", "yarn"] + ["llama3"] * (name == "llama")
+    require("rope_type", rope["rope_type"], *scalings)
+    require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1)
+    for key in rope.keys() - _ROPE_KEYS if rope["rope_type"] == "yarn" else ():
+        require(key, rope[key], _YARN_DEFAULTS.get(key), None)
+    if name == "qwen2":
+        even_share = config.hidden_size // config.num_attention_heads
+        require("head_dim", getattr(config, "head_dim", None) or even_share, even_share)
+    if name == "smollm3":
+        layers = range(config.num_hidden_layers)
+        actual = [config.no_rope_layers[layer] for layer in layers]
+        require("no_rope_layers", actual, [int(layer % 4 != 3) for layer in layers])
 
 
 def block_type(format: Format) -> str | None:
@@ -43,8 +71,9 @@ class Gguf(Target):
         if kind not in ARCHITECTURES:
             raise ValueError(
                 f"gguf is written for the model types {', '.join(ARCHITECTURES)}, and this is "
-                f"{kind}; 'compressed-tensors' takes the nn.Linear layers of any Transformers model"
+                f"{kind}; 'compressed-tensors' takes the nn.Linear layers of other models"
             )
+        _check_settings(model.config)
 
     def obstacle(self, weight: Weight, format: Format) -> Obstacle | None:
         if (columns := weight.value.shape[-1]) % BLOCK:

@@ -28,8 +28,6 @@ _BLOCK_NAMES = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
-_ROPE_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
-_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "partial_rotary_factor": 1}
 
 
 class Architecture:
@@ -38,26 +36,6 @@ class Architecture:
         even_share = config.hidden_size // config.num_attention_heads
         self._head_size = getattr(config, "head_dim", None) or even_share
         self._rope = config.rope_parameters
-        self._require("hidden_act", config.hidden_act, "silu", "swish")
-        scalings = ["default", "linear", "yarn"] + ["llama3"] * (self.name == "llama")
-        self._require("rope_type", self._rope["rope_type"], *scalings)
-        self._require("partial_rotary_factor", self._rope.get("partial_rotary_factor", 1), 1)
-        if self._rope["rope_type"] == "yarn":
-            for key in self._rope.keys() - _ROPE_KEYS:
-                self._require(key, self._rope[key], _YARN_DEFAULTS.get(key), None)
-        if self.name == "qwen2":
-            self._require("head_dim", self._head_size, even_share)
-        if self.name == "smollm3":
-            layers = range(config.num_hidden_layers)
-            actual = [config.no_rope_layers[layer] for layer in layers]
-            self._require("no_rope_layers", actual, [int(layer % 4 != 3) for layer in layers])
-
-    def _require(self, setting: str, value: object, *allowed: object) -> None:
-        if value not in allowed:
-            raise ValueError(
-                f"the model has {setting}={value!r}, and a GGUF file of {self.name} can have only "
-                f"{' or '.join(map(repr, allowed))}; export to 'compressed-tensors'"
-            )
 
     def tensor_name(self, name: str) -> str:
         module, _, leaf = name.rpartition(".")

@@ -8,6 +8,8 @@ from typing import Any
 import gguf
 from gguf import TokenType
 
+from tsquant.errors import warn
+
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
 _REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -100,6 +102,12 @@ def _tokens(document: dict[str, Any], size: int) -> tuple[list[str], list[TokenT
     for added in document["added_tokens"]:
         kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
         entries[added["id"]] = (added["content"], kind)
+    flags = ("lstrip", "rstrip", "single_word")
+    if odd := [each["content"] for each in document["added_tokens"] if any(map(each.get, flags))]:
+        warn(
+            f"GGUF cannot record how the token {odd[0]!r} treats the text beside it, so llama.cpp "
+            "may split a text that has it otherwise"
+        )
     if max(entries) >= size:
         raise ValueError(
             f"the tokenizer has {max(entries) + 1:,} tokens, and the model only {size:,}; "
