@@ -35,8 +35,9 @@ def install_checkout(session, *requirements, first=(TORCH,)):
 
 def install_dependencies(session, *requirements):
     """Without tsquant itself, whose build takes minutes."""
-    session.install(TORCH)
-    session.install(*PROJECT["project"]["dependencies"], *requirements)
+    # Byte-compiling would take longer than the few imports that it speeds up.
+    session.install("--no-compile", TORCH)
+    session.install("--no-compile", *PROJECT["project"]["dependencies"], *requirements)
 
 
 def run_tests(session):

@@ -41,6 +41,7 @@ def pytest_configure():
     # Workers share the cores, and a spinning thread of one would starve the others.
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+        os.environ["OMP_WAIT_POLICY"] = "passive"  # For the processes that tests start.
     if DEVICE.type != "cpu":
         torch.set_default_device(DEVICE)
     if IS_INTERPRETED:

@@ -127,9 +127,9 @@ def test_each_expert_gets_its_own_tokens(implementation, monkeypatch):
     )
     seen, quantize = {}, layerwise.quantize_with_data
 
-    def spy(weight, format, moments):
+    def spy(weight, format, moments, *rest):
         seen[weight.shape] = [moments[expert].count for expert in sorted(moments)]
-        return quantize(weight, format, moments)
+        return quantize(weight, format, moments, *rest)
 
     monkeypatch.setattr(layerwise, "quantize_with_data", spy)
     report = tsquant.quantize_(model, "int4", calibration=[ids])
