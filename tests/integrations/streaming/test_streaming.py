@@ -41,9 +41,10 @@ def stream(folder, config, dtype="auto"):
     return quantize_checkpoint(str(folder / "float"), dtype, config, folder / "out")
 
 
-def assert_same_as_in_memory(folder, config, dtype="auto"):
+def assert_same_as_in_memory(folder, config, dtype="auto", **settings):
     report = stream(folder, config, dtype)
     model = load_pretrained(str(folder / "float"), dtype, config)
+    model.config.update(settings)
     model.save_pretrained(folder / "expected")
     actual, expected = (open_checkpoint(checkpoint_files(folder / n)) for n in ("out", "expected"))
     assert actual.manifest == expected.manifest
@@ -81,8 +82,10 @@ def test_ties_in_a_checkpoint(head, tmp_path):
 
     tiny_llama().save_pretrained(tmp_path / "float")
     edit(tmp_path, change)
-    model = assert_same_as_in_memory(tmp_path, tsquant.TsQuantConfig())
-    assert (model.lm_head.weight is model.model.embed_tokens.weight) == (head != "different")
+    # Transformers parts the two as well, but goes on declaring the tie.
+    is_tied = head != "different"
+    model = assert_same_as_in_memory(tmp_path, tsquant.TsQuantConfig(), tie_word_embeddings=is_tied)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == is_tied
 
 
 def test_a_result_in_several_shards_loads(tmp_path, monkeypatch):
