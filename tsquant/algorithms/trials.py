@@ -1,8 +1,8 @@
 """Estimates of the error that a format would leave, from a sample of a weight's rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from tsquant.algorithms.nearest import round_matrix
 from tsquant.algorithms.scaling import activation_aware_scales, balancing_scales
 from tsquant.algorithms.statistics import Statistics, matrices_of, measure, row_blocks
 from tsquant.formats import Format, decode
+
+Expert = TypeVar("Expert")
 
 _SAMPLE_ROWS = 64
 _SAMPLE_EXPERTS = 4
@@ -98,14 +100,23 @@ def _measured_errors(matrix: Tensor, formats: Sequence[Format], costs: Curvature
     return [unit.item() * sample.stake * sample.relative_error(f, scales) for f in formats]
 
 
+def mean_over_experts(
+    experts: Sequence[Expert], estimate: Callable[[Expert], list[float]]
+) -> list[float]:
+    """Looks at a few of them only."""
+    errors = map(estimate, experts[:: -(-len(experts) // _SAMPLE_EXPERTS)])
+    return [sum(each) / len(each) for each in zip(*errors, strict=True)]
+
+
 @torch.no_grad()
 def estimate_errors(
     weight: Tensor, formats: Sequence[Format], costs: Curvature | None = None
 ) -> list[float]:
     """For each format: the cost of its error under `costs`, or else the relative error."""
-    matrices = matrices_of(weight)
-    errors = [
-        _measured_errors(matrix, formats, costs) if costs else _guessed_errors(matrix, formats)
-        for matrix in matrices[:: -(-len(matrices) // _SAMPLE_EXPERTS)]
-    ]
-    return [sum(each) / len(each) for each in zip(*errors, strict=True)]
+
+    def of_matrix(matrix: Tensor) -> list[float]:
+        if costs:
+            return _measured_errors(matrix, formats, costs)
+        return _guessed_errors(matrix, formats)
+
+    return mean_over_experts(matrices_of(weight), of_matrix)

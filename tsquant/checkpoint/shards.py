@@ -1,7 +1,8 @@
 """Writes a checkpoint one tensor at a time."""
 
 import json
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -30,8 +31,16 @@ _TYPE_NAMES = {
 class _Spooled(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
-    offset: int
-    nbytes: int
+    offsets: list[int]  # Of equal slices along the first axis.
+    slice_nbytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.offsets) * self.slice_nbytes
+
+    def extended(self, offset: int) -> "_Spooled":
+        height = self.shape[0] + self.shape[0] // len(self.offsets)
+        return self._replace(shape=(height, *self.shape[1:]), offsets=[*self.offsets, offset])
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
@@ -53,18 +62,19 @@ def _write_shard(path: Path, spool: Path, entries: Mapping[str, _Spooled], manif
     ordered = sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt", METADATA_KEY: manifest}}
     start = 0
-    for key, (dtype, shape, _, nbytes) in ordered:
-        span = (start, start + nbytes)
-        header[key] = {"dtype": _TYPE_NAMES[dtype], "shape": shape, "data_offsets": span}
-        start += nbytes
+    for key, entry in ordered:
+        type_name, span = _TYPE_NAMES[entry.dtype], (start, start + entry.nbytes)
+        header[key] = {"dtype": type_name, "shape": entry.shape, "data_offsets": span}
+        start += entry.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _HEADER_ALIGNMENT)
     with spool.open("rb") as source, _appending(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, entry in ordered:
-            source.seek(entry.offset)
-            for done in range(0, entry.nbytes, _COPY_BYTES):
-                file.write(source.read(min(_COPY_BYTES, entry.nbytes - done)))
+            for offset in entry.offsets:
+                source.seek(offset)
+                for done in range(0, entry.slice_nbytes, _COPY_BYTES):
+                    file.write(source.read(min(_COPY_BYTES, entry.slice_nbytes - done)))
 
 
 class ShardWriter:
@@ -82,17 +92,31 @@ class ShardWriter:
     def _spool(self, index: int) -> Path:
         return self._folder / f"{index}.spool"
 
-    def add(self, tensors: Mapping[str, Tensor]) -> None:
-        """They go into one shard."""
-        if self._filled and self._filled + sum(t.nbytes for t in tensors.values()) > SHARD_BYTES:
+    def _append(self, tensor: Tensor) -> int:
+        with _appending(self._spool(len(self._shards) - 1)) as spool:
+            spool.write(raw_bytes(tensor))
+        self._filled += tensor.nbytes
+        return self._filled - tensor.nbytes
+
+    def add(self, tensors: Mapping[str, Tensor], slices: int = 1) -> None:
+        """They go into one shard, with room for `extend` to make so many slices of them."""
+        nbytes = slices * sum(tensor.nbytes for tensor in tensors.values())
+        if self._shards[-1] and self._filled + nbytes > SHARD_BYTES:
             self._shards.append({})
             self._filled = 0
-        with _appending(self._spool(len(self._shards) - 1)) as spool:
-            for key, tensor in tensors.items():
-                spool.write(raw_bytes(tensor))
-                shape = tuple(tensor.shape)
-                self._shards[-1][key] = _Spooled(tensor.dtype, shape, self._filled, tensor.nbytes)
-                self._filled += tensor.nbytes
+        for key, tensor in tensors.items():
+            offsets = [self._append(tensor)]
+            self._shards[-1][key] = _Spooled(tensor.dtype, (*tensor.shape,), offsets, tensor.nbytes)
+
+    def extend(self, tensors: Mapping[str, Tensor]) -> None:
+        """Adds a further slice to each of the tensors that were added last."""
+        for key, tensor in tensors.items():
+            self._shards[-1][key] = self._shards[-1][key].extended(self._append(tensor))
+
+    def withdraw(self, keys: Iterable[str]) -> None:
+        """Takes back the tensors that were added last."""
+        self._filled -= sum(self._shards[-1].pop(key).nbytes for key in keys)
+        os.truncate(self._spool(len(self._shards) - 1), self._filled)
 
     def finish(self, manifest: Manifest) -> None:
         text, count = manifest.to_json(), len(self._shards)

@@ -133,25 +133,73 @@ def test_the_layout_of_earlier_releases(tmp_path):
     assert check(tmp_path, source, tensors, settings, expected).permutation
 
 
-@pytest.mark.parametrize("scheme", [preset("NVFP4A16"), weights_only(num_bits=4, **ASYMMETRIC)])
-def test_experts(scheme, tmp_path):
-    source = tiny_moe(num_hidden_layers=1, num_experts=12, moe_intermediate_size=32).bfloat16()
-    source.save_pretrained(tmp_path / "float")
-    tensors, prefix = load_file(tmp_path / "float/model.safetensors"), "model.layers.0.mlp.experts."
+def convert_experts(folder, source, prefix, *schemes):
+    """Gives the model's experts, and the two stacks that they should have."""
     leaves = {"gate_proj": (64, 32), "up_proj": (64, 32), "down_proj": (32, 64)}
     experts = nn.ModuleList(
         nn.ModuleDict({leaf: nn.Linear(*sides, bias=False) for leaf, sides in leaves.items()})
         for _ in range(12)
     )
-    packed, settings, expected = compress(experts.bfloat16(), scheme)
-    tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(prefix)}
-    write_source(tmp_path, source, tensors | {prefix + k: t for k, t in packed.items()}, settings)
-    fused = converted(tmp_path).get_submodule(prefix[:-1])
+    experts[5]["up_proj"].load_state_dict(experts[5]["gate_proj"].state_dict())  # One tensor scale.
+    holder = experts.bfloat16()
+    for name in reversed(f"{prefix}.experts".split(".")):
+        holder = nn.ModuleDict({name: holder})
+    packed, settings, expected = compress(holder, *schemes)
+    tensors = {key: t for key, t in source.state_dict().items() if f"{prefix}.experts" not in key}
+    write_source(folder, source, tensors | packed, settings)
     gate, up, down = (
-        torch.stack([expected[f"{index}.{leaf}.weight"] for index in range(12)]) for leaf in leaves
+        torch.stack([expected[f"{prefix}.experts.{i}.{leaf}.weight"] for i in range(12)])
+        for leaf in leaves
     )
-    assert fused.gate_up_proj.dequantize().equal(torch.cat([gate, up], 1))
-    assert fused.down_proj.dequantize().equal(down)
+    return converted(folder).get_submodule(prefix).experts, torch.cat([gate, up], 1), down
+
+
+def qwen_moe():
+    model = tiny_moe(num_hidden_layers=1, num_experts=12, moe_intermediate_size=32)
+    return model.bfloat16(), "model.layers.0.mlp"
+
+
+def llama4():
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "intermediate_size_mlp": 32, "head_dim": 8}
+    few = {"num_hidden_layers": 1, "num_attention_heads": 8, "num_local_experts": 12}
+    config = transformers.Llama4TextConfig(**sizes, **few, vocab_size=96)
+    return transformers.Llama4ForCausalLM(config).bfloat16(), "model.layers.0.feed_forward"
+
+
+def qwen_vl_moe():
+    text = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 12, "vocab_size": 96}
+    text |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 4}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config=text, vision_config=vision | {"deepstack_visual_indexes": []}
+    )
+    model = transformers.Qwen3VLMoeForConditionalGeneration(config)
+    return model.bfloat16(), "model.language_model.layers.0.mlp"
+
+
+INT4 = weights_only(num_bits=4, group_size=32)
+
+
+@pytest.mark.parametrize(
+    ("build", "schemes"),
+    [
+        (qwen_moe, [preset("NVFP4A16")]),
+        (qwen_moe, [weights_only(num_bits=4, **ASYMMETRIC)]),
+        (qwen_moe, [INT4, weights_only(r"re:.*experts\.7\..*", num_bits=4, **ASYMMETRIC)]),
+        (llama4, [INT4]),
+        (qwen_vl_moe, [INT4]),
+    ],
+)
+def test_experts(build, schemes, tmp_path):
+    fused, *stacks = convert_experts(tmp_path, *build(), *schemes)
+    for weight, expected in zip((fused.gate_up_proj, fused.down_proj), stacks, strict=True):
+        assert weight.dequantize().equal(expected.mT if build is llama4 else expected)
+
+
+def test_experts_of_unlike_widths_are_refused(tmp_path):
+    wider = weights_only(r"re:.*experts\.7\..*", num_bits=8, group_size=32)
+    with pytest.raises(ValueError, match=r"gate_up_proj is one .* are int4 g32 and int8 g32"):
+        convert_experts(tmp_path, *qwen_moe(), INT4, wider)
 
 
 @pytest.mark.parametrize(

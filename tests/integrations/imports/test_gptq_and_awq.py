@@ -187,10 +187,10 @@ def test_a_head_of_its_own_is_not_tied_again(tmp_path):
 
 
 def test_experts_that_cannot_be_fused_are_named(tmp_path):
-    sizes = {"hidden_size": 128, "intermediate_size": 32, "intermediate_size_mlp": 32}
-    few = {"num_hidden_layers": 1, "num_attention_heads": 8, "num_local_experts": 2}
-    config = transformers.Llama4TextConfig(**sizes, **few, head_dim=16, vocab_size=96)
-    model, experts = transformers.Llama4ForCausalLM(config), "model.layers.0.feed_forward.experts"
+    sizes = {"hidden_size": 128, "intermediate_size": 32, "head_dim": 16, "vocab_size": 96}
+    few = {"num_hidden_layers": 1, "num_attention_heads": 8, "num_local_experts": 4}
+    model = transformers.GptOssForCausalLM(transformers.GptOssConfig(**sizes, **few))
+    experts = "model.layers.0.mlp.experts"
     tensors = {name: each for name, each in model.state_dict().items() if experts not in name}
     write_source(tmp_path, model, tensors | parts(f"{experts}.0.gate_proj", SYMMETRIC), GPTQ)
     with pytest.raises(ValueError, match="stores its experts one by one"):

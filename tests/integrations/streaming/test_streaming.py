@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from samples import logits, tiny_llama, tiny_moe
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 import tsquant
@@ -18,6 +19,7 @@ from tsquant.integrations.streaming import quantize_checkpoint
 from tsquant.integrations.transformers.pretrained import load_pretrained
 
 SIDES = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+EXPERTS = "model.layers.0.mlp.experts"
 
 
 def build(name, **settings):
@@ -97,6 +99,35 @@ def test_a_result_in_several_shards_loads(tmp_path, monkeypatch):
     assert logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out")).equal(logits(model))
 
 
+@pytest.mark.parametrize("expert", [0, 3])
+def test_one_expert_widens_the_scales_of_its_stack(expert, tmp_path):
+    tiny_moe(num_hidden_layers=1).save_pretrained(tmp_path / "float")
+    edit(tmp_path, lambda tensors: tensors[f"{EXPERTS}.{expert}.up_proj.weight"].mul_(1e7))
+    config = tsquant.TsQuantConfig("int4", skip="*.down_proj")
+    experts = assert_same_as_in_memory(tmp_path, config).get_submodule(EXPERTS)
+    assert experts.gate_up_proj.format.scale_type == "bfloat16"
+
+
+@pytest.mark.parametrize("options", [{"bits": 6}, {"skip": "*.experts"}])
+def test_a_stack_of_experts_is_never_whole_in_memory(options, tmp_path):
+    class Stacks(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.ndim > 2 and not result.is_meta:
+                self.count += len(result) == 7
+            return result
+
+    model = tiny_moe(num_hidden_layers=1, num_experts=7)
+    model.save_pretrained(tmp_path / "float")
+    with Stacks() as streamed:
+        stream(tmp_path, tsquant.TsQuantConfig(**options))
+    with Stacks() as whole:
+        model.get_submodule(EXPERTS).down_proj.clone()
+    assert (streamed.count, whole.count) == (0, 1)
+
+
 def test_each_tensor_is_freed_before_the_next_is_read(tmp_path, monkeypatch):
     read, seen = LazyTensors.read, []
 
@@ -132,7 +163,7 @@ def test_bad_tensors(change, message, tmp_path):
 
 def test_a_missing_expert(tmp_path):
     tiny_moe().save_pretrained(tmp_path / "float")
-    edit(tmp_path, lambda tensors: tensors.pop("model.layers.0.mlp.experts.3.up_proj.weight"))
+    edit(tmp_path, lambda tensors: tensors.pop(f"{EXPERTS}.3.up_proj.weight"))
     with pytest.raises(ValueError, match="gate_up_proj cannot be made from its stored parts"):
         stream(tmp_path, tsquant.TsQuantConfig())
 

@@ -1,22 +1,22 @@
 """Makes one weight from the rows of several, such as a stack of experts from their layers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from tsquant.formats import Format
 from tsquant.formats.codec import group_parameters
 from tsquant.integrations.imports.layers import Converted
 
 _SHARED_BY_ROWS = ("column_scale", "permutation")
 
 
-def _widen(weight: Converted, others: Sequence[Converted]) -> Converted:
-    """The same values, in a layout that has all that the others' have."""
+def _widen(weight: Converted, formats: Collection[Format]) -> Converted:
+    """The same values, in a layout that has all that those of `formats` have."""
     components, format, (rows, columns) = dict(weight.components), weight.format, weight.shape
-    formats = {other.format for other in others}
-    if len({(each.scale_type, each.outer_scale) for each in formats}) > 1:
+    if len({(each.scale_type, bool(each.outer_scale)) for each in formats}) > 1:
         scale, zero = group_parameters(components, format)
         components["scale"] = scale[..., 0]
         if zero is not None and format.zero_point == "float":
@@ -45,10 +45,15 @@ def _one_for_each_matrix(values: Tensor, owners: Tensor) -> Tensor | None:
     return values[owners[..., :1]]
 
 
-def gather_rows(name: str, sources: Sequence[Converted], rows: Tensor) -> Converted:
-    """`rows` has the shape `[experts,] out`, and counts through the rows of all the sources."""
-    samples = list({source.format: source for source in sources}.values())
-    sources = [_widen(source, samples) for source in sources]
+def gather_rows(
+    name: str, sources: Sequence[Converted], rows: Tensor, beside: Collection[Format] = ()
+) -> Converted:
+    """`rows` has the shape `[experts,] out`, and counts through the rows of all the sources.
+
+    `beside` has the formats of other experts, with which the result is to share a stack.
+    """
+    formats = {*beside, *(source.format for source in sources)}
+    sources = [_widen(source, formats) for source in sources]
     if len(layouts := {(source.format, source.shape[1]) for source in sources}) > 1:
         listed = " and ".join(sorted(f"{format} over {n} inputs" for format, n in layouts))
         raise ValueError(f"{name} is one tensor in the model, but its parts are {listed}")
@@ -63,7 +68,8 @@ def gather_rows(name: str, sources: Sequence[Converted], rows: Tensor) -> Conver
             components[part] = shared
         else:
             raise ValueError(f"{name} is one tensor in the model, but its parts differ in {part}")
-    if format.outer_scale and (components["outer_scale"].diff(dim=-2) == 0).all():
+    may_share = format.outer_scale and all(each.outer_scale != "row" for each in beside)
+    if may_share and (components["outer_scale"].diff(dim=-2) == 0).all():
         components["outer_scale"] = components["outer_scale"][..., :1, :]
         format = replace(format, outer_scale="tensor")
     return Converted(components, format, (*rows.shape, columns))

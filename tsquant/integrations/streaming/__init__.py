@@ -1,4 +1,4 @@
-"""From one checkpoint to another, with only one weight in memory at a time."""
+"""From one checkpoint to another, with only one weight or expert in memory at a time."""
 
 from tsquant.integrations.streaming.converting import convert_checkpoint
 from tsquant.integrations.streaming.rounding import quantize_checkpoint

@@ -9,7 +9,7 @@ from torch import nn
 
 from tsquant.checkpoint import Manifest
 from tsquant.errors import naming
-from tsquant.formats import FORMATS, Activations
+from tsquant.formats import FORMATS, Activations, Format
 from tsquant.formats.validation import check_components, check_shape
 from tsquant.integrations.imports import Converted, Layer, Place, find_layers
 from tsquant.integrations.streaming.rearranging import rearrange
@@ -61,35 +61,51 @@ def _read(source: Source, key: str, layer: Layer, route: Route) -> Converted:
     return weight
 
 
-def _converted(
-    source: Source, route: Route, layers: Mapping[str, Layer], transposed: Collection[str]
-) -> Iterator[tuple[str, Converted, bool]]:
-    if floats := [key for key in route.keys if key not in layers]:
-        raise ValueError(
-            f"{route.name} is one tensor in the model, but {floats[0]} is float "
-            "and its other parts are quantized"
-        )
-    weights = {key: _read(source, key, layers[key], route) for key in route.keys}
-    if route.converter:
-        yield from rearrange(source.model, route, weights)
-    else:
-        key, weight = weights.popitem()
-        yield route.name, weight, route.name in transposed and not layers[key].has_model_shape
+class _Converter:
+    def __init__(
+        self, source: Source, layers: Mapping[str, Layer], activations: Activations
+    ) -> None:
+        self._source, self._layers, self._activations = source, layers, activations
+        matrices = [weight for weight in source.weights() if weight.value.ndim == 2]
+        self._transposed = {p.name for w in matrices if role_of(w).transposed for p in w.places}
 
+    def _converted(
+        self, route: Route, beside: Collection[Format]
+    ) -> Iterator[tuple[str, Converted, bool]]:
+        weights = {key: _read(self._source, key, self._layers[key], route) for key in route.keys}
+        if route.converter:
+            yield from rearrange(self._source.model, route, weights, beside)
+        else:
+            key, weight = weights.popitem()
+            turns = route.name in self._transposed and not self._layers[key].has_model_shape
+            yield route.name, weight, turns
 
-def _pass_quantized(
-    source: Source,
-    weights: Iterator[tuple[str, Converted, bool]],
-    activations: Activations,
-    result: Result,
-) -> None:
-    for name, (components, format, shape), transposed in weights:
-        source.require_shape(name, (*shape[:-2], shape[-1], shape[-2]) if transposed else shape)
-        format = format if activations == "auto" else replace(format, activations=activations)
-        dtype = source.state[name].dtype
-        weight = QuantizedTensor._from_components(components, format, shape, dtype, transposed)
-        components.clear()
-        result.add(name, weight)
+    def _weights(
+        self, route: Route, beside: Collection[Format] = ()
+    ) -> Iterator[tuple[str, QuantizedTensor]]:
+        for name, (components, format, shape), transposed in self._converted(route, beside):
+            outer_shape = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+            self._source.require_shape(name, outer_shape, route.slices)
+            if self._activations != "auto":
+                format = replace(format, activations=self._activations)
+            dtype = self._source.state[name].dtype
+            weight = QuantizedTensor._from_components(components, format, shape, dtype, transposed)
+            components.clear()
+            yield name, weight
+
+    def pass_quantized(self, route: Route, result: Result) -> None:
+        if floats := [key for key in route.keys if key not in self._layers]:
+            raise ValueError(
+                f"{route.name} is one tensor in the model, but {floats[0]} is float "
+                "and its other parts are quantized"
+            )
+        if experts := route.by_expert(self._source):
+            result.add_experts(
+                route.name, lambda unlike: (next(self._weights(e, unlike))[1] for e in experts)
+            )
+            return
+        for name, weight in self._weights(route):
+            result.add(name, weight)
 
 
 def _plan_embeddings(source: Source, options: Options) -> list[Decision]:
@@ -131,13 +147,10 @@ def convert_checkpoint(
         routes = Routes(source, {*source.tensors} - taken | layers.keys())
         _check_unused(source, routes, layers)
         decisions = by_name(_plan_embeddings(source, options))
-        matrices = [weight for weight in source.weights() if weight.value.ndim == 2]
-        transposed = {p.name for w in matrices if role_of(w).transposed for p in w.places}
-        result = Result(source, folder)
+        converter, result = _Converter(source, layers, activations), Result(source, folder)
         for route in routes.follow("Converting"):
             if any(key in layers for key in route.keys):
-                weights = _converted(source, route, layers, transposed)
-                _pass_quantized(source, weights, activations, result)
+                converter.pass_quantized(route, result)
             else:
                 pass_floats(source, route, decisions, result)
         if not result.manifest.quantized:

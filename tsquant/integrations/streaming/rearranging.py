@@ -4,12 +4,13 @@ The model's converter runs on narrow tensors of row numbers. That shows where ea
 whatever the converter is, and whether it leaves rows whole.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tsquant.formats import Format
 from tsquant.integrations.imports import Converted, gather_rows
 from tsquant.integrations.streaming.routes import Route
 
@@ -24,7 +25,7 @@ def _whole_rows(marks: Tensor) -> Tensor | None:
 
 
 def rearrange(
-    model: Any, route: Route, weights: Mapping[str, Converted]
+    model: Any, route: Route, weights: Mapping[str, Converted], beside: Collection[Format]
 ) -> Iterator[tuple[str, Converted, bool]]:
     """Gives each of the model's weights with its name, and whether it is transposed."""
     refusal = f"{route.name} is made from its stored parts in a way that would round them again"
@@ -38,4 +39,4 @@ def rearrange(
         transposed = rows is None
         if rows is None and (rows := _whole_rows(marks.transpose(-1, -2))) is None:
             raise ValueError(refusal)
-        yield name, gather_rows(name, list(weights.values()), rows), transposed
+        yield name, gather_rows(name, list(weights.values()), rows, beside), transposed

@@ -1,7 +1,7 @@
 """Takes a model's tensors one by one, and writes what `save_pretrained` would."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tsquant.checkpoint import Manifest, store
 from tsquant.checkpoint.shards import ShardWriter, raw_bytes
+from tsquant.formats import Format
 from tsquant.integrations.streaming.source import Source
 from tsquant.integrations.transformers import TsQuantConfig
 from tsquant.integrations.transformers.traits import declare_untied
@@ -47,13 +48,25 @@ class Result:
         if not self._source.ties:
             declare_untied(self._source.model.config)
 
+    def _store(self, name: str, value: Tensor) -> tuple[dict[str, Tensor], Manifest]:
+        if isinstance(self._source.state[name], nn.Parameter):
+            value = nn.Parameter(value, requires_grad=False)
+        return store({name: value}, {})
+
+    def _record(self, name: str, manifest: Manifest, value: Tensor, slices: int = 1) -> None:
+        self.manifest.plain.update(manifest.plain)
+        if isinstance(value, QuantizedTensor):
+            record = manifest.quantized[name]
+            shape = (slices * record.shape[0], *record.shape[1:])
+            self.manifest.quantized[name] = replace(record, shape=shape)
+            facts = {"nbytes": slices * value.nbytes, "format": value.format}
+            self._quantized[name] = facts | {"kernel": value.kernel, "reason": None}
+
     def add(self, name: str, value: Tensor) -> None:
         self._present.add(name)
         if not (names := self._saved_names(name)):
             return
-        if isinstance(self._source.state[name], nn.Parameter):
-            value = nn.Parameter(value, requires_grad=False)
-        tensors, manifest = store({names[0]: value}, {})
+        tensors, manifest = self._store(names[0], value)
         if len(names) > 1:
             digest = _digest(tensors, manifest)
             if names[0] in self._digests:
@@ -64,11 +77,41 @@ class Result:
                 return
             self._digests[names[0]] = digest
         self._writer.add(tensors)
-        self.manifest.quantized.update(manifest.quantized)
-        self.manifest.plain.update(manifest.plain)
-        if isinstance(value, QuantizedTensor):
-            facts = {"nbytes": value.nbytes, "format": value.format, "kernel": value.kernel}
-            self._quantized[names[0]] = facts | {"reason": None}
+        self._record(names[0], manifest, value)
+
+    def _add_if_alike(self, name: str, experts: Iterator[Tensor]) -> set[Format]:
+        """Returns their formats, and has written nothing if there are several."""
+        formats: set[Format] = set()
+        count, keys = len(self._source.state[name]), []
+        for expert in experts:
+            if isinstance(expert, QuantizedTensor):
+                formats.add(expert.format)
+            if len(formats) > 1:
+                continue
+            tensors, manifest = self._store(name, expert)
+            if keys:
+                self._writer.extend(tensors)
+            else:
+                self._writer.add(tensors, count)
+                self._record(name, manifest, expert, count)
+                keys = list(tensors)
+            del tensors, expert
+        if len(formats) > 1:
+            self._writer.withdraw(keys)
+        return formats
+
+    def add_experts(
+        self, name: str, make: Callable[[Collection[Format]], Iterator[Tensor]]
+    ) -> None:
+        """Writes a stack, of which `make` gives one expert at a time, as a stack of one.
+
+        In the rare case that they differ, it is called again with their formats, to unify them.
+        """
+        self._present.add(name)
+        formats = self._add_if_alike(name, make(()))
+        if len(formats) > 1 and len(formats := self._add_if_alike(name, make(formats))) > 1:
+            listed = " and ".join(sorted(map(str, formats)))
+            raise ValueError(f"{name} is one tensor in the model, but its parts are {listed}")
 
     def _whole_manifest(self) -> Manifest:
         reasons, whole = float_reasons(self._source.model), Manifest({}, {})

@@ -1,11 +1,14 @@
 """Quantizes a float checkpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
+from tsquant.algorithms import mean_over_experts
 from tsquant.errors import naming
+from tsquant.formats import Format
 from tsquant.integrations.streaming.result import Result
 from tsquant.integrations.streaming.routes import Route, Routes, read_floats
 from tsquant.integrations.streaming.source import Source, open_source
@@ -28,9 +31,22 @@ def _rounded(name: str, tensor: Tensor, decision: Decision | None) -> Tensor:
         return decision.round(tensor)
 
 
+def _rounded_experts(
+    source: Source, experts: Sequence[Route], decision: Decision | None, unlike: Collection[Format]
+) -> Iterator[Tensor]:
+    if decision and unlike:  # Some have outgrown float16 scales, so all take the wider ones.
+        decision = decision._replace(format=next(f for f in unlike if f != decision.format))
+    for expert in experts:
+        yield _rounded(*next(read_floats(source, expert)), decision)
+
+
 def pass_floats(
     source: Source, route: Route, decisions: Mapping[str, Decision], result: Result
 ) -> None:
+    if experts := route.by_expert(source):
+        make = partial(_rounded_experts, source, experts, decisions.get(route.name))
+        result.add_experts(route.name, make)
+        return
     for name, tensor in read_floats(source, route):
         tensor = _rounded(name, tensor, decisions.get(name))  # Frees the floats before the write.
         result.add(name, tensor)
@@ -39,6 +55,12 @@ def pass_floats(
 def _try_route(
     source: Source, route: Route, decisions: Mapping[str, Decision]
 ) -> dict[Weight, list[float]]:
+    if experts := route.by_expert(source):
+        if route.name not in decisions:
+            return {}
+        weight = decisions[route.name].weight
+        means = mean_over_experts(experts, lambda each: _try_route(source, each, decisions)[weight])
+        return {weight: means}
     errors = {}
     for name, tensor in read_floats(source, route):
         if decision := decisions.get(name):

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from transformers.core_model_loading import (
 )
 
 from tsquant.integrations.streaming.source import Source
+from tsquant.integrations.transformers.experts import missing_converters, stacks_experts
 from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
 
 
@@ -25,11 +26,31 @@ class Route:
     name: str  # The model's tensor, or the first of several into which a key is split.
     converter: WeightConverter | None  # None if the key is at most renamed.
     keys: dict[str, Any] = field(default_factory=dict)  # With the converter's pattern for each.
+    slices: int = 1  # Where these keys make only one of the experts in a stack.
 
     @property
     def splits(self) -> bool:
         targets = self.converter.target_patterns if self.converter else ()
         return len(targets) > 1 or any("*" in target for target in targets)
+
+    def by_expert(self, source: Source) -> list["Route"]:
+        """If the checkpoint has a stack's experts one by one, since all of them may not fit."""
+        if not self.converter or self.splits or not stacks_experts(self.converter):
+            return []
+        count, columns = len(source.state[self.name]), []
+        if self.slices == count or self.name in (*source.ties, *source.ties.values()):
+            return []
+        for pattern in self.converter.source_patterns:
+            columns.append([key for key in self.keys if self.keys[key] == pattern])
+            if len(columns[-1]) != count:
+                raise ValueError(
+                    f"{self.name} cannot be made from its stored parts: {len(columns[-1])} keys "
+                    f"match {pattern!r}, and the model has {count} experts"
+                )
+        return [
+            replace(self, keys={key: self.keys[key] for key in keys}, slices=count)
+            for keys in zip(*columns, strict=True)
+        ]
 
     def run(self, model: Any, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         if self.converter is None:
@@ -58,6 +79,7 @@ class Routes:
         conversions = get_model_conversion_mapping(source.model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        self._converters += missing_converters(source.model)
         by_pattern = {p: each for each in self._converters for p in each.source_patterns}
         self.names: dict[str, str] = {}  # For each key, the name that the model would give it.
         self.unused: list[str] = []
@@ -109,5 +131,5 @@ def read_floats(source: Source, route: Route) -> Iterator[tuple[str, Tensor]]:
         if name not in source.state:
             source.warn_of_unused([name])
             continue
-        source.require_shape(name, tuple(tensors[name].shape))
+        source.require_shape(name, tuple(tensors[name].shape), route.slices)
         yield name, tensors.pop(name)

@@ -87,7 +87,9 @@ class Source:
             )
         return self.tensors.read(key).to(like.dtype)
 
-    def require_shape(self, name: str, shape: tuple[int, ...]) -> None:
+    def require_shape(self, name: str, shape: tuple[int, ...], slices: int = 1) -> None:
+        """Of a tensor that is made of so many equal slices."""
+        shape = (*(slices * side for side in shape[:1]), *shape[1:])
         if shape != (needed := tuple(self.state[name].shape)):
             raise ValueError(
                 f"the shape of {name} in {self.name} does not fit its config: "
