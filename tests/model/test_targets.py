@@ -9,7 +9,7 @@ import torch
 import transformers
 from checks import quantized_names, runs_natively
 from decoders import decoder, quantized
-from samples import logits, mlp, tiny_moe
+from samples import logits, mlp
 from vocabularies import small_tokenizer
 
 import tsquant
@@ -65,9 +65,24 @@ def test_a_free_budget_is_refused(tmp_path, to):
         tsquant.export(model, tmp_path / "out", to=to, tokenizer=small_tokenizer())
 
 
-def test_experts_are_refused_by_name():
-    with pytest.raises(ValueError, match=r"experts.*nn.Linear.*skip=\['model.layers.\*.mlp"):
-        tsquant.quantize_(tiny_moe(), target=CT)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("mixtral", {"format": "int4", "zero_point": "int"}),
+        ("mixtral", {"format": "mxfp4"}),
+        ("mixtral", {"format": "fp8", "group_size": 32}),
+        ("mixtral", {"group_size": "row", "activations": "int8"}),
+        ("gpt_oss", {"overrides": {"*.experts.gate_up_proj": "int4"}, "skip": "*.down_proj"}),
+    ],
+)
+def test_experts_are_refused_with_options_that_work(kind, options):
+    model = decoder(kind, num_local_experts=4, head_dim=16)
+    with pytest.raises(ValueError, match=r"experts.gate_up_proj: .* experts") as refusal:
+        tsquant.quantize_(model, target=CT, **options)
+    advice = advice_in(str(refusal.value))
+    if "skip" in advice:
+        advice["skip"] = [*advice["skip"], options["skip"]]
+    assert tsquant.quantize_(model, **options | advice).bits_per_weight < 32
 
 
 def test_layers_that_engines_join_share_a_format():

@@ -8,14 +8,17 @@ import torch
 import transformers
 from checks import assert_near, float_twin, quantized_names, run_python
 from decoders import decoder, quantized
+from safetensors.torch import load_file
 from samples import token_ids
 from vocabularies import TEMPLATE, small_tokenizer
 
 import tsquant
-from tsquant.integrations.exports import compressed_tensors
+from tsquant.integrations.exports.compressed_tensors import writing
 
 TO = "compressed-tensors"
 HALF = {"dtype": torch.bfloat16}
+MIXTRAL = {"kind": "mixtral", "num_local_experts": 12}
+QWEN = {"kind": "qwen3_moe", "num_experts": 8, "moe_intermediate_size": 32, "head_dim": 16}
 # The changes to the model, and the options.
 CASES = {
     **{f"int{bits}": ({}, {"format": f"int{bits}"}) for bits in (2, 3, 4, 5, 8)},
@@ -31,6 +34,11 @@ CASES = {
     "mixed": (HALF, {"format": "int4", "overrides": {"*.o_proj": "fp8", "*.down_proj": "int8"}}),
     "head": ({"tie_word_embeddings": False}, {"format": "int4", "overrides": {"lm_head": "int8"}}),
     "calibrated": (HALF, {"bits": 11.5, "calibration": [token_ids(2, 40) + n for n in range(5)]}),
+    "experts": (MIXTRAL | HALF, {"format": "int4"}),
+    "experts-fp8": (QWEN | HALF, {"format": "fp8"}),
+    "experts-mixed": (MIXTRAL, {"format": "fp8", "overrides": {"*.experts": "int4"}}),
+    "experts-budget": (QWEN | HALF | {"num_hidden_layers": 2}, {"bits": 8}),
+    "renamed": ({"kind": "gpt_neox", "num_hidden_layers": 2, "tie_word_embeddings": False}, {}),
     "shards": ({"kind": "qwen3", "head_dim": 16}, {"format": "int4"}),
 }
 LOADER = """
@@ -60,7 +68,7 @@ def loaded(tmp_path_factory):
         models[name] = quantized(decoder(**changes), target=TO, **options)
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
             if name == "shards":
-                patch.setattr(compressed_tensors, "_SHARD_BYTES", 8000)
+                patch.setattr(writing, "_SHARD_BYTES", 8000)
             warnings.simplefilter("ignore" if name == "nvfp4" else "error", tsquant.TsQuantWarning)
             tsquant.export(models[name], root / name, to=TO)
     assert len(list(root.glob("shards/*.safetensors"))) > 2
@@ -125,7 +133,27 @@ def test_a_head_of_its_own_is_declared(tmp_path):
     assert json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"] is False
 
 
-def test_names_that_the_original_checkpoint_lacks_are_pointed_out(tmp_path):
-    model = quantized(decoder("gpt_neox", tie_word_embeddings=False), "int4", target=TO)
-    with pytest.warns(tsquant.TsQuantWarning, match="present names, such as lm_head.weight"):
+def test_keys_are_those_of_the_original_checkpoint(tmp_path):
+    model = decoder(**MIXTRAL)
+    model.save_pretrained(tmp_path / "float")
+    tsquant.export(quantized(model, "fp8", target=TO), tmp_path / "out", to=TO)
+    original, exported = (load_file(tmp_path / f"{n}/model.safetensors") for n in ("float", "out"))
+    assert "model.layers.0.block_sparse_moe.experts.11.w3.weight_scale" in exported
+    assert {key for key in exported if not key.endswith("_scale")} == original.keys()
+    config = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
+    assert {f"model.layers.0.{n}.gate" for n in ("mlp", "block_sparse_moe")} < {*config["ignore"]}
+
+
+def test_float_experts_stay_fused_with_a_warning(tmp_path):
+    model = quantized(decoder(**MIXTRAL), "int4", target=TO, skip="*.experts")
+    with pytest.warns(tsquant.TsQuantWarning, match="present name .*experts.gate_up_proj"):
+        tsquant.export(model, tmp_path, to=TO)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_near(loaded(token_ids()).logits, float_twin(model)(token_ids()).logits, 1e-4)
+
+
+def test_experts_of_two_formats_are_refused(tmp_path):
+    model = quantized(decoder(**MIXTRAL), "int4", target=TO, overrides={"*.down_proj": "int8"})
+    with pytest.raises(ValueError, match=r"down_proj: .*all experts have one format"):
         tsquant.export(model, tmp_path / "out", to=TO)
+    assert not any(tmp_path.iterdir())

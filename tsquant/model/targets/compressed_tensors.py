@@ -1,5 +1,6 @@
 """What compressed-tensors holds exactly."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import replace
 
@@ -49,6 +50,26 @@ def _activation_obstacle(format: Format) -> Obstacle | None:
     )
 
 
+def _expert_obstacle(format: Format) -> Obstacle | None:
+    is_packed = format.element == "int" and not format.zero_point and format.activations != "int8"
+    if has_float_scales(format) and (
+        is_packed or (format.element, format.group_size) == ("e4m3", "row")
+    ):
+        return None
+    return Obstacle(
+        "Transformers reads experts only as packed symmetric integers, or as fp8 by rows",
+        f"format='int{format.bits}', zero_point=None, activations='auto'",
+    )
+
+
+def _shared_width(weight: Weight) -> int:
+    """What the groups of a weight must divide, and those of all that share its format."""
+    if weight.value.ndim == 2:
+        return weight.value.shape[-1]
+    stacks = weight.places[0].module.parameters(recurse=False)
+    return math.gcd(*(stack.shape[-1] for stack in stacks if stack.ndim == 3))
+
+
 class CompressedTensors(Target):
     name = "compressed-tensors"
     quantizes_embeddings = False
@@ -60,6 +81,7 @@ class CompressedTensors(Target):
             or self._element_obstacle(format)
             or self._group_obstacle(weight.value.shape[-1], format)
             or _activation_obstacle(format)
+            or (_expert_obstacle(format) if weight.value.ndim == 3 else None)
         )
 
     def _place_obstacle(self, weight: Weight) -> Obstacle | None:
@@ -69,6 +91,9 @@ class CompressedTensors(Target):
             return Obstacle(reason, "embeddings=None")
         if len(weight.places) > 1:
             return Obstacle("it has no tied quantized weights", skipping(weight))
+        if weight.value.ndim == 3 and role.is_known:
+            reason = "it has no experts that are stored with their inputs first"
+            return Obstacle(reason, skipping(weight)) if role.transposed else None
         (place,) = weight.places
         if not isinstance(place.module, nn.Linear) or place.leaf != "weight":
             reason = f"it quantizes nn.Linear, and this is in a {type(place.module).__name__}"
@@ -100,7 +125,7 @@ class CompressedTensors(Target):
 
     def ladder(self, weight: Weight) -> list[Format]:
         """The widths and groups for which the engines have kernels."""
-        sizes = [size for size in _SERVED_GROUPS if not weight.value.shape[-1] % size]
+        sizes = [size for size in _SERVED_GROUPS if not _shared_width(weight) % size]
         formats = [
             replace(FORMATS[name], group_size=size) for name in ("int4", "int8") for size in sizes
         ]
@@ -108,6 +133,8 @@ class CompressedTensors(Target):
         return [self.fitted(weight, format) for format in formats]
 
     def bundle(self, weight: Weight) -> Hashable:
+        if weight.value.ndim == 3:
+            return "experts", _shared_width(weight)
         parent, _, layer = weight.places[0].module_name.rpartition(".")
         columns = weight.value.shape[-1]
         return next(((parent, names, columns) for names in _FUSED if layer in names), weight)

@@ -1,0 +1,113 @@
+"""Writes the folder."""
+
+import copy
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from tsquant.checkpoint import identity
+from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME
+from tsquant.errors import warn
+from tsquant.integrations.exports.compressed_tensors.config import (
+    TARGET,
+    quantization_config,
+    warn_of_unlike_neighbours,
+)
+from tsquant.integrations.exports.compressed_tensors.layers import layer_tensors
+from tsquant.integrations.exports.compressed_tensors.names import OriginalNames
+from tsquant.integrations.transformers.traits import declare_untied
+from tsquant.model.targets import Obstacle
+from tsquant.model.targets.base import skipping
+from tsquant.model.weights import Weight, find_weights
+from tsquant.tensor import QuantizedTensor
+
+_SHARD_BYTES = 4 << 30
+
+
+def _expert_layers(
+    weight: Weight, stack: QuantizedTensor, names: OriginalNames
+) -> Iterator[tuple[str, Any]]:
+    if (layers := names.layers_of(weight.name, *stack.shape[:2])) is None:
+        reason = "it stores experts one by one, and Transformers has no rule to fuse this model's"
+        raise TARGET.refusal(weight, stack.format, Obstacle(reason, skipping(weight)))
+    return ((key, stack[expert][rows]) for key, (expert, rows) in layers.items())
+
+
+def _tensors(
+    model: Any, keys: Mapping[str, str], names: OriginalNames
+) -> Iterator[tuple[str, Tensor]]:
+    state, weights = model.state_dict(keep_vars=True), {w.name: w for w in find_weights(model)}
+    for name, tensor in state.items():
+        source = state.get(model.all_tied_weights_keys.get(name))
+        if isinstance(tensor, QuantizedTensor):
+            weight, whole = weights[name], [(keys[name], tensor)] if name in keys else None
+            for key, layer in whole or _expert_layers(weight, tensor, names):
+                for suffix, part in layer_tensors(weight, layer).items():
+                    yield key + suffix, part.contiguous()
+        elif name not in (model._keys_to_ignore_on_save or ()) and (
+            source is None or identity(source) != identity(tensor)
+        ):
+            plain = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            yield keys[name], plain
+
+
+def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    nbytes = 0
+    for name, tensor in tensors:
+        if shard and nbytes + tensor.nbytes > _SHARD_BYTES:
+            yield shard
+            shard.clear()
+            nbytes = 0
+        shard[name] = tensor
+        nbytes += tensor.nbytes
+    yield shard
+
+
+def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    keys, nbytes = [], 0
+    for number, shard in enumerate(_shards(tensors), 1):
+        save_file(shard, folder / str(number), {"format": "pt"})
+        keys.append(list(shard))
+        nbytes += sum(tensor.nbytes for tensor in shard.values())
+    # A shard's name holds their count, which is known only now.
+    files: dict[str, str] = {}
+    for number, names in enumerate(keys, 1):
+        file = f"model-{number:05}-of-{len(keys):05}.safetensors" if keys[1:] else SINGLE_NAME
+        (folder / str(number)).rename(folder / file)
+        files |= dict.fromkeys(names, file)
+    if keys[1:]:
+        index = {"metadata": {"total_size": nbytes}, "weight_map": files}
+        (folder / INDEX_NAME).write_text(json.dumps(index, indent=2))
+
+
+def write_compressed_tensors(model: Any, folder: Path, tokenizer: Any) -> None:
+    names, keys = OriginalNames(model), {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        is_quantized = isinstance(tensor, QuantizedTensor)
+        if not (is_quantized and tensor.ndim == 3):  # A stack gets a key for each of its layers.
+            keys[name] = names.key_of(name, is_quantized)
+    config = copy.deepcopy(model.config)
+    config.quantization_config = quantization_config(model, keys)
+    folder.mkdir()
+    _write_weights(_tensors(model, keys, names), folder)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    if head is not None and identity(head) != identity(model.get_input_embeddings().weight):
+        declare_untied(config)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    warn_of_unlike_neighbours(model)
+    if names.kept:
+        warn(
+            f"the export has Transformers' present name {names.kept[0]}, and not that of the "
+            "original checkpoint. Transformers loads it, but vLLM and SGLang may not."
+        )
