@@ -10,6 +10,7 @@ from shrinking import tiny_config
 from transformers.models.auto import modeling_auto
 
 import tsquant
+from tsquant.integrations.streaming import quantize_checkpoint
 from tsquant.model.graphs import compiling
 
 pytestmark = pytest.mark.sweep
@@ -39,6 +40,8 @@ COMPILED = {
     "gpt2",
     "gpt_neox",
 }
+# These go to compressed-tensors under their original keys, among many more.
+EXPORTED = COMPILED - {"gpt2"} | {"deepseek_v3", "gemma3", "qwen2_moe", "bert", "vit"}
 
 
 def inputs_for(family, config):
@@ -90,6 +93,36 @@ def test_an_architecture(tmp_path, name):
     assert tsquant.summary(loaded).nbytes == tsquant.summary(reloaded).nbytes == report.nbytes
     fallbacks = [str(w.message) for w in caught if w.category is tsquant.TsQuantWarning]
     assert bool(fallbacks) == (name in FALLBACKS), fallbacks
+
+
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name not in FALLBACKS])
+@torch.no_grad()
+def test_streaming_and_export(tmp_path, record_property, name):
+    if (found := working_float_model(name, tmp_path / "float")) is None:
+        pytest.skip("no tiny float version runs")
+    auto, _, inputs = found
+    target = "compressed-tensors"
+    config = tsquant.TsQuantConfig("int4", group_size="row", activations="float", embeddings=None)
+    (tmp_path / "streamed").mkdir()
+    quantize_checkpoint(str(tmp_path / "float"), "auto", config, tmp_path / "streamed")
+    model = auto.from_pretrained(tmp_path / "streamed")
+    output = model(**inputs).logits
+    loaded = auto.from_pretrained(tmp_path / "float", quantization_config=config)
+    assert output.equal(loaded(**inputs).logits)
+
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", tsquant.TsQuantWarning)
+            tsquant.export(model, tmp_path / "exported", to=target)
+    except ValueError as refusal:
+        if "Quantize the float model with" not in str(refusal) or name in EXPORTED:
+            raise
+        record_property("refused", str(refusal))
+        return
+    assert not (caught and name in EXPORTED), caught[0].message
+    plain = transformers.CompressedTensorsConfig(dequantize=True)
+    exported = auto.from_pretrained(tmp_path / "exported", quantization_config=plain)
+    assert_near(exported(**inputs).logits, output, 1e-3)
 
 
 def generated_logits(model, ids, mask):

@@ -82,7 +82,8 @@ class Result:
     def _add_if_alike(self, name: str, experts: Iterator[Tensor]) -> set[Format]:
         """Returns their formats, and has written nothing if there are several."""
         formats: set[Format] = set()
-        count, keys = len(self._source.state[name]), []
+        keys: list[str] = []
+        count = len(self._source.state[name])
         for expert in experts:
             if isinstance(expert, QuantizedTensor):
                 formats.add(expert.format)
