@@ -1,5 +1,6 @@
 """Tiny random versions of Transformers' architectures. A dequantizing fallback fails the test."""
 
+import ast
 import warnings
 
 import pytest
@@ -105,24 +106,32 @@ def test_streaming_and_export(tmp_path, record_property, name):
     config = tsquant.TsQuantConfig("int4", group_size="row", activations="float", embeddings=None)
     (tmp_path / "streamed").mkdir()
     quantize_checkpoint(str(tmp_path / "float"), "auto", config, tmp_path / "streamed")
-    model = auto.from_pretrained(tmp_path / "streamed")
-    output = model(**inputs).logits
+    output = auto.from_pretrained(tmp_path / "streamed")(**inputs).logits
     loaded = auto.from_pretrained(tmp_path / "float", quantization_config=config)
     assert output.equal(loaded(**inputs).logits)
 
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", tsquant.TsQuantWarning)
-            tsquant.export(model, tmp_path / "exported", to=target)
-    except ValueError as refusal:
-        if "Quantize the float model with" not in str(refusal) or name in EXPORTED:
-            raise
-        record_property("refused", str(refusal))
-        return
-    assert not (caught and name in EXPORTED), caught[0].message
-    plain = transformers.CompressedTensorsConfig(dequantize=True)
-    exported = auto.from_pretrained(tmp_path / "exported", quantization_config=plain)
-    assert_near(exported(**inputs).logits, output, 1e-3)
+    skip = []
+    while True:
+        try:
+            model = auto.from_pretrained(tmp_path / "float")
+            tsquant.quantize_(model, "int4", group_size="row", target=target, skip=skip)
+            break
+        except ValueError as refusal:
+            if "Llama 4" in str(refusal) or "nothing to quantize" in str(refusal):
+                record_property("refused", str(refusal))
+                return
+            skip += ast.literal_eval(str(refusal).partition("skip=")[2].rstrip("."))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", tsquant.TsQuantWarning)
+        tsquant.export(model, tmp_path / "exported", to=target)
+    assert not (name in EXPORTED and (caught or skip))
+    # Transformers cannot load packed integers into some models, but can dequantize them first.
+    plain = None if name in EXPORTED else transformers.CompressedTensorsConfig(dequantize=True)
+    exported, problems = auto.from_pretrained(
+        tmp_path / "exported", quantization_config=plain, output_loading_info=True
+    )
+    assert not problems["missing_keys"]
+    assert_near(exported(**inputs).logits, float_twin(model)(**inputs).logits, 1e-3)
 
 
 def generated_logits(model, ids, mask):

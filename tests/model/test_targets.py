@@ -19,7 +19,9 @@ CT = "compressed-tensors"
 
 def advice_in(message):
     """The options that a refusal names."""
-    pairs = re.findall(r"(\w+)=('[^']*'|\[.*?\]|\w+)", message.partition("float model with")[2])
+    pairs = re.findall(
+        r"(\w+)=('[^']*'|\[.*?\]|{.*}|\w+)", message.partition("float model with")[2]
+    )
     return {option: ast.literal_eval(value) for option, value in pairs}
 
 
@@ -69,20 +71,29 @@ def test_a_free_budget_is_refused(tmp_path, to):
     ("kind", "options"),
     [
         ("mixtral", {"format": "int4", "zero_point": "int"}),
-        ("mixtral", {"format": "mxfp4"}),
+        ("mixtral", {"overrides": {"*.experts": "mxfp4"}}),
         ("mixtral", {"format": "fp8", "group_size": 32}),
         ("mixtral", {"group_size": "row", "activations": "int8"}),
-        ("gpt_oss", {"overrides": {"*.experts.gate_up_proj": "int4"}, "skip": "*.down_proj"}),
+        ("mixtral", {"bits": 18, "activations": "int8"}),
+        ("mixtral", {"overrides": {"*.down_proj": "int4"}}),
+        ("mixtral", {"bits": 18, "overrides": {"*.down_proj": "int8"}}),
+        ("gpt_oss", {}),
+        ("granitemoe", {}),
     ],
 )
-def test_experts_are_refused_with_options_that_work(kind, options):
+@pytest.mark.filterwarnings("ignore:the export has Transformers' present name")
+def test_experts_are_refused_with_options_that_work(tmp_path, kind, options):
     model = decoder(kind, num_local_experts=4, head_dim=16)
-    with pytest.raises(ValueError, match=r"experts.gate_up_proj: .* experts") as refusal:
+    with pytest.raises(ValueError, match=r"cannot hold it .* expert") as refusal:
         tsquant.quantize_(model, target=CT, **options)
-    advice = advice_in(str(refusal.value))
-    if "skip" in advice:
-        advice["skip"] = [*advice["skip"], options["skip"]]
-    assert tsquant.quantize_(model, **options | advice).bits_per_weight < 32
+    tsquant.quantize_(model, **options | advice_in(str(refusal.value)))
+    tsquant.export(model, tmp_path, to=CT)
+
+
+def test_llama_4_is_refused():
+    model = decoder("llama4_text", num_local_experts=2, intermediate_size_mlp=32, head_dim=16)
+    with pytest.raises(ValueError, match="Llama 4 cannot be exported"):
+        tsquant.quantize_(model, target=CT, skip="*.experts")
 
 
 def test_layers_that_engines_join_share_a_format():

@@ -121,6 +121,10 @@ def select(
     all_names = {place.name for weight in weights for place in weight.places}
     _check_patterns("skip", options.skip, module_names | all_names, "module or parameter")
     decisions = [_decide(weight, options, filter_fn) for weight in weights]
+    if options.target:
+        formats = {d.weight: d.format for d in decisions if d.format}
+        open = {d.weight for d in decisions if d.is_open}
+        TARGETS[options.target].check_together(model, formats, open)
     open_to_options = [d.weight for d in decisions if d.format or d.reason]
     reachable = {n for weight in open_to_options for place in weight.places for n in _names(place)}
     patterns = [pattern for pattern, _ in options.overrides]

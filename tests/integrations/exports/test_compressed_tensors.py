@@ -1,6 +1,7 @@
 """Exports as Transformers and compressed-tensors load them, in a process without tsquant."""
 
 import json
+import re
 import warnings
 
 import pytest
@@ -149,11 +150,15 @@ def test_float_experts_stay_fused_with_a_warning(tmp_path):
     with pytest.warns(tsquant.TsQuantWarning, match="present name .*experts.gate_up_proj"):
         tsquant.export(model, tmp_path, to=TO)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    ignored = loaded.config.quantization_config.quantization_config.ignore
+    assert re.match(ignored[-1].removeprefix("re:"), "model.layers.0.mlp.experts.3.up_proj")
     assert_near(loaded(token_ids()).logits, float_twin(model)(token_ids()).logits, 1e-4)
 
 
 def test_experts_of_two_formats_are_refused(tmp_path):
-    model = quantized(decoder(**MIXTRAL), "int4", target=TO, overrides={"*.down_proj": "int8"})
+    model = quantized(
+        decoder(**MIXTRAL), "int4", embeddings=None, overrides={"*.down_proj": "int8"}
+    )
     with pytest.raises(ValueError, match=r"down_proj: .*all experts have one format"):
         tsquant.export(model, tmp_path / "out", to=TO)
     assert not any(tmp_path.iterdir())

@@ -29,17 +29,20 @@ def require_exportable(model: nn.Module, target: Target, tokenizer: Any) -> None
         raise ValueError(
             f"no weight of this model is quantized; quantize it with {target.option} first"
         )
+    formats = {}
     for weight in find_weights(model):
         value = weight.value
         if value.is_meta:
             raise ValueError(f"{weight.name} is offloaded or has no values; load the whole model")
         if isinstance(value, QuantizedTensor):
             target.require(weight, value.format)
+            formats[weight] = value.format
         elif type(value) is not nn.Parameter:
             raise ValueError(
                 f"{weight.name} is a {type(value).__name__}, which cannot be exported; "
                 "save the model, and load it in one process"
             )
+    target.check_together(model, formats)
 
 
 def exactly(scales: Tensor, dtype: torch.dtype, weight: Weight, target: Target) -> Tensor:

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
 
 # Their float checkpoints hold stacks, so Transformers has no rule for the layers that quantizers
@@ -17,6 +20,16 @@ def stacks_experts(converter: WeightConverter) -> bool:
         or (type(op) is Transpose and min(op.dim0, op.dim1) > 0 and not op.check_dims)
         for op in rest
     )
+
+
+def fusable_stacks(model: nn.Module) -> set[str]:
+    """The names of the weights that Transformers makes from a layer for each expert."""
+    if not isinstance(model, PreTrainedModel):
+        return set()
+    converters = [c for c in get_model_conversion_mapping(model) if isinstance(c, WeightConverter)]
+    undoing = [each.reverse_transform() for each in converters if stacks_experts(each)]
+    stacks = (name for name, parameter in model.named_parameters() if parameter.ndim == 3)
+    return {name for name in stacks if any(undo.rename_source_key(name)[1] for undo in undoing)}
 
 
 def missing_converters(model: Any) -> list[WeightConverter]:

@@ -1,6 +1,6 @@
 """What selection and budgets need to know about an export."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 from torch import nn
@@ -21,6 +21,11 @@ class Target:
 
     def check_model(self, model: nn.Module) -> None:
         """Refuses a kind of model that no option would make fit."""
+
+    def check_together(
+        self, model: nn.Module, formats: Mapping[Weight, Format], open: Collection[Weight] = ()
+    ) -> None:
+        """Refuses what only several weights show. The `open` ones are left to a budget."""
 
     def obstacle(self, weight: Weight, format: Format) -> Obstacle | None:
         """Why the export cannot hold `format` here. It reads no values."""
@@ -66,7 +71,15 @@ class Target:
         return None
 
 
-def skipping(weight: Weight) -> str:
-    """The option that leaves this weight float, in every block."""
-    parts = ("*" if part.isdecimal() else part for part in weight.name.split("."))
-    return f"skip=[{'.'.join(parts)!r}]"
+def patterns_of(*weights: Weight) -> list[str]:
+    """They match these weights in every block."""
+    patterns = (
+        ".".join("*" if part.isdecimal() else part for part in weight.name.split("."))
+        for weight in weights
+    )
+    return list(dict.fromkeys(patterns))
+
+
+def skipping(*weights: Weight) -> str:
+    """The option that leaves these weights float."""
+    return f"skip={patterns_of(*weights)!r}"

@@ -1,8 +1,9 @@
 """What compressed-tensors holds exactly."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -10,7 +11,7 @@ from torch import nn
 from tsquant.formats import FORMATS, Format
 from tsquant.formats.format import ScaleType
 from tsquant.model.roles import role_of
-from tsquant.model.targets.base import Obstacle, Target, skipping
+from tsquant.model.targets.base import Obstacle, Target, patterns_of, skipping
 from tsquant.model.weights import Weight
 
 # vLLM and SGLang join each of these sets into one layer.
@@ -50,16 +51,23 @@ def _activation_obstacle(format: Format) -> Obstacle | None:
     )
 
 
-def _expert_obstacle(format: Format) -> Obstacle | None:
+def _suits_experts(format: Format) -> bool:
     is_packed = format.element == "int" and not format.zero_point and format.activations != "int8"
-    if has_float_scales(format) and (
-        is_packed or (format.element, format.group_size) == ("e4m3", "row")
-    ):
-        return None
-    return Obstacle(
-        "Transformers reads experts only as packed symmetric integers, or as fp8 by rows",
-        f"format='int{format.bits}', zero_point=None, activations='auto'",
-    )
+    is_fp8 = (format.element, format.group_size) == ("e4m3", "row")
+    return has_float_scales(format) and (is_packed or is_fp8)
+
+
+def _experts_scheme(format: Format) -> Hashable:
+    return format.element, format.bits, format.group_size, format.activations == "fp8"
+
+
+def _overriding(stacks: Collection[Weight], format: Format) -> str:
+    """The option that gives all experts one format, near this one."""
+    width = math.gcd(*(stack.value.shape[-1] for stack in stacks))
+    size = next((each for each in _SERVED_GROUPS if not width % each), "row")
+    choice = {"format": f"int{format.bits}", "group_size": size}
+    plain = choice | {"zero_point": None, "activations": "auto"}
+    return f"overrides={dict.fromkeys(patterns_of(*stacks), plain)!r}"
 
 
 def _shared_width(weight: Weight) -> int:
@@ -73,15 +81,43 @@ def _shared_width(weight: Weight) -> int:
 class CompressedTensors(Target):
     name = "compressed-tensors"
     quantizes_embeddings = False
+    # The names of the stacks that Transformers can make from layers. Its integration sets this.
+    fusable_stacks: ClassVar["staticmethod[[nn.Module], set[str]]"]
+
+    def check_model(self, model: nn.Module) -> None:
+        if any(type(module).__name__ == "Llama4TextExperts" for module in model.modules()):
+            raise ValueError(
+                "Llama 4 cannot be exported to compressed-tensors, whose readers expect its "
+                "experts in another form even if they are float"
+            )
+
+    def check_together(
+        self, model: nn.Module, formats: Mapping[Weight, Format], open: Collection[Weight] = ()
+    ) -> None:
+        stacks = {weight: format for weight, format in formats.items() if weight.value.ndim == 3}
+        fusable = self.fusable_stacks(model) if stacks else ()
+        if loose := [w for w in stacks if w.name not in fusable or role_of(w).transposed]:
+            reason = "it holds each expert as a layer, and Transformers cannot fuse this model's"
+            raise self.refusal(loose[0], stacks[loose[0]], Obstacle(reason, skipping(*loose)))
+        for weight, format in stacks.items():
+            first = next(iter(stacks))
+            if not _suits_experts(format):
+                reason = "Transformers reads experts only as packed symmetric integers, or row fp8"
+            elif (weight in open) != (first in open) or (
+                _experts_scheme(format) != _experts_scheme(stacks[first])
+            ):
+                reason = f"all experts have one format, and that of {first.name} differs"
+            else:
+                continue
+            raise self.refusal(weight, format, Obstacle(reason, _overriding(stacks, format)))
 
     def obstacle(self, weight: Weight, format: Format) -> Obstacle | None:
         return (
             self._place_obstacle(weight)
             or self.layout_obstacle(format)
             or self._element_obstacle(format)
-            or self._group_obstacle(weight.value.shape[-1], format)
+            or self._group_obstacle(weight.value.shape[-1 - role_of(weight).transposed], format)
             or _activation_obstacle(format)
-            or (_expert_obstacle(format) if weight.value.ndim == 3 else None)
         )
 
     def _place_obstacle(self, weight: Weight) -> Obstacle | None:
@@ -92,8 +128,7 @@ class CompressedTensors(Target):
         if len(weight.places) > 1:
             return Obstacle("it has no tied quantized weights", skipping(weight))
         if weight.value.ndim == 3 and role.is_known:
-            reason = "it has no experts that are stored with their inputs first"
-            return Obstacle(reason, skipping(weight)) if role.transposed else None
+            return None  # Experts are checked together.
         (place,) = weight.places
         if not isinstance(place.module, nn.Linear) or place.leaf != "weight":
             reason = f"it quantizes nn.Linear, and this is in a {type(place.module).__name__}"

@@ -1,6 +1,7 @@
 """The `quantization_config`, which tells a reader the scheme of each layer."""
 
 import json
+import re
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -9,9 +10,10 @@ from torch import nn
 
 from tsquant.errors import warn
 from tsquant.formats import Format
-from tsquant.model.targets import TARGETS, Obstacle
+from tsquant.model.roles import role_of
+from tsquant.model.targets import TARGETS
 from tsquant.model.targets.compressed_tensors import standard_name
-from tsquant.model.weights import Place, Weight, find_weights
+from tsquant.model.weights import Place, find_weights
 from tsquant.tensor import QuantizedTensor
 
 TARGET = TARGETS["compressed-tensors"]
@@ -55,19 +57,15 @@ def _module_names(place: Place, keys: Mapping[str, str]) -> list[str]:
 
 def _groups(model: nn.Module, keys: Mapping[str, str]) -> list[dict[str, Any]]:
     layers: dict[str, list[str]] = {}
-    experts: dict[str, Weight] = {}
+    experts: set[str] = set()
     for weight in find_weights(model):
-        if not isinstance(value := weight.value, QuantizedTensor):
-            continue
-        scheme = json.dumps(_scheme(value.format))
-        if value.ndim == 2:
-            layers.setdefault(scheme, []).extend(_module_names(weight.places[0], keys))
-            continue
-        experts.setdefault(scheme, weight)
-        if len(experts) > 1:
-            reason = f"all experts have one format, and {next(iter(experts.values())).name} differs"
-            raise TARGET.refusal(weight, value.format, Obstacle(reason, "one format for experts"))
-    if len(schemes := layers.keys() | experts.keys()) == 1:
+        if isinstance(value := weight.value, QuantizedTensor):
+            scheme = json.dumps(_scheme(value.format))
+            if value.ndim == 3:
+                experts.add(scheme)
+            else:
+                layers.setdefault(scheme, []).extend(_module_names(weight.places[0], keys))
+    if len(schemes := layers.keys() | experts) == 1:
         return [json.loads(schemes.pop()) | {"targets": ["Linear"]}]
     targets = [*layers.items(), *((scheme, [_EXPERTS]) for scheme in experts)]
     return [json.loads(scheme) | {"targets": names} for scheme, names in targets]
@@ -85,6 +83,16 @@ def _float_layers(model: nn.Module, keys: Mapping[str, str]) -> list[str]:
     ]
 
 
+def _float_experts(model: nn.Module) -> list[str]:
+    modules = {
+        weight.places[0].module_name: None
+        for weight in find_weights(model)
+        if weight.value.ndim == 3 and role_of(weight).is_known
+        if not isinstance(weight.value, QuantizedTensor)
+    }
+    return [rf"re:{re.escape(name)}(\..*)?$" for name in modules]
+
+
 def quantization_config(model: nn.Module, keys: Mapping[str, str]) -> dict[str, Any]:
     """`keys` has the key of each matrix in the export, by its name in the model."""
     groups = _groups(model, keys)
@@ -94,7 +102,7 @@ def quantization_config(model: nn.Module, keys: Mapping[str, str]) -> dict[str, 
         "quantization_status": "compressed",
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": _float_layers(model, keys),
+        "ignore": _float_layers(model, keys) + _float_experts(model),
     }
 
 

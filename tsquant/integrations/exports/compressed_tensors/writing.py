@@ -14,28 +14,16 @@ from tsquant.checkpoint import identity
 from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME
 from tsquant.errors import warn
 from tsquant.integrations.exports.compressed_tensors.config import (
-    TARGET,
     quantization_config,
     warn_of_unlike_neighbours,
 )
 from tsquant.integrations.exports.compressed_tensors.layers import layer_tensors
 from tsquant.integrations.exports.compressed_tensors.names import OriginalNames
 from tsquant.integrations.transformers.traits import declare_untied
-from tsquant.model.targets import Obstacle
-from tsquant.model.targets.base import skipping
-from tsquant.model.weights import Weight, find_weights
+from tsquant.model.weights import find_weights
 from tsquant.tensor import QuantizedTensor
 
 _SHARD_BYTES = 4 << 30
-
-
-def _expert_layers(
-    weight: Weight, stack: QuantizedTensor, names: OriginalNames
-) -> Iterator[tuple[str, Any]]:
-    if (layers := names.layers_of(weight.name, *stack.shape[:2])) is None:
-        reason = "it stores experts one by one, and Transformers has no rule to fuse this model's"
-        raise TARGET.refusal(weight, stack.format, Obstacle(reason, skipping(weight)))
-    return ((key, stack[expert][rows]) for key, (expert, rows) in layers.items())
 
 
 def _tensors(
@@ -45,9 +33,9 @@ def _tensors(
     for name, tensor in state.items():
         source = state.get(model.all_tied_weights_keys.get(name))
         if isinstance(tensor, QuantizedTensor):
-            weight, whole = weights[name], [(keys[name], tensor)] if name in keys else None
-            for key, layer in whole or _expert_layers(weight, tensor, names):
-                for suffix, part in layer_tensors(weight, layer).items():
+            layers = [(keys[name], tensor)] if name in keys else names.layers_of(name, tensor)
+            for key, layer in layers:
+                for suffix, part in layer_tensors(weights[name], layer).items():
                     yield key + suffix, part.contiguous()
         elif name not in (model._keys_to_ignore_on_save or ()) and (
             source is None or identity(source) != identity(tensor)
