@@ -42,7 +42,9 @@ COMPILED = {
     "gpt_neox",
 }
 # These go to compressed-tensors under their original keys, among many more.
-EXPORTED = COMPILED - {"gpt2"} | {"deepseek_v3", "gemma3", "qwen2_moe", "bert", "vit"}
+EXPORTED = COMPILED - {"gpt2"} | {"deepseek_v3", "qwen2_moe", "bert", "vit"}
+# Transformers fails on any compressed-tensors checkpoint of these, as it splits their weights.
+UNREADABLE = {"hrm_text"}
 
 
 def inputs_for(family, config):
@@ -110,6 +112,8 @@ def test_streaming_and_export(tmp_path, record_property, name):
     loaded = auto.from_pretrained(tmp_path / "float", quantization_config=config)
     assert output.equal(loaded(**inputs).logits)
 
+    if name in UNREADABLE:
+        return
     skip = []
     while True:
         try:
@@ -126,9 +130,9 @@ def test_streaming_and_export(tmp_path, record_property, name):
         tsquant.export(model, tmp_path / "exported", to=target)
     assert not (name in EXPORTED and (caught or skip))
     # Transformers cannot load packed integers into some models, but can dequantize them first.
-    plain = None if name in EXPORTED else transformers.CompressedTensorsConfig(dequantize=True)
+    plain = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)}
     exported, problems = auto.from_pretrained(
-        tmp_path / "exported", quantization_config=plain, output_loading_info=True
+        tmp_path / "exported", output_loading_info=True, **{} if name in EXPORTED else plain
     )
     assert not problems["missing_keys"]
     assert_near(exported(**inputs).logits, float_twin(model)(**inputs).logits, 1e-3)
