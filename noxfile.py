@@ -1,6 +1,7 @@
 """`nox` runs the linters and the tests. `nox --list` shows the other sessions."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
@@ -28,9 +29,13 @@ def group(*names):
 
 
 def install_checkout(session, *requirements, first=(TORCH,)):
-    # torch goes first, or a dependency would choose another build of it.
-    session.install(*first)
-    session.install("--editable", ".", *requirements)
+    with ThreadPoolExecutor() as pool:
+        # The build needs no dependency, and takes as long as installing them all.
+        build = pool.submit(session.install, "--no-deps", "--editable", ".")
+        # torch goes first, or a dependency would choose another build of it.
+        session.install(*first)
+        session.install(*PROJECT["project"]["dependencies"], *requirements)
+        build.result()
 
 
 def install_dependencies(session, *requirements):

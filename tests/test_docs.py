@@ -13,6 +13,7 @@ from samples import SMOLLM, tiny_llama
 from tampering import read_raw
 from torch import nn
 from transformers import AutoTokenizer
+from vocabularies import SIZE, small_tokenizer
 
 import tsquant
 from tsquant import cli
@@ -44,9 +45,8 @@ def test_commands(capsys):
 
 
 def test_calibration_commands(capsys):
-    """On a tiny model with the same tokenizer, since the real one takes minutes."""
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    for part in (tiny_llama(vocab_size=len(tokenizer), hidden_size=32), tokenizer):
+    """On a tiny model, since the real one takes minutes."""
+    for part in (tiny_llama(vocab_size=SIZE, hidden_size=128), small_tokenizer()):
         part.save_pretrained("tiny")
     Path("sample.txt").write_text("The ferry left at dawn with a crate of lemons.")
     for line in blocks("calibration.md", "console")[0].replace(SMOLLM, "tiny").splitlines():

@@ -32,7 +32,7 @@ def test_every_instruction_set_of_the_processor_is_offered():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {"avx512-bf16": "avx512_bf16", "avx512-vnni": "avx512_vnni", "avx2": "avx2"}
     offered = [f"cpu-{name}" for name, flag in needs.items() if flag in flags]
-    assert list(KERNELS) == [*offered, "cpu-portable", "reference"]
+    assert [name for name in KERNELS if name != "triton"] == [*offered, "cpu-portable", "reference"]
 
 
 def test_forcing_an_unknown_kernel_lists_the_known(monkeypatch):
@@ -179,6 +179,7 @@ def test_a_product_releases_the_gil():
 def test_there_is_one_thread_pool_and_no_global_change():
     script = """
 import os, torch, torch._inductor.config as inductor, transformers.modeling_utils
+import transformers.generation.utils  # It may import scikit-learn, which has its own runtime.
 def state():
     files = {line.split("/")[-1] for line in open("/proc/self/maps")}
     runtimes = {name for name in files if "omp" in name}
