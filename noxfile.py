@@ -2,11 +2,12 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "tests"]
+nox.options.sessions = ["check"]
 nox.options.default_venv_backend = "venv"
 nox.options.error_on_external_run = True
 
@@ -28,28 +29,44 @@ def group(*names):
     return nox.project.dependency_groups(PROJECT, *names)
 
 
-def install_checkout(session, *requirements, first=(TORCH,)):
+@contextmanager
+def installing_checkout(session, *requirements, first=(TORCH,)):
+    """The build needs no dependency and takes minutes, so it goes on beside the `with` block."""
+    # Only the modules that are imported get byte-compiled, and only once.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
     with ThreadPoolExecutor() as pool:
-        # The build needs no dependency, and takes as long as installing them all.
         build = pool.submit(session.install, "--no-deps", "--editable", ".")
-        # torch goes first, or a dependency would choose another build of it.
-        session.install(*first)
-        session.install(*PROJECT["project"]["dependencies"], *requirements)
+        install_dependencies(session, *requirements, first=first)
+        yield
         build.result()
 
 
-def install_dependencies(session, *requirements):
+def install_checkout(session, *requirements, first=(TORCH,)):
+    with installing_checkout(session, *requirements, first=first):
+        pass
+
+
+def install_dependencies(session, *requirements, first=(TORCH,)):
     """Without tsquant itself, whose build takes minutes."""
-    # Byte-compiling would take longer than the few imports that it speeds up.
-    session.install("--no-compile", TORCH)
+    # torch goes first, or a dependency would choose another build of it.
+    session.install("--no-compile", *first)
     session.install("--no-compile", *PROJECT["project"]["dependencies"], *requirements)
 
 
-def run_tests(session):
-    session.run(*PYTEST, *session.posargs)
+def run_tests(session, marks="not sweep", interpreted="triton"):
+    session.run(*PYTEST, "-m", marks, *session.posargs)
     if not session.posargs:
         # A process either interprets Triton's kernels or compiles them.
-        session.run(*PYTEST, "tests/kernels", "-k", "triton", env={"TRITON_INTERPRET": "1"})
+        session.run(*PYTEST, "tests/kernels", "-k", interpreted, env={"TRITON_INTERPRET": "1"})
+
+
+def run_linters(session):
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    sources = [*NATIVE.rglob("*.h"), *NATIVE.rglob("*.cpp"), *ROOT.glob("tests/**/*.cpp")]
+    session.run("clang-format", "--dry-run", "--Werror", *sources, log=False)
+    session.run("mypy")
+    session.run("lint-imports")
 
 
 def build_native(session, *options):
@@ -68,20 +85,26 @@ def check_backends(session, required, *options, emulator=()):
 
 
 @nox.session
+def check(session):
+    """The linters, and all but the slow tests."""
+    with installing_checkout(session, TRITON, *group("lint", "test", "peers")):
+        run_linters(session)
+    # In the interpreter, these cost most and mostly repeat what the float32 cases show.
+    run_tests(
+        session, "not sweep and not slow", "triton and not (float16 or auto_adds or any_shape)"
+    )
+
+
+@nox.session
 def lint(session):
     """ruff, clang-format, mypy and import-linter."""
     install_dependencies(session, *group("lint"))
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    sources = [*NATIVE.rglob("*.h"), *NATIVE.rglob("*.cpp"), *ROOT.glob("tests/**/*.cpp")]
-    session.run("clang-format", "--dry-run", "--Werror", *sources, log=False)
-    session.run("mypy")
-    session.run("lint-imports")
+    run_linters(session)
 
 
 @nox.session
 def tests(session):
-    """The test suite. Arguments go to pytest."""
+    """The whole test suite. Arguments go to pytest."""
     install_checkout(session, TRITON, *group("test", "peers"))
     run_tests(session)
 

@@ -67,6 +67,7 @@ def test_ci_runs_the_second_command_of_the_readme():
     assert blocks("README.md", "sh")[1] in (ROOT / ".ci/run").read_text()
 
 
+@pytest.mark.slow
 def test_the_loss_of_the_qlora_example_falls():
     _, losses = runpy.run_path(str(ROOT / "docs/qlora.py"))["train"](steps=3)
     assert losses[-1] < 0.8 * losses[0]

@@ -52,7 +52,11 @@ def test_inspect(run):
     ("target", "cases"),
     [
         ("96x64", ["1 row", "3 rows"]),
-        ("float", ["prefill", "decode, per token", "prefill, optimized", "decode, optimized"]),
+        pytest.param(
+            "float",
+            ["prefill", "decode, per token", "prefill, optimized", "decode, optimized"],
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_bench(run, target, cases):

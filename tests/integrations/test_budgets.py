@@ -74,7 +74,9 @@ def test_errors_in_the_first_pass_name_their_cause(tmp_path):
         AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=TsQuantConfig(bits=5))
 
 
-@pytest.mark.parametrize("build", [tiny_llama, tiny_moe, tiny_gpt2])
+@pytest.mark.parametrize(
+    "build", [tiny_llama, *(pytest.param(b, marks=pytest.mark.slow) for b in (tiny_moe, tiny_gpt2))]
+)
 def test_a_calibrated_model_reloads(tmp_path, build):
     report = tsquant.quantize_(model := build(), bits=5.5, calibration="self")
     model.save_pretrained(tmp_path)

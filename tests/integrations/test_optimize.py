@@ -241,6 +241,7 @@ def tiny_mistral():
 
 
 @pytest.mark.parametrize("build", [tiny_mistral, tiny_moe])
+@pytest.mark.slow
 def test_sliding_windows_and_experts(build):
     model, eager = pair(build(), "int4")
     assert_same_generation(model, eager, token_ids(1))

@@ -155,6 +155,7 @@ def test_a_diffusers_transformer_inside_its_pipeline(tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_calibration_helps_a_real_encoder():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -93,6 +93,7 @@ def test_a_missing_file_is_named(path):
 
 # A file-size limit fails a write as a full disk does. Unless it is ignored, it kills the process.
 @pytest.mark.parametrize("disposition", ["SIG_IGN", "SIG_DFL"], ids=["full-disk", "killed"])
+@pytest.mark.slow
 def test_a_failed_save_keeps_the_earlier_file(path, disposition):
     tsquant.save(mlp(), path)
     before = path.read_bytes()

@@ -100,6 +100,7 @@ def test_export_with_a_dynamic_batch(strict, tmp_path):
             assert torch.export.load(tmp_path / "model.pt2").module()(input).equal(model(input))
 
 
+@pytest.mark.slow
 def test_aot_inductor_in_another_process(tmp_path):
     model, input = quantized(mlp()), torch.randn(17, 64)
     torch._inductor.aoti_compile_and_package(

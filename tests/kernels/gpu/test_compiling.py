@@ -72,6 +72,7 @@ def cases_of(capability, work):
         for tile in tiles[work]
     ],
 )
+@pytest.mark.slow
 def test_every_shipped_tile_reaches_its_instruction_without_spills(capability, work, tile):
     path = Path({"matvec": "matvec", "decode": "decoded"}.get(work, "fused"), work, tile)
     for format, dtype, wanted in cases_of(capability, work):

@@ -186,6 +186,7 @@ def test_an_activation_whose_gradient_is_nan():
 
 
 @pytest.mark.filterwarnings("ignore:.*no gradient")
+@pytest.mark.slow
 def test_a_model_that_rescales_its_weights_as_it_first_runs():
     config = transformers.RwkvConfig(
         vocab_size=96, hidden_size=32, num_hidden_layers=3, context_length=8, rescale_every=1
