@@ -12,7 +12,8 @@ import torch
 import typer
 from harness import at_most, print_table, print_targets
 from safetensors.torch import save_file
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 
 SMOLLM_360M = {
     "vocab_size": 49152,
@@ -31,11 +32,23 @@ CAP_BYTES = 3 * LARGEST_BYTES + 10**9
 TENSORS_IN_A_SHARD = 900  # About 2 GB.
 
 
-def write_checkpoint(folder, depth):
-    config = LlamaConfig(**SMOLLM_360M, num_hidden_layers=depth)
+def dense(depth):
+    return LlamaForCausalLM, LlamaConfig(**SMOLLM_360M, num_hidden_layers=depth)
+
+
+def sparse():
+    """One layer, with as many bytes of experts as the cap allows in all."""
+    experts = {"num_experts": 256, "moe_intermediate_size": 896, "num_hidden_layers": 1}
+    settings = SMOLLM_360M | experts | {"architectures": ["Qwen3MoeForCausalLM"]}
+    return Qwen3MoeForCausalLM, Qwen3MoeConfig(**settings)
+
+
+def write_checkpoint(folder, model_class, config):
     config.save_pretrained(folder)
     with torch.device("meta"):
-        shapes = [(n, p.shape) for n, p in LlamaForCausalLM(config).named_parameters()]
+        model = model_class(config)
+        stored = revert_weight_conversion(model, dict(model.named_parameters()))
+    shapes = [(name, tensor.shape) for name, tensor in stored.items()]
     # Each tensor is another window on the same numbers, since drawing them all would take longest.
     pool, weight_map = (0.05 * torch.randn(LARGEST_BYTES // 2 + len(shapes))).bfloat16(), {}
     for first in range(0, len(shapes), TENSORS_IN_A_SHARD):
@@ -71,13 +84,14 @@ def quantize_under_cap(folder, flags):
 def run(flags: Annotated[str, typer.Option(help="For tsquant quantize.")] = "--format int4"):
     """Needs 12 GB in the temporary folder."""
     rows, figures = [], []
-    for multiple, depth in DEPTHS.items():
+    models = {f"{multiple}x": dense(depth) for multiple, depth in DEPTHS.items()}
+    for label, model in (models | {"256 experts": sparse()}).items():
         with TemporaryDirectory() as name:
-            size = write_checkpoint(Path(name) / "float", depth)
+            size = write_checkpoint(Path(name) / "float", *model)
             peak, seconds = quantize_under_cap(name, flags.split())
             written = sum(path.stat().st_size for path in (Path(name) / "out").iterdir())
         gigabytes = [f"{nbytes / 1e9:.2f} GB" for nbytes in (size, written, peak)]
-        rows.append([f"{multiple}x", *gigabytes, f"{seconds:.1f}"])
+        rows.append([label, *gigabytes, f"{seconds:.1f}"])
         figures.append((peak, size, seconds))
     print_table(["SmolLM2-360M", "Source", "Result", "Peak memory", "CPU seconds"], rows)
     peaks, sizes, times = zip(*figures, strict=True)
