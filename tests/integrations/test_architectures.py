@@ -98,6 +98,12 @@ def test_an_architecture(tmp_path, name):
     assert bool(fallbacks) == (name in FALLBACKS), fallbacks
 
 
+def advised_skip(refusal):
+    if refusal.endswith("use skip to leave this weight float"):
+        return [refusal.partition(":")[0]]
+    return ast.literal_eval(refusal.partition("skip=")[2].rstrip("."))
+
+
 @pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name not in FALLBACKS])
 @torch.no_grad()
 def test_streaming_and_export(tmp_path, record_property, name):
@@ -124,7 +130,7 @@ def test_streaming_and_export(tmp_path, record_property, name):
             if "Llama 4" in str(refusal) or "nothing to quantize" in str(refusal):
                 record_property("refused", str(refusal))
                 return
-            skip += ast.literal_eval(str(refusal).partition("skip=")[2].rstrip("."))
+            skip += advised_skip(str(refusal))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", tsquant.TsQuantWarning)
         tsquant.export(model, tmp_path / "exported", to=target)
