@@ -92,7 +92,7 @@ struct TileJob {
 
   template <class Kind, class Decoder>
   void stream() const {
-    PackedWeights<Kind, Decoder> weights(product, task, prefetcher);
+    PackedWeights<Kind, Decoder> weights(product, plan, task, prefetcher);
     multiply_strips<kStreamTile.rows>(weights, 0, product.layout.chunks);
   }
 

@@ -38,14 +38,19 @@ struct PackedWeights {
   // than one, as long as each runs on for a few pages.
   int stream_bits;
   int64_t stream_bytes;
+  // Each strip fetches its share, or memory would stand idle during all but the first.
+  static constexpr int kShareBits = 16;
+  int64_t share, passed_chunks = 0;
 
-  TSQ_INLINE PackedWeights(const Product& product, const Task& task, const Prefetcher& prefetcher)
+  TSQ_INLINE PackedWeights(const Product& product, const Plan& plan, const Task& task,
+                           const Prefetcher& prefetcher)
       : layout(product.layout),
         decoder(layout),
         prefetcher(prefetcher),
         bytes_per_chunk(kVectors / kPanelVectors * layout.panel_bytes / layout.chunks),
         stream_bits(bytes_per_chunk * layout.chunks > 49152 ? 2 : 1),
-        stream_bytes(bytes_per_chunk * ceil_div(layout.chunks, 1 << stream_bits)) {
+        stream_bytes(bytes_per_chunk * ceil_div(layout.chunks, 1 << stream_bits)),
+        share((1 << kShareBits) / ceil_div(task.rows, plan.strip_rows)) {
     for (int v = 0; v < kVectors; ++v) {
       columns[v] = ColumnVector::in_tile(product, task.first_panel, v);
       if constexpr (std::is_same_v<Decoder, TwoDigitDecoder>)
@@ -55,10 +60,12 @@ struct PackedWeights {
 
   TSQ_INLINE void seek(int64_t chunk) {
     position = chunk * Decoder::kBits * kLineBytes;
-    const int64_t step = chunk >> stream_bits, stream = chunk - (step << stream_bits);
+    const int64_t turn = (passed_chunks + chunk) * share >> kShareBits;
+    const int64_t step = turn >> stream_bits, stream = turn - (step << stream_bits);
     prefetch<kFirstLevel, kVectors / kPanelVectors * Decoder::kBits + 1>(
         prefetcher.next + stream * stream_bytes + step * bytes_per_chunk);
   }
+  TSQ_INLINE void resume_after(const PackedWeights&) { passed_chunks += layout.chunks; }
   template <int kStep>
   TSQ_INLINE auto operand(int v) const {
     const uint8_t* chunk = columns[v].codes + position;
@@ -111,6 +118,7 @@ struct DecodedWeights {
     current = chunks + (chunk - first_chunk);
     prefetcher.advance(bytes_per_record);
   }
+  TSQ_INLINE void resume_after(const DecodedWeights& copy) { prefetcher = copy.prefetcher; }
   template <int kStep>
   TSQ_INLINE Words operand(int v) const {
     return current->operands[kStep][v];

@@ -83,6 +83,6 @@ __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const u
 
   for_each_cell([&](int row, int v)
                     TSQ_LAMBDA { store(results + (row * kVectors + v) * kLanes, totals[row][v]); });
-  source.prefetcher = weights.prefetcher;
+  source.resume_after(weights);
   return record;
 }
