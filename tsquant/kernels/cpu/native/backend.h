@@ -40,6 +40,7 @@ struct Plan {
   bool decodes_once;  // Or else codes are decoded in registers, for each strip anew.
   int strip_rows, tile_panels;
   int64_t strip_bytes, task_scratch_bytes;
+  bool streams_to_second_level = false;  // Where a streamed product prefetches to.
 };
 
 constexpr int kMaxStripRows = 6;
@@ -132,5 +133,9 @@ const BackendChoice* backend_choice(int index);
 // The first supported backend from `index` on, so that an exported graph runs on an older
 // processor.
 const BackendChoice& usable_backend(int index);
+
+// Zen 4 reads memory a fifth slower or more when it prefetches into its first-level cache, which
+// is the better place on Zen 5.
+extern const bool kStreamsToSecondLevel;
 
 }  // namespace tsquant

@@ -3,7 +3,9 @@
 
 #include "backend.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
@@ -38,6 +40,17 @@ bool has_dot_product() {
 }
 #endif
 
+bool is_zen4() {
+#if defined(__x86_64__)
+  // AMD's family 19h, which it shares with Zen 3. Older compilers have no name for it.
+  unsigned signature, ebx, ecx, edx;
+  __cpuid(1, signature, ebx, ecx, edx);
+  return has_avx512_vnni() && __builtin_cpu_is("amd") && 0xf + (signature >> 20 & 0xff) == 0x19;
+#else
+  return false;
+#endif
+}
+
 const BackendChoice kChoices[] = {
 #if defined(__x86_64__)
     {"avx512-bf16", &backend_avx512, true,
@@ -53,6 +66,8 @@ const BackendChoice kChoices[] = {
 constexpr int kChoiceCount = std::size(kChoices);
 
 }  // namespace
+
+const bool kStreamsToSecondLevel = is_zen4();
 
 const BackendChoice* backend_choice(int index) {
   return index >= 0 && index < kChoiceCount ? &kChoices[index] : nullptr;

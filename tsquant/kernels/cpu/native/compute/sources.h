@@ -41,6 +41,7 @@ struct PackedWeights {
   // Each strip fetches its share, or memory would stand idle during all but the first.
   static constexpr int kShareBits = 16;
   int64_t share, passed_chunks = 0;
+  bool to_second_level;
 
   TSQ_INLINE PackedWeights(const Product& product, const Plan& plan, const Task& task,
                            const Prefetcher& prefetcher)
@@ -50,7 +51,8 @@ struct PackedWeights {
         bytes_per_chunk(kVectors / kPanelVectors * layout.panel_bytes / layout.chunks),
         stream_bits(bytes_per_chunk * layout.chunks > 49152 ? 2 : 1),
         stream_bytes(bytes_per_chunk * ceil_div(layout.chunks, 1 << stream_bits)),
-        share((1 << kShareBits) / ceil_div(task.rows, plan.strip_rows)) {
+        share((1 << kShareBits) / ceil_div(task.rows, plan.strip_rows)),
+        to_second_level(plan.streams_to_second_level) {
     for (int v = 0; v < kVectors; ++v) {
       columns[v] = ColumnVector::in_tile(product, task.first_panel, v);
       if constexpr (std::is_same_v<Decoder, TwoDigitDecoder>)
@@ -62,8 +64,9 @@ struct PackedWeights {
     position = chunk * Decoder::kBits * kLineBytes;
     const int64_t turn = (passed_chunks + chunk) * share >> kShareBits;
     const int64_t step = turn >> stream_bits, stream = turn - (step << stream_bits);
-    prefetch<kFirstLevel, kVectors / kPanelVectors * Decoder::kBits + 1>(
-        prefetcher.next + stream * stream_bytes + step * bytes_per_chunk);
+    const uintptr_t ahead = prefetcher.next + stream * stream_bytes + step * bytes_per_chunk;
+    constexpr int kLines = kVectors / kPanelVectors * Decoder::kBits + 1;
+    to_second_level ? prefetch<kSecondLevel, kLines>(ahead) : prefetch<kFirstLevel, kLines>(ahead);
   }
   TSQ_INLINE void resume_after(const PackedWeights&) { passed_chunks += layout.chunks; }
   template <int kStep>
