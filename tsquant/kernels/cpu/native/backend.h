@@ -134,8 +134,7 @@ const BackendChoice* backend_choice(int index);
 // processor.
 const BackendChoice& usable_backend(int index);
 
-// Zen 4 reads memory a fifth slower or more when it prefetches into its first-level cache, which
-// is the better place on Zen 5.
+// Zen 4 reads memory a fifth slower or more when it prefetches into its first-level cache.
 extern const bool kStreamsToSecondLevel;
 
 }  // namespace tsquant
