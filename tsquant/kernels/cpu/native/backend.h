@@ -40,7 +40,6 @@ struct Plan {
   bool decodes_once;  // Or else codes are decoded in registers, for each strip anew.
   int strip_rows, tile_panels;
   int64_t strip_bytes, task_scratch_bytes;
-  bool streams_to_second_level = false;  // Where a streamed product prefetches to.
 };
 
 constexpr int kMaxStripRows = 6;

@@ -94,8 +94,7 @@ Plan linear(const ThreadPool& pool, const Product* products, int count) {
   const Product& product = products[0];
   const BackendChoice& choice = usable_backend(product.layout.backend);
   const Backend& backend = *choice.backend;
-  Plan plan = backend.plan(product, choice.has_bf16_dot);
-  plan.streams_to_second_level = kStreamsToSecondLevel;
+  const Plan plan = backend.plan(product, choice.has_bf16_dot);
   if (product.rows == 0) return plan;
 
   // Rows go through in even blocks, so that the prepared input stays in cache and its size is

@@ -52,7 +52,7 @@ struct PackedWeights {
         stream_bits(bytes_per_chunk * layout.chunks > 49152 ? 2 : 1),
         stream_bytes(bytes_per_chunk * ceil_div(layout.chunks, 1 << stream_bits)),
         share((1 << kShareBits) / ceil_div(task.rows, plan.strip_rows)),
-        to_second_level(plan.streams_to_second_level) {
+        to_second_level(kStreamsToSecondLevel) {
     for (int v = 0; v < kVectors; ++v) {
       columns[v] = ColumnVector::in_tile(product, task.first_panel, v);
       if constexpr (std::is_same_v<Decoder, TwoDigitDecoder>)
