@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
@@ -30,6 +32,8 @@ DEPTHS = {1: 32, 3: 106, 10: 364}
 LARGEST_BYTES = 2 * SMOLLM_360M["vocab_size"] * SMOLLM_360M["hidden_size"]
 CAP_BYTES = 3 * LARGEST_BYTES + 10**9
 TENSORS_IN_A_SHARD = 900  # About 2 GB.
+# Equal runs differ by a fifth on a shared machine, and a slope is a difference of two of them.
+ROUNDS = 5
 
 
 def dense(depth):
@@ -81,18 +85,29 @@ def quantize_under_cap(folder, flags):
     return 1024 * int(words[0]), float(words[-1])
 
 
+def measure(folder, flags):
+    peak, seconds = quantize_under_cap(folder, flags)
+    written = sum(path.stat().st_size for path in (folder / "out").iterdir())
+    shutil.rmtree(folder / "out")
+    return written, peak, seconds
+
+
 def run(flags: Annotated[str, typer.Option(help="For tsquant quantize.")] = "--format int4"):
-    """Needs 12 GB in the temporary folder."""
+    """Needs 16 GB in the temporary folder."""
     rows, figures = [], []
     models = {f"{multiple}x": dense(depth) for multiple, depth in DEPTHS.items()}
-    for label, model in (models | {"256 experts": sparse()}).items():
-        with TemporaryDirectory() as name:
-            size = write_checkpoint(Path(name) / "float", *model)
-            peak, seconds = quantize_under_cap(name, flags.split())
-            written = sum(path.stat().st_size for path in (Path(name) / "out").iterdir())
-        gigabytes = [f"{nbytes / 1e9:.2f} GB" for nbytes in (size, written, peak)]
-        rows.append([label, *gigabytes, f"{seconds:.1f}"])
-        figures.append((peak, size, seconds))
+    models["256 experts"] = sparse()
+    with TemporaryDirectory() as name:
+        folders = {label: Path(name) / label for label in models}
+        stored = {k: write_checkpoint(folders[k] / "float", *models[k]) for k in models}
+        # In turns, so that a busy minute slows all sizes alike.
+        rounds = [{k: measure(folders[k], flags.split()) for k in models} for _ in range(ROUNDS)]
+    for label, size in stored.items():
+        written, peaks, times = zip(*(each[label] for each in rounds), strict=True)
+        gigabytes = [f"{nbytes / 1e9:.2f} GB" for nbytes in (size, max(written), max(peaks))]
+        spread = f"{median(times):.1f} ({min(times):.1f} to {max(times):.1f})"
+        rows.append([label, *gigabytes, spread])
+        figures.append((max(peaks), size, median(times)))
     print_table(["SmolLM2-360M", "Source", "Result", "Peak memory", "CPU seconds"], rows)
     peaks, sizes, times = zip(*figures, strict=True)
     early, late = ((times[i + 1] - times[i]) / (sizes[i + 1] - sizes[i]) for i in (0, 1))
