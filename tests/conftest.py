@@ -4,6 +4,7 @@ import pytest
 import torch
 from devices import DEVICE, KERNEL_NAMES, dtypes_of
 from hypothesis import settings
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from tsquant import errors
 from tsquant.kernels import FORCING_VARIABLE
@@ -42,6 +43,10 @@ def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
         os.environ["OMP_WAIT_POLICY"] = "passive"  # For the processes that tests start.
+    else:
+        # Inductor would reuse loops made for another CPU's vector width, which give garbage.
+        capability = torch.backends.cpu.get_cpu_capability().replace(" ", "-")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(cache_dir(), capability)
     if DEVICE.type != "cpu":
         torch.set_default_device(DEVICE)
     if IS_INTERPRETED:
