@@ -1,6 +1,7 @@
 """Quantized tensors to stored components and back."""
 
-from tsquant.checkpoint.files import Checkpoint, checkpoint_files, open_checkpoint, write_file
+from tsquant.checkpoint.atomic import write_file
+from tsquant.checkpoint.files import Checkpoint, checkpoint_files, open_checkpoint
 from tsquant.checkpoint.manifest import METADATA_KEY, Manifest, component_key
 from tsquant.checkpoint.state import identity, rebuild, store
 

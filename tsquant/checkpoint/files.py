@@ -1,15 +1,11 @@
 """Reading and writing safetensors files."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from tsquant.checkpoint.manifest import METADATA_KEY, Manifest
@@ -103,25 +99,3 @@ def open_checkpoint(paths: Sequence[Path]) -> Checkpoint | None:
         manifest = Manifest.from_json(text)
         _check_keys(manifest, tensors)
     return Checkpoint(manifest, tensors)
-
-
-def flush_to_disk(path: Path) -> None:
-    """Or else a crash could keep a rename and lose the data under it."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-
-
-def write_file(path: Path, tensors: dict[str, torch.Tensor], manifest: Manifest) -> None:
-    """An earlier file at `path` stays whole until the new one is complete."""
-    path = path.resolve()
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; give the name of a file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".tsquant-", dir=path.parent) as folder:
-        draft = Path(folder) / path.name
-        try:
-            save_file(tensors, draft, {"format": "pt", METADATA_KEY: manifest.to_json()})
-        except SafetensorError as error:
-            raise OSError(f"could not write {path}: {error}") from None
-        flush_to_disk(draft)
-        draft.replace(path)

@@ -9,7 +9,8 @@ from typing import Any, TextIO
 
 from safetensors import SafetensorError
 
-from tsquant.checkpoint.files import INDEX_NAME, flush_to_disk
+from tsquant.checkpoint.atomic import flush_to_disk
+from tsquant.checkpoint.files import INDEX_NAME
 from tsquant.model.tables import printable
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tsquant.checkpoint import (
+    METADATA_KEY,
     Checkpoint,
     Manifest,
     checkpoint_files,
@@ -52,7 +53,8 @@ def save_model(model: nn.Module, path: Path) -> None:
     # Nothing else could fill these in on a meta-device skeleton.
     transient = _transient_buffers(model, state)
     if (whole := gather_state(state)) or not has_shards(model):  # Only the first rank writes.
-        write_file(path, *store(whole, reasons, transient))
+        tensors, manifest = store(whole, reasons, transient)
+        write_file(path, tensors, {METADATA_KEY: manifest.to_json()})
 
 
 def require_checkpoint(files: Sequence[Path]) -> Checkpoint:

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from safetensors import SafetensorError
 
-from tsquant.checkpoint.files import flush_to_disk
+from tsquant.checkpoint.atomic import flush_to_disk
 
 
 def require_free(folder: Path) -> None:
