@@ -52,3 +52,29 @@ def test_a_module_that_tests_for_sdpa_is_refused(models):
     attention.__class__ = Picky
     with pytest.raises(ValueError, match="Picky acts on the name of its attention"):
         logits(models[0])
+
+
+_PICKY = {
+    "method": "def check(self): return self.config._attn_implementation == 'sdpa'",
+    "property": "check = property(lambda self: self.name in ('eager', 'sdpa'))",
+    "global": "def check(self): return self.config._attn_implementation in NAMES",
+    "helper": "@torch.no_grad()\n    def check(self): return is_fused(self.config)",
+}
+
+
+@pytest.mark.parametrize("way", _PICKY)
+def test_such_a_module_is_found_without_its_source_and_in_a_base_class(models, way):
+    attention = models[0].model.layers[0].self_attn
+    scope = {"Base": type(attention), "NAMES": ["sdpa"], "torch": torch}
+    exec("def is_fused(config): return config._attn_implementation == 'sdpa'", scope)
+    exec(f"class Picky(Base):\n    {_PICKY[way]}", scope)
+    attention.__class__ = type("Child", (scope["Picky"],), {})
+    with pytest.raises(ValueError, match="Child acts on the name of its attention"):
+        logits(models[0])
+
+
+def test_a_harmless_module_without_source_runs(models):
+    attention = models[0].model.layers[0].self_attn
+    attention.__class__ = type("Child", (type(attention),), {"__module__": "nowhere"})
+    assert_near(*map(logits, models), 1e-5)
+    assert take_last_attention()

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from checks import assert_near, float_twin, quantized_names, relative_error, runs_natively
-from samples import logits, tiny_llama, tiny_moe, token_ids
+from samples import SMOLLM, logits, tiny_llama, tiny_moe, token_ids
 from transformers import AutoModelForCausalLM as Auto
 
 import tsquant
@@ -133,3 +133,28 @@ def test_an_initialisation_that_rewrites_the_base_weight():
     model = quantized(tiny_llama())
     expected = logits(model)
     assert_near(logits(with_lora(model, init_lora_weights="olora")), expected, 0.05)
+
+
+def test_trl_trains_with_the_head_on_the_kernel(tmp_path):
+    """Its loss multiplies slices of the head into buffers. Any fallback would warn, and so fail."""
+    import datasets
+    import trl
+
+    def losses(model):
+        torch.manual_seed(0)
+        options = {"max_steps": 3, "logging_steps": 1, "learning_rate": 2e-2, "bf16": False}
+        trainer = trl.SFTTrainer(
+            model,
+            trl.SFTConfig(tmp_path, use_cpu=True, save_strategy="no", report_to=[], **options),
+            train_dataset=datasets.Dataset.from_dict({"input_ids": token_ids().tolist()}),
+            processing_class=transformers.AutoTokenizer.from_pretrained(SMOLLM),
+            peft_config=peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"]),
+        )
+        trainer.train()
+        return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    model = quantized(tiny_llama())
+    expected = losses(float_twin(model))
+    with runs_natively():
+        assert losses(model) == pytest.approx(expected, abs=0.005)
+    assert expected[-1] < expected[0] - 0.02

@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -137,10 +138,100 @@ def test_a_state_dict_of_another_format_is_rounded_with_a_warning():
     assert_near(model[0].weight.dequantize(), source[0].weight.dequantize())
 
 
-def test_shared_memory():
-    model = quantized_mlp().share_memory()
-    assert model[0].weight.is_shared()
-    assert all(part.is_shared() for part in model[0].weight._parts.values())
+_SPAWNING = """
+import torch, torch.multiprocessing as mp, tsquant
+from tsquant.kernels.cpu import take_last_product
+
+def child(rank, model, input, expected, row):
+    assert model(input).equal(expected) and take_last_product()
+    assert isinstance(model[0].weight, torch.nn.Parameter) and model[0].weight is model[1].weight
+    assert row.equal(model[0].weight.dequantize()[3])
+    model[0].weight.copy_(tsquant.quantize(torch.eye(64), "lut4"))
+
+if __name__ == "__main__":
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3)))
+    model[1].weight = model[0].weight
+    tsquant.quantize_(model, "lut4")
+    model[:2].share_memory()
+    assert model[0].weight.is_shared() and not model[2].weight.is_shared()
+    input = torch.randn(2, 64)
+    mp.spawn(child, (model, input, model(input).detach(), model[0].weight[3]))
+    print(model[0].weight.equal(tsquant.quantize(torch.eye(64), "lut4")))
+"""
+
+
+def test_a_spawned_process_shares_the_weights(tmp_path):
+    (tmp_path / "spawning.py").write_text(_SPAWNING)
+    assert run_python(tmp_path / "spawning.py").stdout.strip() == "True"
+
+
+def compiled(model):
+    function = torch.compile(model, backend="aot_eager")
+    function(torch.randn(3, 64))
+    return function
+
+
+HOLDERS = {
+    "weak reference": lambda model: weakref.ref(model[2].weight),
+    "view": lambda model: model[2].weight[:16].T,
+    "autograd": lambda model: model(torch.randn(3, 64)),
+    "compiler": compiled,
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_model_converts_while_something_holds_a_weight(holder):
+    model, input = quantized_mlp(), torch.randn(3, 64)
+    weight, expected, held = model[2].weight, model(input).detach(), HOLDERS[holder](model)
+    for target in ("cpu", torch.bfloat16, torch.float16):
+        model.to(target)
+        assert model[2].weight is weight
+        assert type(weight) is tsquant.QuantizedTensor
+        with runs_natively():
+            run = held if holder == "compiler" else model
+            assert_near(run(input.to(model[0].bias.dtype)), expected)
+    assert weight.dtype == torch.float16
+    assert all(parameter.is_meta for parameter in model.to("meta").parameters())
+    assert type(model[2].weight) is tsquant.QuantizedTensor
+
+
+@pytest.mark.parametrize("flag", [None, "swap", "overwrite"])
+def test_to_empty_keeps_the_format(monkeypatch, flag):
+    if flag:
+        monkeypatch.setattr(torch.__future__, f"_{flag}_module_params_on_conversion", True)
+    source, model = quantized_mlp(), quantized_mlp().bfloat16().float().to_empty(device="cpu")
+    assert not model[0].weight.dequantize().any()
+    model[0].weight.copy_(source[0].weight)
+    assert_same_weight(model[0].weight, source[0].weight)
+
+
+@pytest.mark.parametrize(
+    "caller", ["user", "torch.distributed.tensor.x", "torch.nn.modules.module"]
+)
+@pytest.mark.parametrize(
+    "call",
+    [
+        "torch.empty_like(w)",
+        "torch.empty_like(w, device=w.device)",
+        "torch.zeros_like(w, device='cpu')",
+        "w.new_empty(w.size(), device='cpu')",
+        "w.new_zeros(torch.chunk(w, 2)[0].size())",
+    ],
+)
+def test_a_buffer_made_from_a_weight_is_float_for_every_caller(caller, call):
+    buffer = eval(call, {"__name__": caller, "torch": torch, "w": quantized_mlp()[0].weight})
+    assert type(buffer) is torch.Tensor
+    assert buffer.copy_(values := torch.randn(buffer.shape)).equal(values)
+
+
+@pytest.mark.parametrize("part", [lambda w: w, lambda w: w.T, lambda w: w[3]])
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_float_parameter_refuses_quantized_data_and_stays_whole(part, inference):
+    model, input = mlp(), torch.randn(3, 64)
+    expected = model(input)
+    with torch.inference_mode(inference), pytest.raises(TypeError, match=r"nn\.Parameter\("):
+        model[0].weight.data = part(random_weight(96, 64))
+    assert model(input).equal(expected)
 
 
 def test_safetensors_writes_current_floats_and_warns(tmp_path):

@@ -2,7 +2,6 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
-import torch
 from checks import assert_same_weight
 from samples import LAYOUTS, VARIANTS, random_weight, uneven_values
 
@@ -60,9 +59,3 @@ def test_pieces_that_were_rounded_apart_do_not_join():
 def test_permuted_columns_are_not_cut():
     with pytest.raises(ValueError, match="stored in another order"):
         format_for_cuts(replace(FORMATS["int4"], permutation=True), [0, 32])
-
-
-def test_only_torch_distributed_gets_quantized_buffers():
-    weight = random_weight(32, 32)
-    assert type(weight.new_zeros(torch.Size([16, 32]))) is torch.Tensor
-    assert type(torch.empty_like(weight)) is torch.Tensor

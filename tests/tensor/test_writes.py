@@ -98,3 +98,13 @@ def test_a_write_copes_with_a_tiny_row_but_not_with_a_tiny_weight():
         assert_near(weight.zero_().copy_(source).dequantize(), values)
     with pytest.raises(RuntimeError, match="out of range"):
         weight.copy_(values * 1e-9)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_dequantizing_restores_nested_tensors(nested):
+    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=nested)
+    tsquant.quantize_(encoder)
+    assert not encoder.use_nested_tensor
+    tsquant.dequantize_(encoder)
+    assert encoder.use_nested_tensor is nested

@@ -14,7 +14,10 @@ from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
 from tsquant.model.selection import Decision, Filter, select
 from tsquant.model.weights import Weight, find_weights
 from tsquant.tensor import QuantizedTensor
-from tsquant.tensor.sharding import is_quantized, refuse_shards
+from tsquant.tensor.quantized import Name
+from tsquant.tensor.sharding import is_quantized, local_tensor, refuse_shards
+
+_USED_NESTED_TENSOR = "_tsquant_used_nested_tensor"
 
 
 class Rounded(NamedTuple):
@@ -27,12 +30,19 @@ def has_quantized_weights(model: nn.Module) -> bool:
 
 
 def update_modules(model: nn.Module) -> None:
-    """Follows any change in which weights are quantized."""
+    """Brings a model's names, labels and switches up to date with which weights are quantized."""
+    for name, parameter in model.named_parameters():
+        if isinstance(weight := local_tensor(parameter), QuantizedTensor):
+            weight._spec = weight._spec._replace(name=Name(name))
     update_labels(model)
     for module in model.modules():
-        # It would ask only its first layer before it hands nested tensors to them all.
-        if isinstance(module, nn.TransformerEncoder) and has_quantized_weights(module):
-            module.use_nested_tensor = False
+        if not isinstance(module, nn.TransformerEncoder):
+            continue
+        # An encoder would ask only its first layer before it hands nested tensors to them all.
+        if not has_quantized_weights(module):
+            module.use_nested_tensor |= vars(module).pop(_USED_NESTED_TENSOR, False)
+        elif module.use_nested_tensor:
+            vars(module).update({"use_nested_tensor": False, _USED_NESTED_TENSOR: True})
 
 
 def plan_quantization(
@@ -86,4 +96,4 @@ def dequantize_weights(model: nn.Module) -> None:
             weight.note_reason(None)
             if isinstance(weight.value, QuantizedTensor):
                 weight.assign(weight.value.dequantize(), requires_grad=True)
-    update_labels(model)
+    update_modules(model)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tsquant.formats import component_specs
 from tsquant.kernels import choose_kernel
 from tsquant.tensor import packing
 from tsquant.tensor.fallback import overwrite
@@ -78,12 +77,7 @@ def _pin_memory(weight: QuantizedTensor, *device: Any) -> Tensor:
     return weight._wrap(parts, weight._spec, weight.shape, weight.stride())
 
 
-@implements("aten::_has_compatible_shallow_copy_type")
-def _has_compatible_shallow_copy_type(left: Tensor, right: Tensor) -> bool:
-    return type(left) is type(right)
-
-
-def _float_factory(name: str, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def float_factory(name: str, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """These ops read only the shape, dtype and device."""
     outline = torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
     return getattr(torch.ops.aten, name).default(outline, *args, **kwargs)
@@ -93,17 +87,4 @@ for _name in (
     *(f"{kind}_like" for kind in ("zeros", "ones", "full", "rand", "randn")),
     *(f"new_{kind}" for kind in ("zeros", "ones", "full", "empty", "empty_strided")),
 ):
-    implements(f"aten::{_name}")(partial(_float_factory, _name))
-
-
-@implements("aten::empty_like")
-def _empty_like(weight: QuantizedTensor, **options: Any) -> Tensor:
-    """Float, like the other factories, except in the form that `Module.to_empty` uses."""
-    format, shape = weight.format, weight._stored_shape
-    if not options.get("device") or options.get("dtype") or weight.ndim != len(shape):
-        return _float_factory("empty_like", weight, **options)
-    components = {
-        name: torch.zeros(spec.shape, dtype=spec.dtype, device=options["device"])
-        for name, spec in component_specs(format, shape).items()
-    }
-    return weight._from_components(components, format, shape, weight.dtype, weight._spec.transposed)
+    implements(f"aten::{_name}")(partial(float_factory, _name))

@@ -1,56 +1,70 @@
-"""What `distribute_tensor` and `fully_shard` ask of a weight as they split it."""
+"""What `distribute_tensor` and `fully_shard` ask of a weight as they split it.
+
+Both cut a weight with `torch.chunk`, and make room for a shard with calls that models also use for
+activations, which must be float. So `torch.chunk` marks its results as shards while a process
+group exists, and the other calls stay quantized only for a shard or for the shape of one.
+"""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from tsquant.errors import naming
-from tsquant.tensor.callers import DTENSOR, FSDP, answers, calling_modules
-from tsquant.tensor.pieces import Piece, cut, join
-from tsquant.tensor.quantized import QuantizedTensor
+from tsquant.tensor.fallback import ReadOnlyCopy, dequantized
+from tsquant.tensor.pieces import cut
+from tsquant.tensor.quantized import CHUNKED, RECEIVED, QuantizedTensor
 from tsquant.tensor.sharding import format_of_shards
-from tsquant.tensor.table import implements
+from tsquant.tensor.table import overrides
+from tsquant.tensor.wrapper import make_wrapper
+
+# On the floats that `F.pad` makes of a shard: that shard.
+PADS = "_tsquant_pads"
+_ONLY_AXIS_0 = (
+    "FSDP can shard a quantized weight only along axis 0, because it would rearrange the gathered "
+    "bytes as floats. Return None for it from shard_placement_fn."
+)
 
 
-@answers(DTENSOR, torch.chunk)
-def _chunk(weight: QuantizedTensor, chunks: int, dim: int = 0) -> list[QuantizedTensor]:
-    """Refuses a cut that `torch.chunk` would make in floats."""
-    whole, dim = weight._stored(), dim % weight.ndim
-    length = weight.shape[dim]
+def _world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
+
+
+@overrides(torch.chunk)
+def _chunk(input: QuantizedTensor, chunks: int, dim: int = 0) -> Any:
+    """Cuts a weight into shards of one format, and refuses a cut that would have to be float."""
+    spec = input._spec
+    if not 0 < chunks <= _world_size() or input.ndim != 2 + spec.stacked or input.requires_grad:
+        return NotImplemented
+    length, dim = input.shape[dim], dim % input.ndim
     starts = range(0, length, -(-length // chunks))
-    with naming(f"cannot split a quantized weight of shape {whole.shape} in {chunks}"):
-        columns = starts if dim == whole.input_axis else ()
-        format = format_of_shards(weight.format, columns, len(starts) < chunks)
-    region, shards = [*map(range, weight.shape)], []
+    columns = starts if dim == input.ndim - 1 - spec.transposed else ()
+    hint = " (FSDP shards only along axis 0, and weight.chunk cuts in floats)" * (dim != 0)
+    with naming(f"cannot split {input._label} in {chunks}{hint}"):
+        format = format_of_shards(input.format, columns, len(starts) < chunks)
+    whole, region = input._stored() if columns else None, [*map(range, input.shape)]
+    marks = {"whole_group_size": spec.whole_group_size or spec.format.group_size, "name": spec.name}
+    shards = []
     for start in starts:
         region[dim] = range(start, min(start + starts.step, length))
-        shard = weight._from_stored(cut(whole, region, format), weight.dtype)
-        shards.append(shard._alias(whole_group_size=_whole_group_size(weight)))
-    return shards
-
-
-def _whole_group_size(weight: QuantizedTensor) -> Any:
-    return weight._spec.whole_group_size or weight.format.group_size
-
-
-@answers(FSDP, torch.chunk)
-def _chunk_for_fsdp(weight: QuantizedTensor, chunks: int, dim: int = 0) -> list[QuantizedTensor]:
-    if dim != 0:
-        raise ValueError(
-            f"FSDP can shard a quantized weight only along axis 0, not {dim}, because it would "
-            "rearrange the gathered bytes as floats. Return None for it from shard_placement_fn."
+        shard: Any = (
+            input._from_stored(cut(whole, region, format), input.dtype)
+            if whole
+            else input.detach().narrow(dim, start, len(region[dim]))
         )
-    return _chunk(weight, chunks)
+        shards.append(shard._wrap(shard._parts, shard._spec._replace(**marks), shard.shape))
+    vars(input)[CHUNKED] = (shards[0].shape, dim)
+    return tuple(shards)
 
 
 class _Destination:
     """Stands for FSDP's padded buffer, and holds the shard alone. Gathering adds the padding."""
 
-    def __init__(self, like: QuantizedTensor, size: Sequence[int]) -> None:
+    def __init__(self, like: QuantizedTensor) -> None:
         self._shard, self._is_filled, self.is_meta = like, False, like.is_meta
 
     def narrow(self, dim: int, start: int, length: int) -> Any:
@@ -58,7 +72,7 @@ class _Destination:
         return self._shard if self._is_filled else self
 
     def copy_(self, shard: QuantizedTensor) -> None:
-        self._shard, self._is_filled = shard, True
+        self._shard, self._is_filled = shard.clone(), True  # type: ignore[assignment]
 
     def view(self, *shape: int) -> Self:
         return self
@@ -75,56 +89,59 @@ class _Destination:
         return self
 
 
-answers(FSDP, Tensor.new_zeros)(_Destination)
-
-
-@answers(FSDP, Tensor.view)
-def _flatten(shard: QuantizedTensor, *shape: Any) -> Any:
-    """FSDP keeps a flat view, which it never reads where a tensor gathers itself."""
-    return shard if shape == (-1,) else NotImplemented
-
-
-@answers(DTENSOR, torch.empty_like)
-def _receiver(shard: QuantizedTensor, **options: Any) -> Any:
-    return NotImplemented if options else shard.clone()
-
-
-@answers(DTENSOR, F.pad)
-def _pad(shard: QuantizedTensor, pad: Sequence[int], **options: Any) -> QuantizedTensor:
-    """DTensor evens out shards to send them, and cuts the padding off again."""
-    shape = list(shard.shape)
-    for back, amount in enumerate(pad[1::2], 1):
-        shape[-back] += amount
-    padded = shard._from_stored(
-        join([Piece((0,) * shard.ndim, shard._stored())], shape), shard.dtype
-    )
-    return padded._alias(whole_group_size=shard._spec.whole_group_size)
-
-
-@answers(DTENSOR, Tensor.narrow)
-def _unpad(shard: QuantizedTensor, *args: Any, **kwargs: Any) -> Tensor:
-    """A copy, because a slice cannot be loaded into."""
-    return shard.narrow(*args, **kwargs).clone()
-
-
-def _send_parts(name: str, outputs: list[Tensor], *args: Any) -> Any:
-    """Runs a collective on each packed part. All ranks must have packed for the same layout."""
-    weight, works = outputs[0], []
-    if len(outputs) > 1 or not isinstance(weight, QuantizedTensor):
+@overrides(Tensor.new_zeros)
+def _new_zeros(weight: QuantizedTensor, *size: Any, **options: Any) -> Any:
+    """Returns FSDP's buffer if `size` is that of the weight's first chunk, or of a padded shard."""
+    shape, dim = vars(weight).pop(CHUNKED, (None, 0))
+    if options or len(size) != 1 or type(wanted := size[0]) is not torch.Size:
         return NotImplemented
-    if not any(module.startswith(DTENSOR) for module in calling_modules()):
-        return NotImplemented  # The other ranks may be expecting floats.
-    for part_name, part in weight._parts.items():
-        given = list(args)
-        if name == "scatter_":
-            given[0] = [[each._parts[part_name] for each in shards] for shards in args[0]]
-        works.append(getattr(torch.ops.c10d, name).default([part], *given)[1])
-    for work in works[:-1]:
-        work = torch.distributed.Work.unbox(work)
-        if work is not None:
-            work.wait()
-    return outputs, works[-1]
+    if wanted == shape and dim != 0:
+        raise ValueError(_ONLY_AXIS_0)
+    is_like_shard = weight._is_shard and wanted[1:] == weight.shape[1:]
+    if wanted == shape or (is_like_shard and 0 < wanted[0] - len(weight) < _world_size()):
+        return _Destination(weight)
+    return NotImplemented
 
 
-for _name in ("scatter_", "broadcast_"):
-    implements(f"c10d::{_name}")(partial(_send_parts, _name))
+class _FlatShard(ReadOnlyCopy):
+    """A shard's values in one row, which are decoded only if somebody reads them."""
+
+    _shard: QuantizedTensor
+
+    @cached_property
+    def _floats(self) -> Tensor:  # type: ignore[override]
+        return dequantized(self._shard, "aten.view.default").view(-1)
+
+
+@overrides(Tensor.view)
+def _view(shard: QuantizedTensor, *shape: Any, **options: Any) -> Any:
+    """Flattens a shard without decoding it, because FSDP keeps a flat view that it never reads."""
+    if not shard._is_shard or shape != (-1,) or shard.requires_grad:
+        return NotImplemented
+    flat = make_wrapper(_FlatShard, (shard.numel(),), None, shard.dtype, shard.device)
+    flat._shard = shard
+    return flat
+
+
+@overrides(torch.empty_like)
+def _empty_like(input: QuantizedTensor, **options: Any) -> Any:
+    """Returns a quantized tensor for a shard, which DTensor then scatters into."""
+    return input.clone() if input._is_shard and not options else NotImplemented
+
+
+@overrides(F.pad)
+def _pad(input: QuantizedTensor, pad: Sequence[int], *args: Any, **options: Any) -> Any:
+    """Pads a shard as floats that remember it, so that a scatter can send its bytes instead."""
+    if not input._is_shard or any(pad[::2]) or min(pad) < 0 or input.requires_grad:
+        return NotImplemented
+    padded = F.pad(input._dequantize(), pad, *args, **options)
+    vars(padded)[PADS] = input
+    return padded
+
+
+@overrides(Tensor.narrow)
+def _narrow(shard: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
+    """Cuts the padding off a shard that has just arrived. A mere slice could not be loaded into."""
+    if not vars(shard).pop(RECEIVED, False):
+        return NotImplemented
+    return shard.narrow(*args, **kwargs).clone()

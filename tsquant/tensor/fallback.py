@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tsquant.errors import warn_once
 from tsquant.tensor.quantized import QuantizedTensor, warn_of_rounding
 from tsquant.tensor.table import FALLBACK, implements
 from tsquant.tensor.wrapper import make_wrapper
@@ -33,8 +32,10 @@ class ReadOnlyCopy(Tensor):
     _floats: Tensor
 
     @classmethod
-    def of(cls, values: Tensor) -> Self:
-        self = make_wrapper(cls, values.shape, values.stride(), values.dtype, values.device)
+    def of(cls, values: Tensor) -> "ReadOnlyCopy":
+        self = make_wrapper(
+            ReadOnlyCopy, values.shape, values.stride(), values.dtype, values.device
+        )
         self._floats = values
         return self
 
@@ -44,7 +45,7 @@ class ReadOnlyCopy(Tensor):
     @classmethod
     def __tensor_unflatten__(
         cls, inner: dict[str, Tensor], context: None, shape: Sequence[int], strides: Sequence[int]
-    ) -> Self:
+    ) -> "ReadOnlyCopy":
         return cls.of(inner["_floats"])
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -90,9 +91,9 @@ class ReadOnlyCopy(Tensor):
 def dequantized(tensor: Tensor, cause: str) -> Tensor:
     if not isinstance(tensor, QuantizedTensor):
         return tensor
-    warn_once(
-        ("dequantize", cause),
-        f"{cause} has no fused kernel, so it dequantizes the whole weight on every call. "
+    tensor._warn_once(
+        cause,
+        f"{cause} has no fused kernel, so it dequantizes all of {tensor._label} on every call. "
         "If that is slow, leave the weight float with `skip`.",
     )
     return tensor._dequantize()
@@ -113,7 +114,7 @@ def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
     if not is_same_kind:
         if isinstance(source, QuantizedTensor):
             source = source._dequantize()
-        warn_of_rounding(cause)
+        warn_of_rounding(weight, cause)
         values = source.to(weight.device, weight.dtype).expand(weight.shape)
         source = weight._from_float(values, weight.format, spec.transposed, is_rewrite=True)
     assert isinstance(source, QuantizedTensor)

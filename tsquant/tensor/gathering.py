@@ -102,10 +102,10 @@ def whole_of(
     if plan.joins_as_packed:
         # Views of FSDP's own buffers, which it frees and refills in place.
         rows = plan.spec.rows if plan.spec.stacked else plan.shape[0]
-        spec = plan.spec._replace(rows=rows, dtype=dtype, read_only=True)
+        spec = plan.spec._replace(rows=rows, dtype=dtype, read_only=True, whole_group_size=None)
         return shard._wrap(_joined_parts(outputs, plan), spec, plan.shape), ()
     with torch.inference_mode(False):  # A training step may be the one to refill it.
         whole = shard._from_stored(_joined_components(outputs[0], plan), dtype)
     if out is not None:
         getattr(out, "_local_tensor", out)._take_parts(whole)
-    return whole._alias(read_only=True), tuple(whole._parts.values())
+    return whole._alias(read_only=True, name=plan.spec.name), tuple(whole._parts.values())

@@ -1,5 +1,7 @@
 """Matrix products and lookups: the ops that reach fused kernels."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 from tsquant.kernels import Packed
 from tsquant.tensor.fallback import dequantized
 from tsquant.tensor.quantized import SELECTION, QuantizedTensor
-from tsquant.tensor.table import implements
+from tsquant.tensor.table import HANDLERS, implements
 from tsquant.tensor.views import swap_last_axes
 
 
@@ -93,7 +95,7 @@ def _mv(matrix: Tensor, vector: Tensor) -> Tensor:
     return _mm(matrix, vector[:, None])[:, 0]
 
 
-@implements("aten::addmm", "aten::baddbmm")
+@implements("aten::addmm", "aten::baddbmm", "aten::addmv")
 def _addmm(
     addend: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Any:
@@ -102,8 +104,35 @@ def _addmm(
     is_bias = addend.shape == right.shape[-1:] and beta == 1 and alpha == 1
     if is_bias and isinstance(right, QuantizedTensor) and right.ndim == 2:
         return _product(left, right, addend)
-    output = _mm(left, right) * alpha
-    return output if beta == 0 else output.add(addend, alpha=beta)
+    output = (_mv if right.ndim == 1 else _mm)(left, right)
+    if alpha != 1:
+        output *= alpha
+    return output if beta == 0 else output.add_(addend, alpha=beta)
+
+
+def _with_out_dtype(product: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Runs a product in the dtype that its last argument names. The weight is not copied."""
+    *operands, dtype = args
+    cast = [
+        x._alias(dtype=dtype) if isinstance(x, QuantizedTensor) else x.to(dtype) for x in operands
+    ]
+    return product(*cast, **kwargs)
+
+
+def _into_out(product: Callable[..., Any], *args: Any, out: Tensor, **kwargs: Any) -> Any:
+    """Runs the `out=` form of a product or a lookup."""
+    if isinstance(out, QuantizedTensor) or (result := product(*args, **kwargs)) is NotImplemented:
+        return NotImplemented
+    if result.dtype != out.dtype:
+        raise RuntimeError(f"the result has dtype {result.dtype}, but out has {out.dtype}")
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+
+
+@implements("aten::addmm_", "aten::baddbmm_", "aten::addmv_")
+def _addmm_(addend: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
+    if addend.shape != (shape := (*left.shape[:-1], *right.shape[left.ndim - 1 :])):
+        raise RuntimeError(f"a product of shape {shape} cannot be added to {tuple(addend.shape)}")
+    return _into_out(_addmm, addend, left, right, out=addend, **factors)
 
 
 # The composite ops arrive whole in inference mode. Elsewhere torch has already split them up.
@@ -186,3 +215,10 @@ def _index(weight: Tensor, indices: list[Tensor | None]) -> Any:
         return _embedding(weight, chosen)
     spec = weight._spec._replace(read_only=True)
     return weight._wrap(parts | {SELECTION: chosen}, spec, (*chosen.shape, *weight.shape[1:]))
+
+
+for _op in ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "linear", "index_select"):
+    implements(f"aten::{_op}.out")(partial(_into_out, HANDLERS[f"aten::{_op}"]))
+for _op in ("mm", "bmm", "addmm", "baddbmm"):
+    _in_dtype = implements(f"aten::{_op}.dtype")(partial(_with_out_dtype, HANDLERS[f"aten::{_op}"]))
+    implements(f"aten::{_op}.dtype_out")(partial(_into_out, _in_dtype))

@@ -1,7 +1,10 @@
 """The one tensor subclass."""
 
 import copy
+import re
+import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -10,11 +13,10 @@ from torch.compiler import is_compiling
 
 from tsquant.algorithms import quantize_nearest
 from tsquant.errors import CheckpointError, naming, warn_once
-from tsquant.formats import Components, Format, GroupSize
+from tsquant.formats import Components, Format, GroupSize, component_specs
 from tsquant.formats.validation import check_components, check_shape
 from tsquant.kernels import KERNELS, REFERENCE, Kernel, Packed, choose_kernel
 from tsquant.tensor import gathering, packing, shortcuts
-from tsquant.tensor.callers import answer
 from tsquant.tensor.pieces import Stored
 from tsquant.tensor.table import dispatch
 from tsquant.tensor.windows import Window
@@ -24,7 +26,46 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # The inner tensor that says which experts `weight[indices]` picked. It saves copying them.
 SELECTION = "selection"
 
+# Marks that one of torch's calls leaves on a tensor for the call that follows it.
+CHUNKED = "_tsquant_chunked"
+RECEIVED = "_tsquant_received"
+NULL_CHECKED = "_tsquant_null_checked"
+STANDS_FOR = "_tsquant_stands_for"
+# The attribute under which a pickle holds the fields of `Spec` that the stored layout lacks.
+_EXTRAS = "_tsquant_extras"
+
 _LINEAR = torch.nn.functional.linear
+
+
+@dataclass(frozen=True)
+class Name:
+    """A weight's name in its model. All names compare equal, so layers can share compiled code."""
+
+    text: str | None = field(default=None, compare=False, repr=False)
+
+
+class _Address(int):
+    """The address of a weight's packed bytes, which also compares equal to 0.
+
+    accelerate tells weights apart by their addresses, and torch recognizes a tensor that has no
+    floats of its own by a null address.
+    """
+
+    weight: Any  # A weak reference.
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is int and other == 0 and (weight := self.weight()) is not None:
+            vars(weight)[NULL_CHECKED] = True
+            return True
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+    __hash__ = int.__hash__
 
 
 class Spec(NamedTuple):
@@ -44,6 +85,7 @@ class Spec(NamedTuple):
     read_only: bool = False
     # Of the weight that this is a shard of, whose groups may have been split for the cut.
     whole_group_size: GroupSize | None = None
+    name: Name = Name()
 
 
 class QuantizedTensor(Tensor):
@@ -152,6 +194,29 @@ class QuantizedTensor(Tensor):
         return (weight.mT if self._spec.transposed else weight).expand(self.shape).contiguous()
 
     @property
+    def _label(self) -> str:
+        """How messages refer to this weight."""
+        return self._spec.name.text or f"the {self.format} weight of shape {tuple(self.shape)}"
+
+    @property
+    def _is_shard(self) -> bool:
+        return self._spec.whole_group_size is not None
+
+    def _warn_once(self, cause: str, message: str) -> None:
+        """Warns once for each cause and weight. Its twins in a model's other blocks stay quiet."""
+        warn_once((cause, re.sub(r"\.\d+\.(?=.*\.)", ".*.", self._label)), message)
+
+    def _zeros(self, device: torch.device) -> Self:
+        """Returns a weight of zeros in this one's format and shape."""
+        spec, shape = self._spec, self._stored_shape
+        components = {
+            name: torch.zeros(each.shape, dtype=each.dtype, device=device)
+            for name, each in component_specs(spec.format, shape).items()
+        }
+        zeros = self._from_components(components, spec.format, shape, spec.dtype, spec.transposed)
+        return zeros._alias(whole_group_size=spec.whole_group_size, name=spec.name)
+
+    @property
     def _kernel(self) -> Kernel:
         return KERNELS[self._spec.kernel]
 
@@ -205,10 +270,11 @@ class QuantizedTensor(Tensor):
         return self._floats.untyped_storage()
 
     def data_ptr(self) -> int:
-        if (address := answer(Tensor.data_ptr, (self,), {})) is not NotImplemented:
-            return address
-        # accelerate tells tied weights apart by this, and every wrapper's own pointer is null.
-        return self._first_part.data_ptr() if self._floats is None else self._floats.data_ptr()
+        if self._floats is not None:
+            return self._floats.data_ptr()
+        address = _Address(self._first_part.data_ptr())
+        address.weight = weakref.ref(self)
+        return address
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         raise BufferError("a quantized weight has no floats to share; pass weight.dequantize()")
@@ -229,10 +295,12 @@ class QuantizedTensor(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         """torch would swap only the outer shape, and leave the old values in place."""
+        value = getattr(value, STANDS_FOR, value)
         if not isinstance(value, QuantizedTensor):
-            warn_of_rounding("assigning to .data")
+            warn_of_rounding(self, "assigning to .data")
             value = self._from_float(value, self.format, self._spec.transposed)
-        parts, spec = value._parts, value._spec  # `value` may be this very tensor.
+        # `value` may be this very tensor.
+        parts, spec = value._parts, value._spec._replace(name=self._spec.name)
         with torch._C.DisableTorchFunctionSubclass():
             torch._C.TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
         for name in self._spec.part_names:
@@ -256,6 +324,7 @@ class QuantizedTensor(Tensor):
 
     def _foreign_attributes(self) -> dict[str, Any]:
         own = {"_spec", "_linear", "_floats", *(f"_{name}" for name in self._spec.part_names)}
+        own |= {CHUNKED, RECEIVED, NULL_CHECKED}
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -267,7 +336,8 @@ class QuantizedTensor(Tensor):
         # The stored layout, so that the pickle opens under any kernel.
         spec = self._spec
         stored = (self._components(), spec.format.to_dict(), self._stored_shape, spec.dtype)
-        outer = (spec.transposed, tuple(self.shape), self.requires_grad, self._foreign_attributes())
+        attributes = self._foreign_attributes() | {_EXTRAS: (spec.name.text, spec.whole_group_size)}
+        outer = (spec.transposed, tuple(self.shape), self.requires_grad, attributes)
         return _rebuild_v1, stored + outer
 
     def fsdp_pre_all_gather(
@@ -320,10 +390,11 @@ class QuantizedTensor(Tensor):
             return dispatch(func, args, kwargs or {})
 
 
-def warn_of_rounding(cause: str) -> None:
-    warn_once(
-        ("requantize", cause),
-        f"{cause} rounds a quantized weight again, which loses any change smaller than its step. "
+def warn_of_rounding(weight: QuantizedTensor, cause: str) -> None:
+    weight._warn_once(
+        f"rounding by {cause}",
+        f"{cause} rounds a quantized weight again ({weight._label}), which loses any change "
+        "smaller than its step. "
         "Call tsquant.dequantize_(model) first to keep the change exactly.",
     )
 
@@ -346,6 +417,8 @@ def _rebuild_v1(
     if weight.shape != tuple(shape):
         weight = weight.expand(*shape).detach()  # type: ignore[assignment]
     vars(weight).update(attributes | vars(weight))
+    name, whole_group_size = vars(weight).pop(_EXTRAS, (None, None))
+    weight._spec = weight._spec._replace(name=Name(name), whole_group_size=whole_group_size)
     return weight.requires_grad_(requires_grad)
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tsquant.tensor.callers import ANSWERS, answer
+from tsquant.tensor.table import OVERRIDES
 
 if TYPE_CHECKING:
     from tsquant.tensor.quantized import QuantizedTensor
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 DirectLinear = Callable[..., Tensor | None]
 
 _PRODUCTS = {F.linear, torch.addmm, torch.mm, torch.bmm, torch.matmul, Tensor.matmul}
-_VIEWS = {Tensor.t, Tensor.transpose, Tensor.__getitem__, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
 _PLAIN = (Tensor, torch.nn.Parameter)
 _is_autocast_enabled = torch._C._is_any_autocast_enabled
 _are_transforms_active = torch._C._are_functorch_transforms_active
@@ -54,13 +53,10 @@ def bind_linear(weight: "QuantizedTensor") -> DirectLinear:
 def call(cls: type["QuantizedTensor"], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_compiling():
         return func(*args, **kwargs)
-    if func in ANSWERS and (result := answer(func, args, kwargs)) is not NotImplemented:
+    if func in OVERRIDES and (result := OVERRIDES[func](*args, **kwargs)) is not NotImplemented:
         return result
     if func in _PRODUCTS and _is_autocast_enabled():
         args = [_for_autocast(a) if type(a) is cls and not a.requires_grad else a for a in args]
-    elif torch.is_grad_enabled() and (func in _PRODUCTS or func in _VIEWS):
-        # `Module.to` cannot convert a subclass parameter while an autograd graph holds it.
-        args = [a.detach() if type(a) is cls and not a.requires_grad else a for a in args]
     return func(*args, **kwargs)
 
 

@@ -1,6 +1,8 @@
-"""The copies that `torch.distributed.checkpoint.async_save` makes, to save from while work goes on.
+"""The CPU copies that `torch.distributed.checkpoint.async_save` saves from while training goes on.
 
-Both of its stagers take a tensor with an address for a plain one, and would copy floats.
+torch's stagers compare a tensor's address with 0 to learn whether it is a wrapper subclass. If it
+is, they ask it for a CPU tensor of its own shape, and copy into that. So a weight that has just
+been compared with 0 answers that one request with a quantized tensor.
 """
 
 from typing import Any
@@ -8,26 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tsquant.tensor.callers import answers
-from tsquant.tensor.quantized import QuantizedTensor
-
-_STAGER = "torch.distributed.checkpoint._state_dict_stager"
-_BLOCKING_STAGER = "torch.distributed._state_dict_utils"
+from tsquant.tensor.quantized import NULL_CHECKED, QuantizedTensor
+from tsquant.tensor.table import overrides
 
 
-@answers(_STAGER, Tensor.data_ptr)
-@answers(_BLOCKING_STAGER, Tensor.data_ptr)
-def _no_address(weight: QuantizedTensor) -> int:
-    return 0
+def _is_being_staged(weight: Any, options: dict[str, Any]) -> bool:
+    return options == {"device": "cpu"} and vars(weight).pop(NULL_CHECKED, False)
 
 
-@answers(_STAGER, Tensor.new_empty)
-def _empty_shell(weight: QuantizedTensor, size: Any, device: str) -> Tensor:
-    """The stager then replaces each part with its copy."""
-    parts = {name: part.new_empty(0, device=device) for name, part in weight._parts.items()}
-    return weight._wrap(parts, weight._spec, size, weight.stride())
+@overrides(Tensor.new_empty)
+def _new_empty(weight: QuantizedTensor, *size: Any, **options: Any) -> Any:
+    """Returns a weight with empty parts, which the default stager then replaces with copies."""
+    if size != (weight.shape,) or not _is_being_staged(weight, options):
+        return NotImplemented
+    parts = {name: part.new_empty(0, device="cpu") for name, part in weight._parts.items()}
+    return weight._wrap(parts, weight._spec, weight.shape, weight.stride())
 
 
-@answers(_BLOCKING_STAGER, torch.zeros_like)
-def _room_for_a_copy(weight: QuantizedTensor, device: str) -> Tensor:
-    return torch.empty_like(weight, device=device)
+@overrides(torch.zeros_like)
+def _zeros_like(input: QuantizedTensor, **options: Any) -> Any:
+    """Returns a weight of zeros, into which the blocking stager then copies the whole weight."""
+    return input._zeros(torch.device("cpu")) if _is_being_staged(input, options) else NotImplemented

@@ -121,7 +121,8 @@ def _repacked_slice(weight: QuantizedTensor, dim: int, kept: range) -> Any:
         return NotImplemented
     region = [kept if axis == dim else range(size) for axis, size in enumerate(weight.shape)]
     piece = weight._from_stored(cut(weight._stored(), region, format), weight.dtype)
-    spec = piece._spec._replace(read_only=True, whole_group_size=spec.whole_group_size)
+    spec = spec._replace(format=format, rows=piece._spec.rows, columns=piece._spec.columns)
+    spec = spec._replace(kernel=piece.kernel, read_only=True)
     return weight._wrap(piece._parts, spec, piece.shape, weight.stride())
 
 
@@ -194,4 +195,5 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
             joined[name] = pieces[0][name]
         else:
             return NotImplemented
-    return first._from_components(joined, format, shape, spec.dtype, spec.transposed)
+    result = first._from_components(joined, format, shape, spec.dtype, spec.transposed)
+    return result._alias(whole_group_size=spec.whole_group_size, name=spec.name)

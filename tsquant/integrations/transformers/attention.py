@@ -2,12 +2,14 @@
 
 import copy
 import inspect
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, cached_property
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -19,22 +21,52 @@ NAME = "tsquant"
 _SPECIAL = ("dropout", "position_bias", "softcap", "s_aux", "output_attentions")
 
 
-@cache
-def _tests_for_sdpa(kind: type) -> bool:
-    """Under another name, such a module may drop a mask. Transformers reads sources too."""
-    try:
-        return '"sdpa"' in inspect.getsource(kind).replace("'", '"')
-    except (OSError, TypeError):
+def _mentions_sdpa(value: Any, seen: set[int]) -> bool:
+    """Returns whether a constant, a function or a global that the function uses holds "sdpa"."""
+    if id(value) in seen:
         return False
+    seen.add(id(value))
+    members: Iterable[Any] = ()
+    if isinstance(value, str):
+        return value == "sdpa"
+    if isinstance(value, tuple | list | set | frozenset):
+        members = value
+    elif isinstance(value, CodeType):
+        members = value.co_consts
+    elif isinstance(value, property | cached_property | staticmethod | classmethod):
+        members = [getattr(value, name, None) for name in ("fget", "func", "__func__")]
+    elif isinstance(value, FunctionType):
+        found = inspect.getclosurevars(value)
+        # Functions of other modules are left out, since Transformers' own dispatch names "sdpa".
+        own = [
+            v for v in found.globals.values() if inspect.getmodule(v) is inspect.getmodule(value)
+        ]
+        constants = [v for v in found.globals.values() if not callable(v)]
+        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        members = (value.__code__, *defaults, *found.nonlocals.values(), *own, *constants)
+    return any(_mentions_sdpa(member, seen) for member in members)
+
+
+@cache
+def _why_unsafe(kind: Any) -> str | None:
+    """Says why a module may go wrong if its attention is not called "sdpa", or returns None.
+
+    Such a module may drop a mask. This reads bytecode, which is there even if the source is not.
+    """
+    owners = [base for base in kind.__mro__ if base not in PreTrainedModel.__mro__]
+    if _mentions_sdpa([[*vars(base).values()] for base in owners], set()):
+        return "acts on the name of its attention"
+    if not isinstance(inspect.unwrap(kind.forward), FunctionType):
+        return "is not Python code, and may act on the name of its attention"
+    return None
 
 
 @torch.compiler.assume_constant_result
 def _kernel_for(kind: type) -> str:
     """Its name, which the compiler can keep."""
-    if _tests_for_sdpa(kind):
+    if reason := _why_unsafe(kind):
         raise ValueError(
-            f'{kind.__name__} acts on the name of its attention, so it cannot take "{NAME}"; '
-            'use attn_implementation="sdpa"'
+            f'{kind.__name__} {reason}, so it cannot take "{NAME}"; use attn_implementation="sdpa"'
         )
     return kernel.name if (kernel := attention_kernel()) else ""
 
@@ -89,7 +121,7 @@ def attend(
 
 def use_in(twin: nn.Module) -> nn.Module:
     """For a block that is about to be traced. The model's own config goes on saying "sdpa"."""
-    if not any(map(_tests_for_sdpa, map(type, twin.modules()))):
+    if not any(map(_why_unsafe, map(type, twin.modules()))):
         for fields in map(vars, twin.modules()):
             if getattr(fields.get("config"), "_attn_implementation", None) == "sdpa":
                 fields["config"] = copy.copy(fields["config"])
