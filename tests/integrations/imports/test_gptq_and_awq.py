@@ -79,6 +79,15 @@ def test_wrapped_zero_points_of_an_unknown_writer(tmp_path):
     assert_exact_and_fused(weight, expected("gptqmodel-3-v1"))
 
 
+@pytest.mark.parametrize("activation", ["w4afp8", {"mode": "w4afp8"}], ids=str)
+def test_rounded_activations_are_warned_of(activation, tmp_path):
+    case = "gptqmodel-4-symmetric-v2"
+    write_llama(tmp_path, case, VERSION_2 | {"sym": True, "activation": activation})
+    with pytest.warns(TsQuantWarning, match="rounds its activations to 'w4afp8'"):
+        weight = converted(tmp_path).get_submodule(GATE).weight
+    assert_exact_and_fused(weight, expected(case))
+
+
 def test_conv1d(tmp_path):
     config = transformers.GPT2Config(vocab_size=96, n_embd=128, n_inner=32, n_layer=1, n_head=4)
     source, name = transformers.GPT2LMHeadModel(config).half(), "transformer.h.0.mlp.c_fc"

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from tsquant.checkpoint.lazy import LazyTensors
-from tsquant.errors import warn_once
+from tsquant.errors import warn
+from tsquant.integrations.imports.gptq_zeros import read_zeros
 from tsquant.integrations.imports.layers import (
     Converted,
     Found,
@@ -25,7 +26,6 @@ from tsquant.integrations.imports.layouts import (
     ceil_div,
     even_groups,
     integer_weight,
-    unpack_words,
     word_count,
 )
 
@@ -58,38 +58,6 @@ def _bits(settings: Settings, words: int, columns: int) -> int:
     raise ValueError(f"its qweight has {words} words for {columns} inputs, which bits does not fit")
 
 
-def _zeros_of_version_1(words: Tensor, bits: int, rows: int, settings: Settings) -> Tensor:
-    """It stores each zero point less one. Writers differ in what becomes of a zero point of 0."""
-    largest = 2**bits - 1
-    if "gptqmodel" in str(settings.get("meta")).lower():
-        if bits != 3:
-            # It subtracts from whole words, so a 0 has borrowed from its neighbour.
-            ones = sum(1 << shift for shift in range(0, WORD_BITS, bits))
-            return unpack_words(words + ones, bits, rows)
-    elif (unpack_words(words, bits, rows) == largest).any():
-        warn_once(
-            "wrapped zero points",
-            f"some GPTQ zero points are stored as {largest}, and are read as 0. Some kernels read "
-            f"{largest + 1}, and AutoGPTQ damages their neighbours; check the result's quality.",
-        )
-    return (unpack_words(words, bits, rows) + 1) & largest
-
-
-def _zeros(words: Tensor, bits: int, rows: int, settings: Settings) -> Tensor:
-    is_first = _layout(settings) == "gptq"
-    zero = (
-        _zeros_of_version_1(words, bits, rows, settings)
-        if is_first
-        else unpack_words(words, bits, rows)
-    )
-    if settings.get("sym", True) and (zero == 2 ** (bits - 1) + (1 if is_first else -1)).all():
-        raise ValueError(
-            f"its symmetric zero points are all off by one, so it is not {_layout(settings)!r}; "
-            f"set checkpoint_format to {_LAYOUTS[is_first]!r} in config.json"
-        )
-    return zero
-
-
 def _convert(settings: Settings, parts: Parts, place: Place) -> Converted:
     if "Embedding" in place.classes:
         raise ValueError("its groups run across tokens, and an embedding's must run along a row")
@@ -98,7 +66,7 @@ def _convert(settings: Settings, parts: Parts, place: Place) -> Converted:
     groups = _groups(parts, settings, words)
     bits = _bits(settings, words, len(groups))
     zero_words = take(parts, "qzeros", (len(scale), word_count(rows, bits)), [torch.int32])
-    zero = _zeros(zero_words, bits, rows, settings)
+    zero = read_zeros(zero_words, bits, rows, _layout(settings), settings, place)
     stream = as_stream(parts.pop("qweight").T, bits, len(groups))
     return integer_weight(stream, bits, scale.T, zero.T, groups)
 
@@ -110,5 +78,11 @@ def find_layers(tensors: LazyTensors, settings: Settings) -> Found:
         raise ValueError(f"it has {settings['bits']} bits, and GPTQ converts at 2, 3, 4 or 8")
     if settings.get("rotation") or settings.get("adapter"):
         raise ValueError("it needs a rotation or an adapter at run time, which no weight holds")
+    if rounding := settings.get("activation"):
+        mode = rounding.get("mode") if isinstance(rounding, dict) else rounding
+        warn(
+            f"the source rounds its activations to {mode!r}, within layers and between them. The "
+            "weights convert exactly, and the result runs without that rounding."
+        )
     others = ("qzeros", "scales", "g_idx")
     return Found(claim_layers(tensors, ["qweight"], others, partial(_convert, settings)))

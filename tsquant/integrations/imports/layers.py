@@ -1,5 +1,6 @@
 """What every source gives: its quantized layers, still unread."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,13 @@ class Place(NamedTuple):
 
     names: Sequence[str]  # In the checkpoint, and in the model.
     classes: Sequence[str]
+
+    def matches(self, pattern: str) -> bool:
+        """Whether a regular expression from the config matches the start of either name."""
+        try:
+            return any(re.match(pattern, name) for name in self.names)
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is not a valid pattern: {error}") from None
 
 
 class Layer(NamedTuple):
