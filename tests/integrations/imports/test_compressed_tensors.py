@@ -101,6 +101,29 @@ def test_schemes(format, tmp_path):
         assert str(check(tmp_path, source, *compress(source, CASES[format]))) == format
 
 
+TOKENS = {"strategy": "token", "dynamic": True}
+
+
+@pytest.mark.parametrize(
+    ("field", "arguments", "name"),
+    [
+        ("input_activations", TOKENS | {"symmetric": False}, "dynamic asymmetric per-token int8"),
+        ("input_activations", TOKENS | {"num_bits": 4}, "dynamic per-token int4"),
+        ("input_activations", TOKENS | {"scale_dtype": torch.uint8}, "with uint8 scales"),
+        ("input_activations", {"dynamic": True, "strategy": "tensor"}, "dynamic per-tensor int8"),
+        ("input_activations", {"dynamic": True, "group_size": 32}, "dynamic per-group int8"),
+        ("output_activations", {"strategy": "tensor"}, r"outputs \(static per-tensor int8"),
+        ("kv_cache_scheme", {"type": "float"}, r"cache \(static per-tensor float8"),
+    ],
+)
+def test_rounding_that_is_left_out_is_named(field, arguments, name, tmp_path):
+    tensors, settings, expected = compress(source := llama(), CASES["int4 g64"])
+    owner = settings if field == "kv_cache_scheme" else settings["config_groups"]["group_0"]
+    owner[field] = library.QuantizationArgs(**arguments).model_dump(mode="json")
+    with pytest.warns(TsQuantWarning, match=name):
+        assert check(tmp_path, source, tensors, settings, expected).activations == "auto"
+
+
 def test_each_layer_follows_its_own_scheme(tmp_path):
     source = llama()
     schemes = [

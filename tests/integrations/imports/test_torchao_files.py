@@ -7,6 +7,8 @@ from safetensors.torch import load_file, save_file
 from samples import logits, tiny_llama
 from transformers import AutoModelForCausalLM, TorchAoConfig
 
+from tsquant.errors import TsQuantWarning
+
 torchao = pytest.importorskip("torchao.quantization")
 
 CONFIGS = {
@@ -41,6 +43,22 @@ def test_checkpoints(format, tmp_path):
     for name, weight in expected.items():
         assert str(model.get_parameter(name).format) == format
         assert_exact_and_fused(model.get_parameter(name), weight)
+    assert_near(logits(model), logits(source), 0.03)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        torchao.Int8DynamicActivationIntxWeightConfig(weight_granularity=torchao.PerGroup(16)),
+        torchao.Int8DynamicActivationInt8WeightConfig(torchao.MappingType.ASYMMETRIC),
+    ],
+    ids=["intx", "int8"],
+)
+def test_asymmetric_activations_are_warned_of(config, tmp_path):
+    source = save_quantized(tmp_path, config)
+    with pytest.warns(TsQuantWarning, match="asymmetric rounding"):
+        model = converted(tmp_path)
+    assert {model.get_parameter(n).format.activations for n in quantized_names(model)} == {"auto"}
     assert_near(logits(model), logits(source), 0.03)
 
 

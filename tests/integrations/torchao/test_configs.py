@@ -10,6 +10,7 @@ from samples import logits, mlp, tiny_llama, tiny_moe
 from torch import nn
 
 import tsquant
+from tsquant.errors import TsQuantWarning
 
 ao = pytest.importorskip("torchao.quantization")
 QUIET = {"set_inductor_config": False}
@@ -37,7 +38,6 @@ def chosen_by_torchao(model, config, **options):
         (ao.Int8WeightOnlyConfig(granularity=ao.PerGroup(32)), "int8 g32"),
         (ao.Int8DynamicActivationInt8WeightConfig(), "int8 per-row activations=int8"),
         (ao.Float8WeightOnlyConfig(), "fp8 per-row"),
-        (ao.Float8DynamicActivationFloat8WeightConfig(), "fp8 per-row activations=fp8"),
         (
             ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()),
             "fp8 per-row activations=fp8",
@@ -58,6 +58,25 @@ def test_a_config_gives_its_format_to_every_linear_layer(config, format):
     assert len(quantized_names(model)) == len(layers)
     with runs_natively():
         assert_near(logits(model), expected, 0.15)
+
+
+@pytest.mark.parametrize("is_by_name", [False, True])
+@pytest.mark.parametrize(
+    ("config", "format", "change"),
+    [
+        (ao.Float8DynamicActivationFloat8WeightConfig(), "fp8 per-row activations=fp8", "token"),
+        (
+            ao.Int8DynamicActivationInt8WeightConfig(granularity=[ao.PerTensor(), ao.PerRow()]),
+            "int8 per-row activations=int8",
+            "token",
+        ),
+        (ao.Int8WeightOnlyConfig(granularity=ao.PerTensor()), "int8 per-row", "row"),
+    ],
+)
+def test_a_finer_granularity_is_warned_of(config, format, change, is_by_name):
+    with pytest.warns(TsQuantWarning, match=f"each {change} of the .*, in place of PerTensor"):
+        tsquant.quantize_(model := mlp(), ao.FqnToConfig({"0": config}) if is_by_name else config)
+    assert str(model[0].weight.format) == format
 
 
 @pytest.mark.parametrize(

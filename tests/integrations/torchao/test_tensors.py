@@ -17,10 +17,11 @@ from tsquant.formats import decode
 from tsquant.integrations.torchao.weights import convert
 
 ao = pytest.importorskip("torchao.quantization")
-from torchao.prototype.mx_formats.mx_tensor import MXTensor  # noqa: E402
+from torchao.prototype.mx_formats.mx_tensor import MXTensor, QuantizeTensorToMXKwargs  # noqa: E402
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor  # noqa: E402
 from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict  # noqa: E402
 from torchao.quantization.granularity import PerBlock  # noqa: E402
+from torchao.quantization.quantize_ import workflows  # noqa: E402
 from torchao.quantization.utils import pack_tinygemm_scales_and_zeros  # noqa: E402
 
 ASYMMETRIC = {"mapping_type": ao.MappingType.ASYMMETRIC}
@@ -54,6 +55,13 @@ def converted(tensor):
     return layer.weight
 
 
+def as_saved(tensor, **others):
+    tensors, metadata = flatten_tensor_state_dict({"layer.weight": tensor})
+    described = json.loads(metadata["layer.weight"])
+    parts = {name.removeprefix("layer._weight_"): part for name, part in tensors.items()}
+    return convert(described["_type"], described["_data"] | parts | others)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", MAKERS)
 def test_the_values_are_torchaos(kind, dtype):
@@ -68,10 +76,7 @@ def test_the_values_are_torchaos(kind, dtype):
 @pytest.mark.parametrize("kind", ["int8-asymmetric", "fp8", "int5", "mxfp8", "nvfp4"])
 def test_attributes_as_torchao_saves_them(kind):
     tensor = MAKERS[kind](torch.randn(32, 64))
-    tensors, metadata = flatten_tensor_state_dict({"layer.weight": tensor})
-    described = json.loads(metadata["layer.weight"])
-    parts = {name.removeprefix("layer._weight_"): part for name, part in tensors.items()}
-    components, format, shape = convert(described["_type"], described["_data"] | parts)
+    components, format, shape = as_saved(tensor)
     assert decode(components, format, shape[-1]).equal(tensor.dequantize())
 
 
@@ -131,6 +136,52 @@ def test_dynamic_activations(is_symmetric):
             tsquant.quantize_(model)
     assert model[0].weight.format.activations == ("int8" if is_symmetric else "auto")
     assert_near(model(input), expected)
+
+
+def int8_inputs(granularity, **options):
+    return {"act_quant_kwargs": workflows.QuantizeTensorToInt8Kwargs(granularity, **options)}
+
+
+def fp8_inputs(**options):
+    return {"act_quant_kwargs": workflows.QuantizeTensorToFloat8Kwargs(**options)}
+
+
+@pytest.mark.parametrize("is_saved", [False, True], ids=["live", "saved"])
+@pytest.mark.parametrize(
+    ("kind", "fields", "name", "mode"),
+    [
+        ("int5", {"activation_quantization": "int8_asym_per_token"}, "asymmetric", "auto"),
+        ("int8", int8_inputs(ao.PerRow(), **ASYMMETRIC), "asymmetric", "auto"),
+        ("int8", int8_inputs(ao.PerRow(), reduce_range=True), "reduce_range=True", "auto"),
+        ("int8", int8_inputs(ao.PerTensor()), "per-tensor", "int8"),
+        (
+            "int8",
+            int8_inputs(ao.PerTensor()) | {"act_quant_scale": torch.ones(1)},
+            "static",
+            "auto",
+        ),
+        ("fp8", fp8_inputs(granularity=ao.PerTensor()), "per-tensor", "fp8"),
+        ("fp8", fp8_inputs(granularity=PerBlock([1, 128])), "PerBlock", "auto"),
+        ("fp8", fp8_inputs(float8_dtype=torch.float8_e5m2), "float8_e5m2", "auto"),
+        ("fp8", fp8_inputs(hp_value_lb=0.0, hp_value_ub=9.0), "lb=0.0; hp_value_ub=9.0", "auto"),
+        ("mxfp8", {"act_quant_kwargs": QuantizeTensorToMXKwargs()}, "per-group MX", "auto"),
+    ],
+)
+def test_rounding_that_is_not_reproduced_is_named(kind, fields, name, mode, is_saved):
+    vars(tensor := MAKERS[kind](torch.randn(32, 64))).update(fields)
+    with pytest.warns(TsQuantWarning, match=name):
+        format = as_saved(tensor).format if is_saved else converted(tensor).format
+    assert format.activations == mode
+
+
+def test_fp8_for_each_token_is_reproduced():
+    vars(tensor := MAKERS["fp8"](torch.randn(32, 64))).update(fp8_inputs())
+    assert converted(tensor).format.activations == as_saved(tensor).format.activations == "fp8"
+
+
+def test_an_unknown_field_is_named():
+    with pytest.warns(TsQuantWarning, match="has output_scale, which tsquant does not know"):
+        as_saved(MAKERS["int8"](torch.randn(32, 64)), output_scale=torch.ones(1))
 
 
 @pytest.mark.parametrize("is_loaded", [False, True], ids=["in-place", "from_pretrained"])

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
+from tsquant.errors import warn_once
+from tsquant.integrations.torchao.activations import is_per_token
 from tsquant.integrations.torchao.values import plain
 
 Settings = dict[str, Any]
@@ -60,6 +62,22 @@ _TRANSLATORS = {
 }
 
 
+def _warn_of_granularity(name: str, given: Any, choice: Settings) -> None:
+    """One granularity stands for both the inputs' and the weights', where inputs are rounded."""
+    inputs, weights = given if isinstance(given, list) else (given, given)
+    changes = []
+    if choice["activations"] != "auto" and not is_per_token(inputs):
+        changes.append(f"each token of the inputs, in place of {inputs['type']}")
+    if weights["type"] == "PerTensor":
+        changes.append("each row of the weights, in place of PerTensor")
+    if changes:
+        message = (
+            f"tsquant lacks this {name}'s granularity, and uses a scale for "
+            f"{', and for '.join(changes)}. Pass granularity=PerRow() to ask for that."
+        )
+        warn_once(message, message)
+
+
 def choice_of(config: Any) -> Settings:
     """Any option that its translator does not take, even a future one, must have its default."""
     if (translate := _TRANSLATORS.get(type(config).__name__)) is None:
@@ -67,10 +85,13 @@ def choice_of(config: Any) -> Settings:
             f"it has no equivalent; these have: {', '.join(_TRANSLATORS)}, FqnToConfig"
         )
     settings = plain(config)
+    granularity = settings.get("granularity")
     choice = {"zero_point": None, "activations": "auto"} | translate(settings)
     for each in fields(config):
         if each.name in settings.keys() - _WITHOUT_EFFECT and settings[each.name] != plain(
             each.default
         ):
             raise _refusal(each.name, settings[each.name])
+    if granularity:
+        _warn_of_granularity(type(config).__name__, granularity, choice)
     return choice

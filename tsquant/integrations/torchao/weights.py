@@ -1,7 +1,7 @@
 """Turns the parts of a torchao tensor into stored components with the same values."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,9 +12,8 @@ from tsquant.errors import warn_once
 from tsquant.formats import FORMATS, Components, Format
 from tsquant.formats.bits import pack_bits, unpack_bits
 from tsquant.formats.validation import check_components, check_shape
+from tsquant.integrations.torchao.activations import Fields, activations_of
 from tsquant.integrations.torchao.values import plain
-
-Fields = Mapping[str, Any]
 
 
 class Converted(NamedTuple):
@@ -136,24 +135,24 @@ CONVERTERS: dict[str, Callable[[Fields], Converted]] = {
 }
 
 
-def _activations(class_name: str, fields: Fields) -> Any:
-    if fields.get("activation_quantization"):
-        return "int8"
-    if fields.get("activation_dtype") == "float8_e4m3fn":
-        return "fp8"
-    if not (rounding := fields.get("act_quant_kwargs")):
-        return "auto"
-    mode = {"Int8Tensor": "int8", "Float8Tensor": "fp8"}.get(class_name, "auto")
-    unlike = (fields.get("act_quant_scale"), *map(rounding.get, ("hp_value_lb", "hp_value_ub")))
-    is_asymmetric = rounding.get("mapping_type") == "ASYMMETRIC"
-    if mode == "auto" or is_asymmetric or any(each is not None for each in unlike):
-        warn_once(
-            ("torchao activations", class_name),
-            f"torchao rounds the inputs of this {class_name} in a way that tsquant lacks. Its "
-            'weights stay the same, and run with activations="auto", which rounds less.',
-        )
-        return "auto"
-    return mode
+# What the conversion accounts for, or what only picks a kernel. Anything else is warned of.
+_KNOWN_FIELDS = {
+    *("qdata", "scale", "zero_point", "scale_and_zero", "per_tensor_scale", "act_pre_scale"),
+    *("shape", "block_size", "dtype", "orig_dtype", "target_dtype", "elem_dtype", "reduce_range"),
+    *("act_quant_kwargs", "act_quant_scale", "act_quant_zero_point", "act_per_tensor_scale"),
+    *("activation_dtype", "activation_quantization"),
+    *("is_swizzled_scales", "mm_config", "kernel_preference", "use_triton_kernel"),
+}
+
+
+def _warn_of_unknown(class_name: str, fields: Fields) -> None:
+    for name, value in fields.items():
+        if name not in _KNOWN_FIELDS and value is not None and value is not False:
+            warn_once(
+                ("torchao field", class_name, name),
+                f"this {class_name} of torchao's has {name}, which tsquant does not know and "
+                "leaves out. That may change the outputs; check the result's quality.",
+            )
 
 
 def convert(class_name: str, fields: Fields) -> Converted:
@@ -171,7 +170,8 @@ def convert(class_name: str, fields: Fields) -> Converted:
         raise ValueError(
             f"the parts of this {class_name} do not fit together: {error!r}"
         ) from error
-    activations = _activations(class_name, fields)
+    _warn_of_unknown(class_name, fields)
+    activations = activations_of(class_name, fields)
     format = replace(format, column_scale=factors is not None, activations=activations)
     components = {name: part.contiguous() for name, part in components.items()}
     check_components(components, format, check_shape(shape))
