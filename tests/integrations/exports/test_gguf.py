@@ -1,6 +1,7 @@
 """GGUF files, as the gguf package reads them."""
 
 import copy
+from contextlib import nullcontext
 from dataclasses import replace
 
 import gguf
@@ -24,6 +25,13 @@ def path(tmp_path):
 def export(model, path, tokenizer=None):
     tsquant.export(model, path, to="gguf", tokenizer=tokenizer or small_tokenizer())
     return gguf.GGUFReader(path)
+
+
+def fields_of(reader):
+    return {
+        name.removeprefix("tokenizer.").removeprefix("ggml."): field.contents()
+        for name, field in reader.fields.items()
+    }
 
 
 def assert_exact(model, reader):
@@ -105,10 +113,9 @@ def test_untrained_tokens_need_the_target(path, calibration):
 def test_the_tokenizer_and_its_template(path, kind):
     tokenizer, model = small_tokenizer(kind), quantized(decoder())
     model.generation_config.eos_token_id = [2, 7]
-    fields = {
-        name.removeprefix("tokenizer.").removeprefix("ggml."): field.contents()
-        for name, field in export(model, path, tokenizer).fields.items()
-    }
+    lost = {"qwen2": "NFC", "default": "prepend_scheme"}.get(kind)
+    with pytest.warns(tsquant.TsQuantWarning, match=lost) if lost else nullcontext():
+        fields = fields_of(export(model, path, tokenizer))
     assert (fields["pre"], fields["chat_template"]) == (kind, TEMPLATE)
     assert fields["model"] == ("llama" if kind == "default" else "gpt2")
     assert fields["add_bos_token"] == (kind in ("default", "llama-bpe", "tekken"))
@@ -138,6 +145,7 @@ def test_a_sliding_window_limits_the_context(path):
         ),
         ("qwen3", {"attention_bias": True}, "o_proj.bias: .* no such tensor"),
         ("smollm3", {"no_rope_layers": [0]}, "no_rope_layers"),
+        ("llama", {"is_causal": False}, "is_causal=False"),
         ("llama", {"vocab_size": 96}, "the model only 96"),
     ],
 )
@@ -191,3 +199,45 @@ def test_a_token_that_strips_spaces_is_pointed_out(path):
     tokenizer.add_tokens([AddedToken(tokenizer.eos_token, rstrip=True, special=True)], True)
     with pytest.warns(tsquant.TsQuantWarning, match="treats the text beside it"):
         tsquant.export(quantized(decoder()), path, to="gguf", tokenizer=tokenizer)
+
+
+def test_stop_tokens_beyond_the_third_are_named(path):
+    model = quantized(decoder())
+    model.generation_config.eos_token_id = [7, 8, 2, 9, 10]
+    with pytest.warns(tsquant.TsQuantWarning, match=r"lacks eos_token_id 9 \(.*, 10 \("):
+        fields = fields_of(export(model, path))
+    assert [fields[f"{kind}_token_id"] for kind in ("eos", "eot", "eom")] == [2, 7, 8]
+
+
+def test_generation_settings_are_held_or_named(path):
+    model = quantized(decoder())
+    settings = {"temperature": 0.5, "top_k": 7, "top_p": 0.75, "repetition_penalty": 1.25}
+    model.generation_config.update(do_sample=True, suppress_tokens=[5], **settings)
+    with pytest.warns(tsquant.TsQuantWarning, match=r"settings suppress_tokens=\[5\]$"):
+        fields = fields_of(export(model, path))
+    keys = ("temp", "top_k", "top_p", "penalty_repeat")
+    assert [fields[f"general.sampling.{key}"] for key in keys] == list(settings.values())
+    model.generation_config = transformers.GenerationConfig(do_sample=False)
+    assert fields_of(export(model, path))["general.sampling.temp"] == 0
+
+
+def test_several_chat_templates(path):
+    model, tokenizer = quantized(decoder()), copy.deepcopy(small_tokenizer())
+    tokenizer.chat_template = {"default": TEMPLATE, "tool-use": "tools"}
+    with pytest.warns(tsquant.TsQuantWarning, match="'tool-use' as 'tool_use'"):
+        fields = fields_of(export(model, path, tokenizer))
+    assert (fields["chat_template"], fields["chat_template.tool_use"]) == (TEMPLATE, "tools")
+    tokenizer.chat_template["tool_use"] = "other tools"
+    with pytest.raises(ValueError, match="cannot tell the chat templates"):
+        export(model, path, tokenizer)
+
+
+def test_a_buffer_and_a_suffix_of_words_are_refused(path):
+    model = quantized(decoder())
+    tokenizer = copy.deepcopy(small_tokenizer())
+    tokenizer.backend_tokenizer.model.end_of_word_suffix = "</w>"
+    with pytest.raises(ValueError, match="end_of_word_suffix='</w>'"):
+        export(model, path, tokenizer)
+    model.model.register_buffer("steering", torch.ones(64))
+    with pytest.raises(ValueError, match=r"model.steering: .*no room for a buffer"):
+        export(model, path)

@@ -33,6 +33,7 @@ def _check_settings(config: Any) -> None:
             )
 
     require("hidden_act", config.hidden_act, "silu", "swish")
+    require("is_causal", getattr(config, "is_causal", True), True)
     scalings = ["default", "linear", "yarn"] + ["llama3"] * (name == "llama")
     require("rope_type", rope["rope_type"], *scalings)
     require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1)

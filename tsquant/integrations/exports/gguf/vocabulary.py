@@ -44,6 +44,10 @@ def _unknown(feature: str) -> ValueError:
     )
 
 
+def _warn_of_other_tokens(feature: str) -> None:
+    warn(f"GGUF cannot record {feature}, so llama.cpp gives other tokens for some texts")
+
+
 def _steps(step: Step | None) -> Iterator[Step]:
     if step and step["type"] == "Sequence":
         for inner in step["pretokenizers" if "pretokenizers" in step else "normalizers"]:
@@ -55,7 +59,9 @@ def _steps(step: Step | None) -> Iterator[Step]:
 def _splits(steps: list[Step]) -> Iterator[str]:
     for step in steps:
         match step:
-            case {"type": "NFC"} | {"use_regex": False, "add_prefix_space": False}:
+            case {"type": "NFC"}:
+                _warn_of_other_tokens("the tokenizer's Unicode normalization (NFC)")
+            case {"use_regex": False, "add_prefix_space": False}:
                 pass
             case {"type": "ByteLevel", "add_prefix_space": False} | {"individual_digits": True}:
                 yield step["type"]
@@ -86,6 +92,10 @@ def _describe_pieces(
         is_plain = step["type"] == "Metaspace" and not step["split"]
         if not is_plain and step not in _SPACE_STEPS:
             raise _unknown(f"the step {step}")
+        if step.get("prepend_scheme") == "first":
+            _warn_of_other_tokens("that no space follows a special token (prepend_scheme='first')")
+    if model.get("ignore_merges"):
+        raise _unknown("ignore_merges beside SentencePiece's byte pairs")
     merges = _merges(model)
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     writer.add_tokenizer_model("llama")
@@ -104,10 +114,8 @@ def _tokens(document: dict[str, Any], size: int) -> tuple[list[str], list[TokenT
         entries[added["id"]] = (added["content"], kind)
     flags = ("lstrip", "rstrip", "single_word")
     if odd := [each["content"] for each in document["added_tokens"] if any(map(each.get, flags))]:
-        warn(
-            f"GGUF cannot record how the token {odd[0]!r} treats the text beside it, so llama.cpp "
-            "may split a text that has it otherwise"
-        )
+        names = ", ".join(map(repr, odd))
+        _warn_of_other_tokens(f"how each of the tokens {names} treats the text beside it")
     if max(entries) >= size:
         raise ValueError(
             f"the tokenizer has {max(entries) + 1:,} tokens, and the model only {size:,}; "
@@ -122,19 +130,49 @@ def _tokens(document: dict[str, Any], size: int) -> tuple[list[str], list[TokenT
     return [token for token, _ in listed], [kind for _, kind in listed]
 
 
-def _describe_special_tokens(writer: gguf.GGUFWriter, tokenizer: Any, stops: list[int]) -> None:
-    first, last = tokenizer.bos_token_id, tokenizer.eos_token_id
-    # A chat model may stop at several tokens, and llama.cpp has room for three.
-    stops = list(dict.fromkeys(stop for stop in (last, *stops) if stop is not None))
+def _describe_stops(writer: gguf.GGUFWriter, tokenizer: Any, stops: Any, size: int) -> None:
+    """A chat model may stop at several tokens, and llama.cpp has room for three."""
+    listed = [tokenizer.eos_token_id, *(stops if isinstance(stops, list | tuple) else [stops])]
+    stops = [stop for stop in dict.fromkeys(listed) if stop is not None and 0 <= stop < size]
     adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for add, stop in zip(adders, stops, strict=False):
+        add(stop)
+    if lost := [f"{i} ({tokenizer.convert_ids_to_tokens(i)!r})" for i in stops[len(adders) :]]:
+        warn(
+            f"GGUF has room for three stop tokens, so the file lacks eos_token_id "
+            f"{', '.join(lost)}. Pass those to llama.cpp as stop strings."
+        )
+
+
+def _describe_templates(writer: gguf.GGUFWriter, templates: str | dict[str, str]) -> None:
+    if isinstance(templates, str):
+        writer.add_chat_template(templates)
+        return
+    # The gguf package replaces the other characters of a name, so two names could become one.
+    stored = {name: re.sub("[^A-Za-z0-9]", "_", name) for name in templates}
+    if len(set(stored.values()) - {""}) < len(stored):
+        raise ValueError(
+            f"GGUF cannot tell the chat templates {list(stored)} apart; name them with ASCII "
+            "letters and digits"
+        )
+    if renamed := [f"{name!r} as {key!r}" for name, key in stored.items() if name != key]:
+        warn(f"GGUF holds the chat template {', and '.join(renamed)}")
+    writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
+
+
+def _describe_special_tokens(writer: gguf.GGUFWriter, tokenizer: Any) -> None:
+    first, last = tokenizer.bos_token_id, tokenizer.eos_token_id
     for add, index in (
         (writer.add_bos_token_id, first),
         (writer.add_unk_token_id, tokenizer.unk_token_id),
         (writer.add_pad_token_id, tokenizer.pad_token_id),
-        *zip(adders, stops, strict=False),
+        (writer.add_sep_token_id, tokenizer.sep_token_id),
+        (writer.add_mask_token_id, tokenizer.mask_token_id),
     ):
         if index is not None:
             add(index)
+    if tokenizer.split_special_tokens:
+        _warn_of_other_tokens("split_special_tokens")
     bare, framed = (tokenizer.encode("a", add_special_tokens=each) for each in (False, True))
     if framed not in (bare, [first, *bare], [*bare, last], [first, *bare, last]):
         raise _unknown("other tokens around a text than its first and last")
@@ -151,6 +189,9 @@ def describe_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any, model: Any) -> N
     document = json.loads(tokenizer.backend_tokenizer.to_str())
     if (kind := document["model"]["type"]) != "BPE":
         raise _unknown(f"a {kind} model in place of byte pairs")
+    for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+        if value := document["model"].get(setting):
+            raise _unknown(f"{setting}={value!r}")
     tokens, kinds = _tokens(document, model.config.vocab_size)
     steps = [*_steps(document["normalizer"]), *_steps(document["pre_tokenizer"])]
     if TokenType.BYTE in kinds:
@@ -159,9 +200,7 @@ def describe_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any, model: Any) -> N
         _describe_byte_pairs(writer, document["model"], steps)
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
-    stops = model.generation_config.eos_token_id
-    _describe_special_tokens(writer, tokenizer, stops if isinstance(stops, list) else [stops])
-    if isinstance(templates := tokenizer.chat_template, dict):
-        templates = [{"name": name, "template": text} for name, text in templates.items()]
-    if templates:
-        writer.add_chat_template(templates)
+    _describe_special_tokens(writer, tokenizer)
+    _describe_stops(writer, tokenizer, model.generation_config.eos_token_id, len(tokens))
+    if tokenizer.chat_template:
+        _describe_templates(writer, tokenizer.chat_template)

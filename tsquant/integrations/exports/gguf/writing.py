@@ -13,6 +13,7 @@ import numpy
 from tsquant.errors import warn
 from tsquant.integrations.exports.gguf.architecture import Architecture
 from tsquant.integrations.exports.gguf.blocks import row_bytes, type_of
+from tsquant.integrations.exports.gguf.sampling import describe_sampling
 from tsquant.integrations.exports.gguf.vocabulary import describe_tokenizer
 from tsquant.model.weights import Weight, find_weights
 from tsquant.tensor import QuantizedTensor
@@ -51,6 +52,10 @@ def write_gguf(model: Any, path: Path, tokenizer: Any) -> None:
         for weight in weights
         for place in weight.places
     }
+    if buffers := sorted(model.state_dict().keys() - {p.name for w in weights for p in w.places}):
+        raise ValueError(
+            f"{buffers[0]}: a GGUF file has no room for a buffer; export to 'compressed-tensors'"
+        )
     if tensors.get("output.weight") is tensors["token_embd.weight"]:
         del tensors["output.weight"]  # llama.cpp ties a head that is missing.
     divisors = architecture.rope_divisors()
@@ -60,6 +65,7 @@ def write_gguf(model: Any, path: Path, tokenizer: Any) -> None:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         architecture.describe(writer)
         describe_tokenizer(writer, tokenizer, model)
+        describe_sampling(writer, model.generation_config)
         # With this dtype, the writer takes a shape as that of the values, whatever their type.
         floats = numpy.dtype("float32")
         for name, weight in tensors.items():
