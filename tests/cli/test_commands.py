@@ -116,6 +116,7 @@ def test_an_earlier_result_is_replaced_and_other_files_stay(run, tmp_path):
     (tmp_path / "out/README.md").write_text("A model card")
     run("quantize", "float", "out", "-f", "nf4")
     assert sorted(os.listdir("out")) == [
+        ".tsquant-files.json",
         "README.md",
         "config.json",
         "generation_config.json",

@@ -1,31 +1,194 @@
-"""Writes files so that an earlier result stays whole until the new one is complete."""
+"""Writes a file or a folder so that an earlier result stays whole until the new one is complete.
 
+The work is done in a hidden workspace, which its process keeps locked. The system releases the lock
+when the process dies, so a later run can tell a dead workspace from a live one, and clear it away.
+"""
+
+import json
 import os
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+WORKSPACE_PREFIX = ".tsquant-"
+_WORKSPACES = WORKSPACE_PREFIX + "?" * 8  # The names that `mkdtemp` gives.
+# A workspace has a journal while it exchanges the files of the folder that it is in.
+_JOURNAL = "journal"
+# Transformers loads no folder without this file, so it is the first to leave and the last to come.
+_KEYSTONE = "config.json"
 
-def flush_to_disk(path: Path) -> None:
-    """Or else a crash could keep a rename and lose the data under it."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+
+def _is_workspace(path: Path) -> bool:
+    return path.name.startswith(WORKSPACE_PREFIX) and path.is_dir() and not path.is_symlink()
+
+
+def files_in(folder: Path) -> list[str]:
+    """Lists the relative paths of all files, except drafts. A link is listed and not followed."""
+    names = []
+    for parent, folders, files in os.walk(folder):
+        paths = [Path(parent, name) for name in folders]
+        folders[:] = [path.name for path in paths if not _is_workspace(path)]
+        found = [*filter(Path.is_symlink, paths), *(Path(parent, name) for name in files)]
+        names += [path.relative_to(folder).as_posix() for path in found]
+    return sorted(names, key=lambda name: (name == _KEYSTONE, name))
+
+
+def _stamp(path: Path) -> list[int]:
+    status = path.lstat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _move(name: str, origin: Path, destination: Path) -> None:
+    """Moves a file between two trees. It overwrites nothing, and follows no link to a folder."""
+    target = destination / name
+    if os.path.lexists(target) or target.parent.resolve() != target.parent:
+        raise FileExistsError(f"could not write {target}: a file, folder or link is in its way")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    (origin / name).rename(target)
+    with suppress(OSError):  # Subfolders go with their last file.
+        for parent in Path(name).parents[:-1]:
+            (origin / parent).rmdir()
+
+
+def _roll_back(workspace: Path) -> None:
+    """Undoes an exchange that did not finish. This too may be interrupted and repeated."""
+    folder, journal, old = workspace.parent, workspace / _JOURNAL, workspace / "old"
+    if not journal.is_file() or journal.is_symlink() or old.is_symlink():
+        return
+    try:
+        arrivals = dict(json.loads(journal.read_bytes()))
+    except (ValueError, TypeError):
+        arrivals = {}  # The journal is complete before the first new file arrives.
+    for name in reversed(files_in(folder)):
+        if arrivals.get(name) == _stamp(folder / name):
+            _move(name, folder, workspace / "undone")
+    journal.write_bytes(b"")
+    for name in files_in(old):
+        with suppress(FileExistsError):  # The user has put a file of their own there since.
+            _move(name, old, folder)
+    journal.unlink()
+
+
+def _clear(workspace: Path, lock: FileLock) -> None:
+    try:
+        _roll_back(workspace)
+        shutil.rmtree(workspace, ignore_errors=True)
+    finally:
+        lock.release()
+    with suppress(OSError):  # Some file systems keep a lock file until it is closed.
+        workspace.rmdir()
+
+
+def _recover(folder: Path) -> None:
+    """Clears away what killed runs have left in `folder`."""
+    for workspace in filter(_is_workspace, list(folder.resolve().glob(_WORKSPACES))):
+        # The lock fails if the run is alive, is another user's, or cannot lock on this file system.
+        with suppress(OSError, NotImplementedError):
+            lock = FileLock(workspace / "lock")
+            lock.acquire(timeout=0)
+            _clear(workspace, lock)
+
+
+@contextmanager
+def _workspace(folder: Path) -> Iterator[Path]:
+    _recover(folder)
+    while True:
+        workspace = Path(mkdtemp(prefix=WORKSPACE_PREFIX, dir=folder))
+        lock = FileLock(workspace / "lock")
+        try:
+            lock.acquire(timeout=0)
+        except (Timeout, FileNotFoundError):
+            continue  # Another run took it for dead, in the moment before it was locked.
+        except (OSError, NotImplementedError):
+            pass  # This file system has no locks, so no other run will clear the workspace.
+        if workspace.exists():
+            break
+    try:
+        yield workspace
+    finally:
+        _clear(workspace, lock)
+
+
+def is_vacant(path: Path) -> bool:
+    """Says whether `path` is new or an empty folder, after undoing what killed runs did there."""
+    if not path.is_dir():
+        return not path.exists()
+    _recover(path)
+    return all(map(_is_workspace, path.iterdir()))
+
+
+def _seal(drafts: Path) -> None:
+    """Gives the files the mode of any new file, and flushes them to the disk.
+
+    safetensors creates files that only their owner can read. Without the flush, a crash could keep
+    a rename and lose the data under it.
+    """
+    probe = drafts.with_name("probe")
+    probe.touch()  # Reading the umask would mean setting it, for all threads.
+    mode = probe.stat().st_mode
+    for path in filter(Path.is_file, drafts.rglob("*")):
+        if path.stat().st_mode != mode:
+            path.chmod(mode)
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def _exchange(draft: Path, folder: Path, outgoing: Callable[[Path], Collection[str]]) -> None:
+    """Moves the old files out and then the new ones in, so that the two are never mixed."""
+    with _workspace(folder) as workspace:
+        journal = workspace / _JOURNAL
+        journal.touch()
+        if len(list(folder.glob(f"{_WORKSPACES}/{_JOURNAL}"))) > 1:
+            raise FileExistsError(f"another run is replacing the files in {folder}")
+        leaving = outgoing(draft)
+        for name in reversed(files_in(folder)):
+            if name in leaving:
+                _move(name, folder, workspace / "old")
+        arrivals = {name: _stamp(draft / name) for name in files_in(draft)}
+        journal.write_text(json.dumps(arrivals))
+        for name in arrivals:
+            _move(name, draft, folder)
+        journal.unlink()
+
+
+@contextmanager
+def drafting(
+    path: Path, outgoing: Callable[[Path], Collection[str]] = lambda draft: ()
+) -> Iterator[Path]:
+    """Gives a free name. The file or folder that is written there then moves to `path`.
+
+    A folder that exists may be a mount point or hold other files, so its files are exchanged one
+    by one. `outgoing` gets the complete draft, and names those that make way for it. No other file
+    is touched. An exchange that fails is undone at once, or after a kill by the next run.
+    """
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir():
+        _recover(path.parent)  # A run that began before the folder existed worked beside it.
+    with _workspace(path if path.is_dir() else path.parent) as workspace:
+        draft = workspace / "new" / path.name
+        draft.parent.mkdir()
+        try:
+            yield draft
+        except SafetensorError as error:
+            raise OSError(f"could not write {path}: {error}") from None
+        _seal(draft.parent)
+        if path.is_dir() and draft.is_dir():
+            _exchange(draft, path, outgoing)
+        else:
+            draft.replace(path)
 
 
 def write_file(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    """An earlier file at `path` stays whole until the new one is complete."""
-    path = path.resolve()
+    """Writes a safetensors file, which replaces an earlier one only when it is complete."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give the name of a file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".tsquant-", dir=path.parent) as folder:
-        draft = Path(folder) / path.name
-        try:
-            save_file(tensors, draft, {"format": "pt", **metadata})
-        except SafetensorError as error:
-            raise OSError(f"could not write {path}: {error}") from None
-        flush_to_disk(draft)
-        draft.replace(path)
+    with drafting(path) as draft:
+        save_file(tensors, draft, {"format": "pt", **metadata})

@@ -43,6 +43,6 @@ def _root(
 def main() -> None:
     try:
         app(prog_name="tsquant")
-    except (ValueError, OSError) as error:
-        print_text(f"error: {error}", sys.stderr)
+    except (ValueError, OSError, ImportError) as error:
+        print_text(f"error: {str(error).strip()}", sys.stderr)
         sys.exit(1)

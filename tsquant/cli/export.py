@@ -5,16 +5,15 @@ from typing import Annotated
 
 import typer
 
-from tsquant import api
 from tsquant.cli import options as flags
 from tsquant.cli.output import print_json, print_text
-from tsquant.integrations.exports import require_writable
+from tsquant.integrations.exports import export_model, require_writable
 from tsquant.integrations.transformers.pretrained import (
-    load_preprocessor,
     load_pretrained,
     require_source,
     require_tokenizer,
 )
+from tsquant.integrations.transformers.sidecars import Sidecars
 from tsquant.model.tables import format_bytes
 
 
@@ -28,8 +27,8 @@ def export(
     """Write a quantized model for llama.cpp, vLLM or SGLang, without rounding it again."""
     require_writable(out, to)
     require_source(model)
-    tokenizer = require_tokenizer(model) if to == "gguf" else load_preprocessor(model)
-    api.export(load_pretrained(model, dtype.value), out, to=to, tokenizer=tokenizer)
+    tokenizer = require_tokenizer(model) if to == "gguf" else None
+    export_model(load_pretrained(model, dtype.value), out, to, tokenizer, Sidecars(model, out))
     nbytes = sum(path.stat().st_size for path in (out, *out.rglob("*")) if path.is_file())
     if as_json:
         print_json({"path": str(out), "to": to, "nbytes": nbytes})

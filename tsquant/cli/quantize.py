@@ -9,14 +9,16 @@ from torch import Tensor
 
 from tsquant.api import quantize_, summary
 from tsquant.cli import options as flags
-from tsquant.cli.output import print_json, print_text, replacing_model, require_replaceable
+from tsquant.cli.output import print_json, print_text
+from tsquant.cli.results import replacing_result, require_replaceable
 from tsquant.integrations.streaming import convert_checkpoint, quantize_checkpoint
+from tsquant.integrations.streaming.routes import warn_of_unused_tensors
 from tsquant.integrations.transformers import TsQuantConfig
 from tsquant.integrations.transformers.pretrained import (
     has_safetensors,
     load_config,
-    load_preprocessor,
     load_pretrained,
+    load_tokenizer,
     quantization_of,
     require_promptable,
     require_tokenizer,
@@ -24,6 +26,7 @@ from tsquant.integrations.transformers.pretrained import (
     saved_class,
 )
 from tsquant.integrations.transformers.sampling import calibration_shape
+from tsquant.integrations.transformers.sidecars import Sidecars, copy_sidecars
 from tsquant.integrations.transformers.texts import read_windows
 from tsquant.model.report import Report
 from tsquant.model.tables import format_bytes
@@ -41,10 +44,21 @@ def _inputs_from_file(model: Any, source: str, path: Path) -> list[dict[str, Ten
     return [dict.fromkeys(names, ids) for ids in windows.split(sequences)]
 
 
+def _load_whole(source: str, dtype: str, config: TsQuantConfig | None = None) -> Any:
+    warn_of_unused_tensors(source)
+    model = load_pretrained(source, dtype, config, must_be_float=True)
+    if getattr(model, "peft_config", None):  # `save_pretrained` would write the adapter alone.
+        raise ValueError(
+            f"{source} has an adapter beside its weights. Merge it into them, or move it away and "
+            "load it onto the result."
+        )
+    return model
+
+
 def _calibrated(source: str, dtype: str, config: TsQuantConfig, calibration: str) -> Any:
     if calibration != "self" and not Path(calibration).exists():
         raise FileNotFoundError(f"{calibration} does not exist; --calibration takes a file or self")
-    model = load_pretrained(source, dtype, must_be_float=True)
+    model = _load_whole(source, dtype)
     if calibration == "self":
         quantize_(model, config, calibration="self")
     else:
@@ -60,7 +74,7 @@ def _quantize(
     elif has_safetensors(source):
         return quantize_checkpoint(source, dtype, config, folder)
     else:
-        model = load_pretrained(source, dtype, config)  # A pickle cannot be read in parts.
+        model = _load_whole(source, dtype, config)  # A pickle cannot be read in parts.
     model.save_pretrained(folder)
     return summary(model)
 
@@ -106,7 +120,7 @@ def quantize(
     prompt: Annotated[str | None, typer.Option(help="Show the result's answer to this.")] = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Quantize a model, or convert another library's, and save it with its tokenizer."""
+    """Quantize a model, or convert another library's, and save it with its other files."""
     config = flags.config_from_flags(
         format, bits, group_size, zero_point, embeddings, activations, skip, override, target
     )
@@ -121,20 +135,18 @@ def quantize(
         }
         rounding |= {"zero-point": zero_point != "none", "override": override, "target": target}
         _refuse_rounding_again(model, rounding | {"calibration": calibration})
-    preprocessor = load_preprocessor(model)
+    tokenizer = load_tokenizer(model) if prompt else None
     if prompt:
-        require_promptable(saved_class(model, source_config), preprocessor)
-    with replacing_model(out) as draft:
+        require_promptable(saved_class(model, source_config), tokenizer)
+    sidecars = Sidecars(model, out).fetch()
+    with replacing_result(out) as draft:
         if is_quantized:
             report = _convert(model, dtype.value, config, embeddings != "auto", draft)
         else:
             report = _quantize(model, dtype.value, config, calibration, draft)
-        if preprocessor is not None:
-            preprocessor.save_pretrained(draft)
+        copy_sidecars(sidecars, draft)
     # After the save, so that a model too large to run here is not lost.
-    sample = (
-        sample_text(load_pretrained(str(out), "auto"), preprocessor, prompt) if prompt else None
-    )
+    sample = sample_text(load_pretrained(str(out), "auto"), tokenizer, prompt) if prompt else None
 
     float_nbytes = sum(row.numel * getattr(torch, row.dtype).itemsize for row in report.rows)
     if as_json:

@@ -16,8 +16,10 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from tsquant.checkpoint.lazy import LazyTensors
 from tsquant.integrations.streaming.source import Source
 from tsquant.integrations.transformers.experts import missing_converters, stacks_experts
+from tsquant.integrations.transformers.pretrained import stored_keys
 from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
 
 
@@ -96,6 +98,10 @@ class Routes:
                 self.unused.append(key)
         self._routes = [found[name] for name in source.state if name in found]
         self._refuse_loose_experts(found)
+        # Transformers drops these without a word, though they may be a whole head, as for MTP.
+        ignored = set(self.unused).difference(source.unexpected(self.unused))
+        source.warn_of_unused(ignored)
+        self.unused = [key for key in self.unused if key not in ignored]
         if not any(route.splits for route in self._routes):
             source.require_complete(found)  # Before any work, where the keys alone can tell.
 
@@ -122,6 +128,13 @@ class Routes:
             for route, size in zip(self._routes, sizes, strict=True):
                 yield route
                 advance(size)
+
+
+def warn_of_unused_tensors(name: str) -> None:
+    """Names the tensors of a checkpoint that `from_pretrained` leaves out."""
+    if keys := stored_keys(name):
+        source = Source(name, LazyTensors(), "float32")
+        source.warn_of_unused(Routes(source, keys).unused)
 
 
 def read_floats(source: Source, route: Route) -> Iterator[tuple[str, Tensor]]:

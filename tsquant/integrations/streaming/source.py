@@ -1,7 +1,9 @@
 """A pretrained model as a skeleton on the meta device, beside its unread tensors."""
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,6 +30,12 @@ _FLOAT_TYPES = {
     "F32": torch.float32,
     "F64": torch.float64,
 }
+# Older checkpoints hold these constants, which a model now computes for itself.
+_CONSTANTS = re.compile(
+    r"(^|\.)(inv_freq|position_ids|token_type_ids|masked_bias|causal_mask|_float_tensor"
+    r"|(attn|attention|crossattention)\.bias|(en|de)coder\.version)$"
+)
+_MOST_KEYS_LISTED = 12
 
 
 def _own_dtype(config: Any, tensors: LazyTensors) -> torch.dtype:
@@ -116,9 +124,21 @@ class Source:
         return sorted(self._not_excused((), keys).unexpected_keys)
 
     def warn_of_unused(self, keys: Collection[str]) -> None:
-        if unused := self.unexpected(keys):
-            more = f" and {len(unused) - 1} more" * (len(unused) > 1)
-            warn(f"{type(self.model).__name__} has no use for {unused[0]}{more}; left out")
+        """Names the tensors that a result lacks. Many are grouped by the part that they make up."""
+        unused = sorted(key for key in keys if not _CONSTANTS.search(key))
+        if not unused:
+            return
+        modules = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
+        parts: dict[str, list[str]] = {}
+        for key in unused:
+            prefixes = accumulate(key.split("."), "{}.{}".format)
+            part = next((prefix for prefix in prefixes if prefix not in modules), key)
+            parts.setdefault(part if len(unused) > _MOST_KEYS_LISTED else key, []).append(key)
+        listed = ", ".join(
+            first + f" and {len(more)} more in {part}" * bool(more)
+            for part, (first, *more) in parts.items()
+        )
+        warn(f"{type(self.model).__name__} has no use for {listed}; left out")
 
 
 @contextmanager

@@ -10,24 +10,28 @@ from transformers import (
     MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     MODEL_MAPPING,
     AutoConfig,
-    AutoProcessor,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedModel,
 )
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import (
+    CONFIG_NAME,
+    GENERATION_CONFIG_NAME,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
+    cached_file,
+)
 from transformers.utils.hub import cached_files
 
 from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME, checkpoint_files, shard_names
-from tsquant.errors import naming
+from tsquant.checkpoint.lazy import open_lazily
+from tsquant.errors import CheckpointError, naming
 from tsquant.integrations.transformers.config import TsQuantConfig
 
-_PREPROCESSOR_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-)
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt")
+# The files in which AutoGPTQ and AutoAWQ kept their settings, with the method of each.
+SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def _find(source: str, name: str) -> str | None:
@@ -45,7 +49,7 @@ def find_checkpoint_files(source: str) -> list[Path]:
     require_source(source)
     if Path(source).exists():
         return checkpoint_files(Path(source))
-    index = _find(source, INDEX_NAME)
+    index = None if _find(source, SINGLE_NAME) else _find(source, INDEX_NAME)
     names = shard_names(Path(index)) if index else [SINGLE_NAME]
     return [Path(path) for path in cached_files(source, names) or ()]
 
@@ -54,9 +58,33 @@ def has_safetensors(source: str) -> bool:
     return any(_find(source, name) for name in (SINGLE_NAME, INDEX_NAME))
 
 
+def weight_files(source: str) -> list[str]:
+    """Names the files of weights that Transformers loads, with their index if they have one."""
+    for name in (SINGLE_NAME, INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME):
+        if path := _find(source, name):
+            return [name, *(shard_names(Path(path)) if name.endswith(".json") else ())]
+    return []
+
+
+def stored_keys(source: str) -> list[str]:
+    """Lists the tensors in a model's files. A file that cannot be read is named in the error."""
+    if has_safetensors(source):
+        with open_lazily(find_checkpoint_files(source)) as tensors:
+            return list(tensors)
+    keys: list[str] = []
+    for name in weight_files(source):
+        if name != WEIGHTS_INDEX_NAME:
+            path = str(cached_file(source, name))
+            try:
+                keys += load_state_dict(path, map_location="meta")
+            except Exception as error:  # A damaged pickle can raise nearly anything.
+                raise CheckpointError(f"{path} is truncated or damaged ({error})") from None
+    return keys
+
+
 def _settings_beside(source: str) -> dict[str, Any] | None:
     names = {"q_group_size": "group_size", "w_bit": "bits"}
-    for file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+    for file, method in SETTINGS_FILES.items():
         if path := _find(source, file):
             with naming(path):
                 settings = json.loads(Path(path).read_bytes())
@@ -113,13 +141,17 @@ def load_pretrained(
     if (quantization or must_be_float) and quantization_of(config):
         raise ValueError(f"{source} is already quantized; start from the float model")
     model_class = saved_class(source, config)
-    model, outcome = model_class.from_pretrained(
-        source,
-        dtype=dtype,
-        quantization_config=quantization,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
-    )
+    try:
+        model, outcome = model_class.from_pretrained(
+            source,
+            dtype=dtype,
+            quantization_config=quantization,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    except Exception:
+        stored_keys(source)  # If a damaged file is the cause, this error says which.
+        raise
     if mismatched := sorted(outcome["mismatched_keys"]):
         raise ValueError(f"the shape of {mismatched[0][0]} in {source} does not fit its config")
     if missing := sorted(outcome["missing_keys"]):
@@ -128,31 +160,28 @@ def load_pretrained(
     return model
 
 
-def load_preprocessor(source: str) -> Any:
-    """The tokenizer or processor, or None if the model comes without one."""
-    present = [name for name in _PREPROCESSOR_FILES if _find(source, name)]
-    if not present:
+def load_tokenizer(source: str) -> Any:
+    """Loads the tokenizer, if there is one. A whole processor may need packages for images."""
+    if not any(_find(source, name) for name in _TOKENIZER_FILES):
         return None
-    loader = AutoProcessor if any("processor" in name for name in present) else AutoTokenizer
-    return loader.from_pretrained(source, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
 def require_tokenizer(*sources: str) -> Any:
     for source in sources:
-        if (preprocessor := load_preprocessor(source)) is not None:
-            return getattr(preprocessor, "tokenizer", preprocessor)
+        if (tokenizer := load_tokenizer(source)) is not None:
+            return tokenizer
     raise ValueError(f"{sources[0]} has no tokenizer, so it cannot read a text")
 
 
-def require_promptable(model: Any, preprocessor: Any) -> None:
+def require_promptable(model: Any, tokenizer: Any) -> None:
     """`model` may be a class."""
-    if not (model.can_generate() and model.main_input_name == "input_ids" and preprocessor):
+    if not (model.can_generate() and model.main_input_name == "input_ids" and tokenizer):
         raise ValueError("--prompt needs a model that generates text from text, with a tokenizer")
 
 
-def sample_text(model: Any, preprocessor: Any, prompt: str, new_tokens: int = 48) -> str:
-    require_promptable(model, preprocessor)
-    tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
+def sample_text(model: Any, tokenizer: Any, prompt: str, new_tokens: int = 48) -> str:
+    require_promptable(model, tokenizer)
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(

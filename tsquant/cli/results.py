@@ -1,0 +1,113 @@
+"""The folder that `tsquant quantize` writes, and which of its files a rerun replaces."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from tsquant.checkpoint.atomic import WORKSPACE_PREFIX, drafting, files_in, is_vacant
+from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME, shard_names
+from tsquant.errors import CheckpointError, warn
+from tsquant.integrations.transformers.sidecars import (
+    DOCUMENTS,
+    PROCESSOR_FILES,
+    TEXT_MODEL_FILES,
+    matches,
+)
+
+# It has the name of each file that a run wrote beside the weights, and a hash that shows edits.
+RECORD_NAME = f"{WORKSPACE_PREFIX}files.json"
+_STANDARD_FILES = (*TEXT_MODEL_FILES, *PROCESSOR_FILES)
+_SHARDS = f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors"
+
+
+def _holds_result(folder: Path) -> bool:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        return config["quantization_config"]["quant_method"] == "tsquant"
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def require_replaceable(folder: Path) -> None:
+    if not is_vacant(folder) and not _holds_result(folder):
+        raise FileExistsError(
+            f"{folder} exists and does not hold a tsquant model; choose a new folder"
+        )
+
+
+def _digest(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _weights(folder: Path) -> set[str]:
+    try:
+        shards = shard_names(folder / INDEX_NAME) if (folder / INDEX_NAME).exists() else []
+    except CheckpointError:
+        shards = [path.name for path in folder.glob(_SHARDS)]
+    return {SINGLE_NAME, INDEX_NAME, *(name for name in shards if name.endswith(".safetensors"))}
+
+
+def _read_record(folder: Path) -> dict[str, object]:
+    """Without a record that can be read, the files with standard names count as a run's."""
+    try:
+        return {**json.loads((folder / RECORD_NAME).read_bytes())}
+    except (OSError, ValueError, TypeError):
+        standard = (name for name in files_in(folder) if matches(name, _STANDARD_FILES))
+        return {name: _digest(folder / name) for name in standard}
+
+
+def _back_up(name: str, folder: Path, draft: Path) -> str:
+    names = (f"{name}.bak{number or ''}" for number in count())
+    backup = next(each for each in names if not (folder / each).exists())
+    (draft / backup).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(folder / name, draft / backup)
+    return backup
+
+
+def _outgoing(folder: Path, draft: Path) -> set[str]:
+    """Names the files that make way for `draft`, and sees to it that none of the user's is lost.
+
+    Only files that are found in `folder` are looked up in the record, so a damaged or forged record
+    cannot reach outside it.
+    """
+    is_result = _holds_result(folder)
+    record = _read_record(folder) if is_result else {}
+    outgoing = {RECORD_NAME, *(_weights(folder) if is_result else ())}
+    for name in files_in(folder):
+        if name in outgoing:
+            continue
+        if name not in record and not (draft / name).is_file():
+            if matches(name, _STANDARD_FILES):
+                warn(f"{folder / name} is your own file, so it stays and applies to the new model")
+            continue
+        digest = _digest(folder / name)
+        if digest is None or digest in (record.get(name), _digest(draft / name)):
+            outgoing.add(name)
+        elif not matches(name, DOCUMENTS):
+            backup = _back_up(name, folder, draft)
+            warn(f"{folder / name} has your own changes, so it is kept as {backup}")
+            outgoing.add(name)
+        elif (draft / name).is_file():
+            (draft / name).unlink()
+            warn(f"{folder / name} has your own changes, so it stays, in place of the source's")
+    return outgoing
+
+
+@contextmanager
+def replacing_result(folder: Path) -> Iterator[Path]:
+    """Gives an empty folder, whose files replace an earlier result once they are complete."""
+    with drafting(folder, partial(_outgoing, folder)) as draft:
+        draft.mkdir()
+        yield draft
+        weights = _weights(draft)
+        record = {name: _digest(draft / name) for name in files_in(draft) if name not in weights}
+        text = json.dumps(record, indent=2, ensure_ascii=False)
+        (draft / RECORD_NAME).write_text(text, "utf-8", "backslashreplace")
