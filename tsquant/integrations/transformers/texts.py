@@ -1,60 +1,134 @@
-"""From a text or JSON Lines file to windows of tokens. Only the start of a large file is read."""
+"""From a text or JSON file to windows of tokens. Only the start of a large file is read."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 
-from tsquant.errors import naming
+from tsquant.errors import naming, warn
+from tsquant.integrations.transformers.conversations import (
+    Conversation,
+    excerpt,
+    is_message,
+    join,
+    read_conversation,
+)
+from tsquant.integrations.transformers.records import read_records
+from tsquant.integrations.transformers.templating import render
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _MOST_CHARACTERS_PER_TOKEN = 32
-_MAX_LINE_CHARACTERS = 1 << 24
+_MAX_EMPTY_RECORDS = 100_000
+_CHAT_KEYS = ("messages", "conversations", "conversation")
+# The keys of a request and of its answer.
+_PAIRS = (
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("prompt", "response"),
+    ("question", "answer"),
+    ("question", "response"),
+    ("input", "output"),
+)
 
 
-def _text_of(record: object, tokenizer: Any) -> str:
-    match record:
-        case str(text) | {"text": str(text)}:
-            return text
-        case {"messages": [_, *_] as messages} if all(map(_is_message, messages)):
-            if not tokenizer.chat_template:
-                raise ValueError("it holds messages, but the tokenizer has no chat template")
-            try:
-                return tokenizer.apply_chat_template(messages, tokenize=False)
-            except TemplateError as error:
-                raise ValueError(f"the chat template refuses it: {error}") from None
+def _strings(record: dict[str, Any], *keys: str) -> list[str]:
+    values = ["" if record.get(key) is None else record[key] for key in dict.fromkeys(keys)]
+    for key, value in zip(dict.fromkeys(keys), values, strict=True):
+        if not isinstance(value, str):
+            raise ValueError(f'"{key}" is not a string: {excerpt(value)}')
+    return values
+
+
+def _exchange(record: dict[str, Any], request: str, answer: str) -> list[dict[str, str]]:
+    """The turns of a record in Alpaca's form, after any earlier ones under "history"."""
+    history = record.get("history") or []
+    if not (
+        isinstance(history, list) and all(isinstance(x, list) and len(x) == 2 for x in history)
+    ):
+        raise ValueError(f'"history" is not a list of pairs: {excerpt(history)}')
+    last = [join(_strings(record, request, "input", "context")), *_strings(record, answer)]
+    return [
+        {"role": role, "content": content}
+        for pair in (*history, last)
+        for role, content in zip(("user", "assistant"), pair, strict=True)
+        if content
+    ]
+
+
+def _document(record: object, has_template: bool) -> str | Conversation:
+    """What a record holds. That of an empty row is an empty string or conversation."""
+    if record is None or isinstance(record, str):
+        return record or ""
+    if isinstance(record, list):
+        return read_conversation(record)
+    if not isinstance(record, dict):
+        raise ValueError(f"expected a string or an object, but got {excerpt(record)}")
+    if isinstance(text := record.get("text"), str) and text.strip():
+        return text
+    tools = record.get("tools") or record.get("functions")
+    system = record.get("system") or record.get("system_prompt")
+    for key in _CHAT_KEYS:
+        if record.get(key):
+            return read_conversation(record[key], tools, system)
+    if record.keys() == {"prompt"} or record.keys() >= {"prompt", "completion"}:
+        halves = [record[key] for key in ("prompt", "completion") if record.get(key)]
+        if halves and all(isinstance(half, list) for half in halves):
+            return read_conversation([each for half in halves for each in half], tools, system)
+        return join(_strings(record, "system", "prompt", "completion"))
+    for request, answer in _PAIRS:
+        if request in record and answer in record:
+            chat = read_conversation(_exchange(record, request, answer), tools, system)
+            is_chat = has_template or chat.tools
+            return chat if is_chat else join(message["content"] for message in chat.messages)
+    if record.keys() & {"text", *_CHAT_KEYS} or not any(record.values()):
+        return join(_strings(record, "text"))
     raise ValueError(
-        'expected a string, an object with "text", or one with "messages", '
-        'each of which has a "role" and a "content"'
+        'expected a string, an object with "text" or "messages", or one with a pair such as '
+        f'"prompt" and "completion", but its keys are {excerpt(list(record))}'
     )
 
 
-def _is_message(message: object) -> bool:
-    match message:
-        case {"role": str(), "content": str()}:
-            return True
-    return False
+def _text_of(record: object, tokenizer: Any) -> tuple[str, set[str]]:
+    """The text of a record, and a sentence for each kind of thing that is left out of it."""
+    document = _document(record, bool(tokenizer.chat_template))
+    if isinstance(document, str):
+        return document, set()
+    omissions = {f"{kind} parts are left out, since only text is read" for kind in document.media}
+    if not document.messages:
+        return "", omissions
+    text, lacks_reasoning = render(document, tokenizer)
+    if lacks_reasoning:
+        omissions.add("the chat template leaves out the reasoning of some messages")
+    says_something = any(
+        key != "role" and value for message in document.messages for key, value in message.items()
+    )
+    return text if says_something else "", omissions
 
 
 def _documents(file: TextIO, tokenizer: Any, characters: int) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_CHARACTERS), ""), 1):
-        if not line.strip():
-            continue
-        with naming(f"line {number}"):
-            if len(line) == _MAX_LINE_CHARACTERS:
-                raise ValueError(f"it is longer than {_MAX_LINE_CHARACTERS:,} characters")
+    reported: set[str] = set()
+    empty = 0
+    for place, record in read_records(file, is_message):
+        with naming(place):
             try:
-                text = _text_of(json.loads(line), tokenizer)
-            except (json.JSONDecodeError, RecursionError) as error:
-                cause = getattr(error, "msg", "nested too deeply")
-                raise ValueError(f"not valid JSON ({cause}); put one record on each line") from None
-        yield text[:characters]
-        if (characters := characters - len(text)) <= 0:
-            return
+                text, omissions = _text_of(record, tokenizer)
+                text.encode()  # JSON can spell half of a character, which no tokenizer takes.
+            except UnicodeEncodeError as error:
+                raise ValueError(f"{text[error.start]!a} is not UTF-8 text") from None
+            except RecursionError:
+                raise ValueError("it is nested too deeply") from None
+            empty = 0 if text.strip() else empty + 1
+            if empty > _MAX_EMPTY_RECORDS:
+                raise ValueError(f"more than {_MAX_EMPTY_RECORDS:,} records in a row hold no text")
+        for omission in sorted(omissions - reported):
+            warn(f"{file.name}: {omission} (first on {place}).")
+        reported |= omissions
+        if not empty:
+            yield text[:characters]
+            if (characters := characters - len(text)) <= 0:
+                return
 
 
 def _read(path: Path, tokenizer: Any, characters: int) -> str:
@@ -64,7 +138,6 @@ def _read(path: Path, tokenizer: Any, characters: int) -> str:
                 text = "\n\n".join(_documents(file, tokenizer, characters))
             else:
                 text = file.read(characters)
-        text.encode()  # JSON can spell half of a character, which no tokenizer takes.
     except UnicodeError:
         raise ValueError("it is not UTF-8 text; save it as UTF-8") from None
     if not text.strip():
