@@ -80,6 +80,7 @@ SAME_TEXT = {
     "strings.jsonl": records(str),
     "objects.JSONL": "\ufeff" + records(lambda line: {"id": 1, "text": line}),
     "chat.jsonl": records(lambda line: {"messages": [{"role": "user", "content": line}]}),
+    "array.json": json.dumps([{"text": each} for each in (None, *LINES)], indent=2),
 }
 
 
@@ -144,6 +145,12 @@ def test_calibrating_on_a_file(run):
     before = json.loads(run(*EVAL, "text.txt", "--json"))["kl"]
     run("quantize", "float", "out", "-f", "int4", "--calibration", "text.txt")
     assert json.loads(run(*EVAL, "text.txt", "--json"))["kl"] < 0.8 * before
+
+
+def test_calibrating_on_a_short_file_warns(run):
+    Path("short.txt").write_text(LINES[0], "utf-8")
+    with pytest.warns(tsquant.TsQuantWarning, match="too little .* typically 51,.* at least 80 "):
+        run("quantize", "float", "out", "-f", "int4", "--calibration", "short.txt")
 
 
 def test_a_file_calibrates_an_encoder_and_decoder(run):

@@ -12,6 +12,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from tsquant.algorithms import Moments, quantize_with_data
+from tsquant.model.calibration.coverage import Coverage
 from tsquant.model.calibration.examples import Example
 from tsquant.model.calibration.lanes import Lane, Pause, running_lanes
 from tsquant.model.calibration.running import devices_of, reseed
@@ -51,6 +52,7 @@ class _Rounding:
         self._stops = set(schedule.stops)
         self._moments: dict[Weight, dict[int, Moments]] = {}
         self.results: dict[Weight, Rounded] = {}
+        self.coverage = Coverage()
 
     def run(self, example: Example, is_quantized: bool, pause: Pause) -> None:
         def observe(use: Use) -> Tensor | None:
@@ -75,6 +77,7 @@ class _Rounding:
                     rows.any(-1)
                 ]  # Some models give every expert all tokens, most as zeros.
             example.require_finite(rows, f"the input of {use.weight.name}")
+            self.coverage.add(use.weight, rows)
             originals = example.without_padding(original.inputs[0]) if original else None
             if originals is not None and not _are_aligned(rows, originals):
                 originals = None
@@ -145,4 +148,5 @@ def round_in_order(
         for decision in decisions:
             if decision.weight not in rounding.results:
                 finish(decision.weight)
+    rounding.coverage.warn_if_scarce()
     return rounding.results
