@@ -86,7 +86,8 @@ def test_a_model_that_cannot_write_text():
 def test_a_fallback_is_the_data_free_result_and_is_reported(inputs, cause):
     model = mlp()
     tsquant.quantize_(expected := copy.deepcopy(model), "int4")
-    report = tsquant.quantize_(model, "int4", calibration=inputs)
+    with pytest.warns(tsquant.TsQuantWarning, match="too little calibration data"):
+        report = tsquant.quantize_(model, "int4", calibration=inputs)
     assert (
         report.rows[0].note == report.to_dict()["rows"][2]["note"] == f"data-free fallback: {cause}"
     )
