@@ -164,5 +164,7 @@ def test_limits(read, monkeypatch):
     monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 10_000)
     with pytest.raises(ValueError, match="record 2: the record is longer than 10,000"):
         read(["a", "b" * 100_000])
-    with pytest.raises(ValueError, match="line 100001: more than 100,000 records in a row"):
-        read("null\n" * 200_000)
+    monkeypatch.setattr(texts, "_MAX_EMPTY_RECORDS", 100)
+    assert read([*[None] * 100, "a"] * 2) == "a\n\na"
+    with pytest.raises(ValueError, match="line 101: more than 100 records in a row"):
+        read("null\n" * 200)

@@ -90,7 +90,7 @@ def _call(entry: object) -> dict[str, Any]:
     return call
 
 
-def _text_of_part(part: object, media: set[str]) -> str | None:
+def _text_of_part(part: Any, media: set[str]) -> str | None:
     """Gives None for a value that is no part of a message."""
     match part:
         case str():
@@ -110,14 +110,14 @@ def _text_of_part(part: object, media: set[str]) -> str | None:
 def _content(value: object, role: str, media: set[str]) -> str:
     parts = value if isinstance(value, list) else [value]
     texts = [_text_of_part(part, media) for part in parts]
+    if role == "tool" and (None in texts or isinstance(value, dict)):
+        return as_json(value)
     if None not in texts:
         return join(text or "" for text in texts)
-    if role == "tool":
-        return as_json(value)
     raise ValueError(f"expected text or a text part, but got {excerpt(parts[texts.index(None)])}")
 
 
-def _message(entry: object, media: set[str]) -> Message | None:
+def _message(entry: Any, media: set[str]) -> Message | None:
     """Gives None for a message whose content is null, and which has nothing else to say."""
     match entry:
         case {"role": str(role)} if entry.keys() & {"content", "tool_calls", "function_call"}:

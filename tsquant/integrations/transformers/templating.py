@@ -19,8 +19,8 @@ from tsquant.integrations.transformers.conversations import (
 )
 
 _MARKER = "tsquant{}marker"
-# A marker inside a printed dict of arguments, or inside a printed part of a message.
-_GARBLED = re.compile(r"""\{'tsquant\d+marker': |["']text["'], ["']text["']: ["']tsquant\d""")
+# A marker inside a printed dict of arguments, or a printed part of a message.
+_GARBLED = re.compile(r"""\{'tsquant\d+marker': |["']text["'], ["']text["']: """)
 
 
 def _with_string_arguments(message: Message) -> Message:
