@@ -24,3 +24,12 @@ def editing(path):
     tensors, manifest = read_raw(path)
     yield tensors, manifest
     write_raw(path, tensors, manifest)
+
+
+def flip_bit(path, key):
+    """Changes the last byte of a tensor's data, and nothing in the header."""
+    data = bytearray(path.read_bytes())
+    length = int.from_bytes(data[:8], "little")
+    _, end = json.loads(data[8 : 8 + length])[key]["data_offsets"]
+    data[8 + length + end - 1] ^= 1
+    path.write_bytes(data)

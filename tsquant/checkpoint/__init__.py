@@ -2,18 +2,21 @@
 
 from tsquant.checkpoint.atomic import write_file
 from tsquant.checkpoint.files import Checkpoint, checkpoint_files, open_checkpoint
-from tsquant.checkpoint.manifest import METADATA_KEY, Manifest, component_key
+from tsquant.checkpoint.hashes import hash_tensors, header_metadata, verify
+from tsquant.checkpoint.manifest import Manifest, component_key
 from tsquant.checkpoint.state import identity, rebuild, store
 
 __all__ = [
-    "METADATA_KEY",
     "Checkpoint",
     "Manifest",
     "checkpoint_files",
     "component_key",
+    "hash_tensors",
+    "header_metadata",
     "identity",
     "open_checkpoint",
     "rebuild",
     "store",
+    "verify",
     "write_file",
 ]

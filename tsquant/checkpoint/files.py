@@ -8,6 +8,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tsquant.checkpoint.hashes import require_one_save
 from tsquant.checkpoint.manifest import METADATA_KEY, Manifest
 from tsquant.errors import CheckpointError, naming, warn
 from tsquant.formats.validation import check_signatures
@@ -43,11 +44,11 @@ def checkpoint_files(path: Path) -> list[Path]:
     return [path / name for name in shard_names(path / INDEX_NAME)]
 
 
-def _map_file(path: Path) -> tuple[dict[str, Tensor], str | None]:
+def _map_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     try:
         with safe_open(path, framework="pt") as file:
             tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
-            return tensors, (file.metadata() or {}).get(METADATA_KEY)
+            return tensors, file.metadata() or {}
     except (SafetensorError, RuntimeError) as error:
         raise CheckpointError(f"{path} is truncated or not a safetensors file ({error})") from None
 
@@ -79,20 +80,16 @@ def _warn_of_hidden_shards(path: Path) -> None:
 def open_checkpoint(paths: Sequence[Path]) -> Checkpoint | None:
     """None if these are ordinary files, with nothing from tsquant in them."""
     tensors: dict[str, Tensor] = {}
-    texts = set()
     _warn_of_hidden_shards(paths[0])
-    for path in paths:
-        shard, text = _map_file(path)
+    shards = {path: _map_file(path) for path in paths}
+    headers = {path: metadata for path, (_, metadata) in shards.items()}
+    require_one_save(headers)
+    for path, (shard, _) in shards.items():
         if repeated := shard.keys() & tensors.keys():
             raise CheckpointError(f"{path} holds {min(repeated)!r}, and so does another shard")
         tensors |= shard
-        texts.add(text)
     with naming(str(paths[0] if len(paths) == 1 else paths[0].parent), CheckpointError):
-        if len(texts) > 1:
-            raise ValueError(
-                "its shards have different tsquant metadata, so they come from different saves"
-            )
-        if (text := texts.pop()) is None:
+        if (text := headers[paths[0]].get(METADATA_KEY)) is None:
             if any(key.endswith("_qdata") for key in tensors):
                 raise ValueError("it holds quantized components, but no tsquant metadata for them")
             return None

@@ -1,5 +1,6 @@
 """Writes a checkpoint one tensor at a time."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,10 +12,10 @@ import torch
 from torch import Tensor
 
 from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME
-from tsquant.checkpoint.manifest import METADATA_KEY, Manifest
+from tsquant.checkpoint.hashes import CHUNK_BYTES, header_metadata, raw_bytes
+from tsquant.checkpoint.manifest import Manifest
 
 SHARD_BYTES = 5 * 10**9
-_COPY_BYTES = 1 << 23
 _HEADER_ALIGNMENT = 8
 _TYPE_NAMES = {
     torch.bool: "BOOL",
@@ -33,6 +34,7 @@ class _Spooled(NamedTuple):
     shape: tuple[int, ...]
     offsets: list[int]  # Of equal slices along the first axis.
     slice_nbytes: int
+    digest: "hashlib._Hash"  # Of the slices so far.
 
     @property
     def nbytes(self) -> int:
@@ -41,11 +43,6 @@ class _Spooled(NamedTuple):
     def extended(self, offset: int) -> "_Spooled":
         height = self.shape[0] + self.shape[0] // len(self.offsets)
         return self._replace(shape=(height, *self.shape[1:]), offsets=[*self.offsets, offset])
-
-
-def raw_bytes(tensor: Tensor) -> memoryview:
-    """Of a contiguous tensor, without a copy."""
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
 @contextmanager
@@ -57,10 +54,12 @@ def _appending(path: Path) -> Iterator[BinaryIO]:
         raise OSError(f"could not write {path}: {error}") from None
 
 
-def _write_shard(path: Path, spool: Path, entries: Mapping[str, _Spooled], manifest: str) -> None:
+def _write_shard(
+    path: Path, spool: Path, entries: Mapping[str, _Spooled], metadata: Mapping[str, str]
+) -> None:
     # Wider types come first, so that every tensor of a mapped file is aligned.
     ordered = sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize)
-    header: dict[str, object] = {"__metadata__": {"format": "pt", METADATA_KEY: manifest}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     start = 0
     for key, entry in ordered:
         type_name, span = _TYPE_NAMES[entry.dtype], (start, start + entry.nbytes)
@@ -73,15 +72,16 @@ def _write_shard(path: Path, spool: Path, entries: Mapping[str, _Spooled], manif
         for _, entry in ordered:
             for offset in entry.offsets:
                 source.seek(offset)
-                for done in range(0, entry.slice_nbytes, _COPY_BYTES):
-                    file.write(source.read(min(_COPY_BYTES, entry.slice_nbytes - done)))
+                for done in range(0, entry.slice_nbytes, CHUNK_BYTES):
+                    file.write(source.read(min(CHUNK_BYTES, entry.slice_nbytes - done)))
 
 
 class ShardWriter:
     """Fills a folder that holds no checkpoint yet.
 
-    Every header has the whole manifest, which is known only after the last weight. So each shard's
-    bytes wait in a spool file, and the disk needs room for one shard more than the result.
+    Every header has the whole manifest and all hashes, which are known only after the last weight.
+    So each shard's bytes wait in a spool file, and the disk needs room for one shard more than the
+    result.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -105,13 +105,16 @@ class ShardWriter:
             self._shards.append({})
             self._filled = 0
         for key, tensor in tensors.items():
-            offsets = [self._append(tensor)]
-            self._shards[-1][key] = _Spooled(tensor.dtype, (*tensor.shape,), offsets, tensor.nbytes)
+            offsets, digest = [self._append(tensor)], hashlib.sha256(raw_bytes(tensor))
+            entry = _Spooled(tensor.dtype, (*tensor.shape,), offsets, tensor.nbytes, digest)
+            self._shards[-1][key] = entry
 
     def extend(self, tensors: Mapping[str, Tensor]) -> None:
         """Adds a further slice to each of the tensors that were added last."""
         for key, tensor in tensors.items():
-            self._shards[-1][key] = self._shards[-1][key].extended(self._append(tensor))
+            entry = self._shards[-1][key]
+            entry.digest.update(raw_bytes(tensor))
+            self._shards[-1][key] = entry.extended(self._append(tensor))
 
     def withdraw(self, keys: Iterable[str]) -> None:
         """Takes back the tensors that were added last."""
@@ -119,11 +122,12 @@ class ShardWriter:
         os.truncate(self._spool(len(self._shards) - 1), self._filled)
 
     def finish(self, manifest: Manifest) -> None:
-        text, count = manifest.to_json(), len(self._shards)
+        hashes = {key: e.digest.hexdigest() for shard in self._shards for key, e in shard.items()}
+        metadata, count = header_metadata(manifest, hashes), len(self._shards)
         weight_map: dict[str, str] = {}
         for index, entries in enumerate(self._shards):
             name = SINGLE_NAME if count == 1 else f"model-{index + 1:05}-of-{count:05}.safetensors"
-            _write_shard(self._folder / name, self._spool(index), entries, text)
+            _write_shard(self._folder / name, self._spool(index), entries, metadata)
             self._spool(index).unlink()
             weight_map |= dict.fromkeys(entries, name)
         if count > 1:

@@ -4,20 +4,32 @@ from typing import Annotated
 
 import typer
 
+from tsquant.checkpoint import verify
 from tsquant.cli.options import JsonFlag
 from tsquant.cli.output import print_json, print_text
 from tsquant.integrations.transformers.pretrained import find_checkpoint_files
 from tsquant.model.report import report_on_checkpoint
 from tsquant.model.storage import require_checkpoint
+from tsquant.model.tables import format_bytes
 
 
 def inspect(
     checkpoint: Annotated[str, typer.Argument(help="A safetensors file, a folder or a Hub name.")],
     as_json: JsonFlag = False,
 ) -> None:
-    """List the weights of a quantized checkpoint, without loading them."""
-    report = report_on_checkpoint(require_checkpoint(find_checkpoint_files(checkpoint)))
+    """List the weights of a quantized checkpoint, and check its data for damage."""
+    files = find_checkpoint_files(checkpoint)
+    report = report_on_checkpoint(require_checkpoint(files))
+    verified = verify(files)
     if as_json:
-        print_json(report.to_dict())
+        print_json(report.to_dict() | {"verified": verified._asdict()})
+    elif verified.hash:
+        print_text(
+            f"{report}\nVerified: all {verified.tensors} stored tensors "
+            f"({format_bytes(verified.nbytes)}) match their SHA-256 hashes."
+        )
     else:
-        print_text(str(report))
+        print_text(
+            f"{report}\nNot verified: the checkpoint has no hashes, so damaged data cannot be "
+            "found. Load it and save it again to add them."
+        )

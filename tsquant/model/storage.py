@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from tsquant.checkpoint import (
-    METADATA_KEY,
     Checkpoint,
     Manifest,
     checkpoint_files,
+    hash_tensors,
+    header_metadata,
     open_checkpoint,
     rebuild,
     store,
@@ -54,7 +55,7 @@ def save_model(model: nn.Module, path: Path) -> None:
     transient = _transient_buffers(model, state)
     if (whole := gather_state(state)) or not has_shards(model):  # Only the first rank writes.
         tensors, manifest = store(whole, reasons, transient)
-        write_file(path, tensors, {METADATA_KEY: manifest.to_json()})
+        write_file(path, tensors, header_metadata(manifest, hash_tensors(tensors)))
 
 
 def require_checkpoint(files: Sequence[Path]) -> Checkpoint:

@@ -1,15 +1,14 @@
 """Takes a model's tensors one by one, and writes what `save_pretrained` would."""
 
-import hashlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from tsquant.checkpoint import Manifest, store
-from tsquant.checkpoint.shards import ShardWriter, raw_bytes
+from tsquant.checkpoint import Manifest, hash_tensors, header_metadata, store
+from tsquant.checkpoint.shards import ShardWriter
 from tsquant.formats import Format
 from tsquant.integrations.streaming.source import Source
 from tsquant.integrations.transformers import TsQuantConfig
@@ -19,20 +18,13 @@ from tsquant.model.storage import float_reasons
 from tsquant.tensor import QuantizedTensor
 
 
-def _digest(tensors: Mapping[str, Tensor], manifest: Manifest) -> bytes:
-    digest = hashlib.sha256(manifest.to_json().encode())
-    for tensor in tensors.values():
-        digest.update(raw_bytes(tensor))
-    return digest.digest()
-
-
 class Result:
     def __init__(self, source: Source, folder: Path) -> None:
         self._source, self._folder, self._writer = source, folder, ShardWriter(folder)
         self._groups = source.tie_groups()
         self._never_saved = set(source.model._keys_to_ignore_on_save or ())
         self._present: set[str] = set()
-        self._digests: dict[str, bytes] = {}  # Of each tie that has been written.
+        self._written_ties: dict[str, dict[str, str]] = {}  # The description and hashes of each.
         self._quantized: dict[str, dict[str, Any]] = {}  # What the report says of each.
         self.manifest = Manifest({}, {})
 
@@ -68,14 +60,14 @@ class Result:
             return
         tensors, manifest = self._store(names[0], value)
         if len(names) > 1:
-            digest = _digest(tensors, manifest)
-            if names[0] in self._digests:
-                if digest != self._digests[names[0]]:
+            contents = header_metadata(manifest, hash_tensors(tensors))
+            if names[0] in self._written_ties:
+                if contents != self._written_ties[names[0]]:
                     del tensors
                     self._untie(name)
                     self.add(name, value)
                 return
-            self._digests[names[0]] = digest
+            self._written_ties[names[0]] = contents
         self._writer.add(tensors)
         self._record(names[0], manifest, value)
 

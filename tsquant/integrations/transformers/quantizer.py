@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from tsquant.checkpoint import METADATA_KEY, open_checkpoint, store
+from tsquant.checkpoint import hash_tensors, header_metadata, open_checkpoint, store
 from tsquant.errors import warn
 from tsquant.formats import FORMATS
 from tsquant.integrations.transformers.budgeting import QuantizeAfterLoading, QuantizeWithinBudget
@@ -143,7 +143,7 @@ class TsQuantQuantizer(HfQuantizer):
         # A part of a larger model gets its config only when it is saved alone.
         model.config.quantization_config = self.quantization_config
         tensors, manifest = store(gather_state(_state_to_save(model)), float_reasons(model))
-        return tensors, {METADATA_KEY: manifest.to_json()}
+        return tensors, header_metadata(manifest, hash_tensors(tensors))
 
 
 def _state_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
