@@ -86,6 +86,64 @@ def test_another_model_is_refused_and_unchanged(path, model, message):
     assert model[0].bias.equal(bias)
 
 
+class Hooked(nn.Module):
+    """Uses every way in which a module can take part in loading, and logs each."""
+
+    def __init__(self, steps=0):
+        super().__init__()
+        self.layers, self.steps, self.log = mlp(), steps, []
+        self.register_state_dict_post_hook(lambda _, state, p, *rest: self.rename(state, p, True))
+        self.register_load_state_dict_pre_hook(lambda _, state, p, *rest: self.rename(state, p))
+        for module in self.modules():
+            module.register_load_state_dict_pre_hook(
+                lambda _, state, *rest: self.log.append((sorted(state), repr(rest)))
+            )
+            module.register_load_state_dict_post_hook(
+                lambda module, keys: self.log.append((type(module), repr(keys)))
+            )
+
+    def rename(self, state, prefix, is_saving=False):
+        own, stored = f"{prefix}layers.0.bias", f"{prefix}old_bias"
+        state[stored if is_saving else own] = state.pop(own if is_saving else stored)
+
+    def get_extra_state(self):
+        return torch.tensor(self.steps)
+
+    def set_extra_state(self, state):
+        self.steps = int(state)
+
+
+def test_hooks_and_extra_state_work_as_in_load_state_dict(path):
+    source, model, twin = (nn.Sequential(Hooked(steps), mlp(48)) for steps in (7, 0, 0))
+    tsquant.quantize_(source)
+    tsquant.save(source, path)
+    tsquant.load(model, path)
+    twin.load_state_dict(dict(source.state_dict()), assign=True)
+    assert len(model[0].log) == 10
+    assert model[0].log == twin[0].log
+    assert model[0].steps == 7
+    assert model[0].layers[0].bias.equal(source[0].layers[0].bias)
+
+
+def test_a_key_that_a_hook_drops_is_an_error(path):
+    tsquant.save(model := mlp(), path)
+    model[2].register_load_state_dict_pre_hook(lambda _, state, *rest: state.pop("2.bias"))
+    with pytest.raises(RuntimeError, match=r"Missing key '2\.bias'"):
+        tsquant.load(model, path)
+
+
+def test_a_models_own_load_state_dict_is_called(path):
+    class Marking(nn.Linear):
+        def load_state_dict(self, state, **options):
+            self.was_loaded = True
+            return super().load_state_dict(state, **options)
+
+    tsquant.save(source := Marking(16, 16), path)
+    tsquant.load(model := Marking(16, 16), path)
+    assert model.was_loaded
+    assert model.weight.equal(source.weight)
+
+
 def test_a_missing_file_is_named(path):
     with pytest.raises(FileNotFoundError, match=r"model\.safetensors"):
         tsquant.load(mlp(), path)

@@ -47,7 +47,7 @@ def _are_experts_transposed(module: nn.Module) -> bool:
     if up is not None and down is not None:
         return up.shape[-1] == 2 * down.shape[-2]
     sides = (getattr(module, "in_features", None), getattr(module, "out_features", None))
-    return any(weight.shape[1:] == sides for weight in module.parameters(recurse=False))
+    return None not in sides and any(w.shape[1:] == sides for w in module.parameters(recurse=False))
 
 
 def _role_at(place: Place) -> Role:

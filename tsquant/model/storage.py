@@ -1,10 +1,12 @@
 """Saves any module to one file, and loads a checkpoint into a skeleton."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _IncompatibleKeys
 
 from tsquant.checkpoint import (
     Checkpoint,
@@ -106,6 +108,38 @@ def _read_state(checkpoint: Checkpoint, skeleton: Mapping[str, Tensor]) -> dict[
     return state
 
 
+def _assign_state(model: nn.Module, state: dict[str, Tensor]) -> None:
+    """Does what `model.load_state_dict(state, assign=True)` does, in linear time.
+
+    torch filters a module's whole state once for each child. This splits it in one pass, and makes
+    the same calls in the same order, so load hooks and `set_extra_state` see no difference.
+    """
+    if getattr(model.load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
+        model.load_state_dict(state, assign=True)  # An override may do anything, so it must run.
+        return
+    keys = _IncompatibleKeys([], [])
+    errors: list[str] = []
+
+    def assign(module: nn.Module, own: dict[str, Tensor], prefix: str) -> None:
+        metadata = {"assign_to_params_buffers": True}
+        module._load_from_state_dict(own, prefix, metadata, True, *keys, errors)
+        # The state is split only now, because a hook may have renamed keys.
+        by_child: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in own.items():
+            by_child[key[: key.find(".", len(prefix)) + 1]][key] = tensor
+        for name, child in module._modules.items():
+            if child is not None:
+                assign(child, by_child[f"{prefix}{name}."], f"{prefix}{name}.")
+        for hook in module._load_state_dict_post_hooks.values():
+            hook(module, keys)
+
+    assign(model, state, "")
+    errors += [f"Missing key {key!r}." for key in keys.missing_keys]
+    errors += [f"Unexpected key {key!r}." for key in keys.unexpected_keys]
+    if errors:
+        raise RuntimeError(f"could not load into {type(model).__name__}: {' '.join(errors)}")
+
+
 def load_model(model: nn.Module, path: Path) -> None:
     """Reads and checks everything before it changes the model."""
     find_weights(model)  # Refuses what is not a built module.
@@ -131,7 +165,7 @@ def load_model(model: nn.Module, path: Path) -> None:
     for name in unfilled:
         owner, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(owner), leaf, state.pop(name))
-    model.load_state_dict(state, assign=True)
+    _assign_state(model, state)
     for parameter in model.parameters():
         if isinstance(parameter, QuantizedTensor):
             parameter.requires_grad_(False)

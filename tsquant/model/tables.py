@@ -65,8 +65,9 @@ def collapse_names(
             return
         # Some combinations are absent, and the ranges would claim them.
         position = next(index for index, words in enumerate(choices) if len(words) > 1)
-        for word in sorted(choices[position], key=int):
-            yield from join([entry for entry in group if entry[0][position] == word])
+        by_index = sorted(group, key=lambda entry: (int(entry[0][position]), entry[0][position]))
+        for _, entries in groupby(by_index, lambda entry: entry[0][position]):
+            yield from join(list(entries))
 
     for group in groups.values():
         yield from join(group)
