@@ -63,6 +63,13 @@ class ReadOnlyCopy(Tensor):
         self._floats.share_memory_()
         return self
 
+    def storage(self) -> Any:
+        """Where a tensor has no storage, safetensors calls this, then writes from `data_ptr`."""
+        return self._floats.untyped_storage()
+
+    def data_ptr(self) -> int:
+        return self._floats.data_ptr()
+
     def tolist(self) -> Any:
         return self._floats.tolist()
 

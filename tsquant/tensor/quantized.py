@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tsquant.algorithms import quantize_nearest
-from tsquant.errors import CheckpointError, naming, warn_once
+from tsquant.errors import CheckpointError, naming, warn, warn_once
 from tsquant.formats import Components, Format, GroupSize
 from tsquant.formats.validation import check_components, check_shape
 from tsquant.kernels import KERNELS, REFERENCE, Kernel, Packed, choose_kernel
@@ -195,11 +195,13 @@ class QuantizedTensor(Tensor):
 
     def storage(self) -> Any:
         """Where a tensor has no storage, safetensors calls this, then writes from `data_ptr`."""
-        warn_once(
-            "stored as float",
-            "a quantized weight is being stored as floats, at full size. To store it quantized, "
-            "use tsquant.save, or call tsquant.quantize_ on the very model that is saved.",
-        )
+        # Not once for the process, or an earlier save of something else would silence this one.
+        if self._floats is None:
+            warn(
+                "a quantized weight is being stored as floats, at full size. To store it "
+                'quantized, use tsquant.save, or call tsquant.quantize_(model, skip="*") on the '
+                "very model whose save_pretrained you call. That changes no weight."
+            )
         values = self._dequantize()
         self._floats = values if self._floats is None else self._floats.copy_(values)
         return self._floats.untyped_storage()
