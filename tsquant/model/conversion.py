@@ -36,11 +36,16 @@ def update_modules(model: nn.Module) -> None:
 
 
 def plan_quantization(
-    model: nn.Module, options: Options, filter_fn: Filter | None, expected: int = 0
+    model: nn.Module,
+    options: Options,
+    filter_fn: Filter | None,
+    expected: int = 0,
+    asks_for_format: bool = True,
 ) -> list[Decision]:
     """Finds every error that the options or the weights can cause, before anything changes.
 
-    It warns if more than the `expected` number of weights are quantized already.
+    It warns if more than the `expected` number of weights are quantized already, unless the caller
+    asks for no format and there is nothing left to quantize.
     """
     decisions = select(model, find_weights(model), options, filter_fn)
     pending = [d for d in decisions if not isinstance(d.weight.value, QuantizedTensor)]
@@ -50,7 +55,8 @@ def plan_quantization(
                 require_finite(weight.value.detach())
             if format and target:
                 require_scale_type(weight.value.detach(), format)
-    if (done := len(decisions) - len(pending)) > expected:
+    is_request = asks_for_format or any(decision.format for decision in pending)
+    if is_request and (done := len(decisions) - len(pending)) > expected:
         warn(
             f"{done} of the weights are already quantized, and keep their format. To change it, "
             "start again from the float model: rounding twice adds up both errors."
