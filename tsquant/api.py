@@ -26,6 +26,7 @@ from tsquant.model.conversion import (
     dequantize_weights,
     plan_quantization,
     quantize_weights,
+    update_modules,
 )
 from tsquant.model.options import Choice, Options, Overrides, Patterns
 from tsquant.model.report import Report, report_on_model
@@ -74,6 +75,9 @@ def quantize_(
     calibration: Iterable[Any] | Literal["self"] | None = None,
 ) -> Report:
     """Quantizes a model's weights in place. After an error the model is unchanged.
+
+    It also prepares a Transformers model for `save_pretrained`. If the model got its quantized
+    weights in another way, `quantize_(model, skip="*")` does only that, and changes no weight.
 
     Args:
         format: A format's name, or a `TsQuantConfig` or a config of torchao's in place of the
@@ -128,7 +132,8 @@ def quantize_(
     with torchao.adopting(model, selection) as converted:
         # Without a format, converting is what was asked for, and needs no warning.
         expected = converted if format is None and bits is None else 0
-        decisions = plan_quantization(model, options, filter_fn, expected)
+        asks_for_format = format is not None or options.calibrated or bool({*given} - {"skip"})
+        decisions = plan_quantization(model, options, filter_fn, expected, asks_for_format)
         decisions, prepared = _prepare(model, decisions, options.bits, calibration)
     if converted or any(decision.format for decision in decisions):
         release_weights(model)
@@ -136,6 +141,10 @@ def quantize_(
             quantize_weights(model, decisions, prepared)
         finally:
             update_quantizers(model, TsQuantConfig._of(options))
+    else:
+        # The weights may have been assigned, which torch does without telling them their model.
+        update_modules(model)
+        update_quantizers(model)
     return summary(model)
 
 

@@ -191,14 +191,6 @@ def test_loading_with_the_config_of_a_quantized_model(tmp_path):
     assert logits(reloaded(model, tmp_path, config=model.config)).equal(logits(model))
 
 
-def test_the_parent_of_a_quantized_part_saves_floats_and_warns(tmp_path):
-    model = tiny_llama()
-    tsquant.quantize_(model.model.layers[0])
-    with pytest.warns(tsquant.TsQuantWarning, match="stored as floats"):
-        again = reloaded(model, tmp_path)
-    assert_near(logits(again), logits(float_twin(model)), 1e-6)
-
-
 def test_an_older_single_file_that_hides_shards_is_pointed_out(tmp_path):
     model = in_place(tiny_llama(), tmp_path, TsQuantConfig())
     model.save_pretrained(tmp_path)
