@@ -98,6 +98,13 @@ def test_a_foreign_shard_is_refused_by_name(write, run, tmp_path, writer, index,
     assert message in run("export", own, tmp_path / "to", "--to", "compressed-tensors", status=1)
 
 
+def test_quantize_refuses_a_quantized_shard_among_float_ones(write, run, tmp_path):
+    tiny_llama().save_pretrained(source := tmp_path / "float", max_shard_size=50_000)
+    shard = checkpoint_files(source)[1]
+    shutil.copy(checkpoint_files(write("save_pretrained"))[1], shard)
+    assert f"of {shard.name} differs" in run("quantize", source, tmp_path / "again", status=1)
+
+
 def test_of_two_shards_both_are_named():
     headers = {Path(name): {"tsquant": "{}", "tsquant_sha256": name} for name in ("one", "two")}
     with pytest.raises(tsquant.CheckpointError, match="of two differs from that of one"):

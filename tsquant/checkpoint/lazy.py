@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tsquant.checkpoint.hashes import require_one_save
 from tsquant.errors import CheckpointError
 
 
@@ -43,14 +44,16 @@ class LazyTensors:
 @contextmanager
 def open_lazily(paths: Sequence[Path]) -> Iterator[LazyTensors]:
     """Nothing is mapped, since the pages of a mapped file stay resident until it is closed."""
-    tensors = LazyTensors()
+    tensors, files = LazyTensors(), {}
     with ExitStack() as stack:
         for path in paths:
             try:
-                file = stack.enter_context(safe_open(path, framework="pt", backend="pread"))
+                files[path] = stack.enter_context(safe_open(path, framework="pt", backend="pread"))
             except SafetensorError as error:
                 raise CheckpointError(
                     f"{path} is truncated or not a safetensors file ({error})"
                 ) from None
+        require_one_save({path: file.metadata() or {} for path, file in files.items()})
+        for path, file in files.items():
             tensors._add(path, file)
         yield tensors
