@@ -131,7 +131,8 @@ def quantize_(
 
     with torchao.adopting(model, selection) as converted:
         # Without a format, converting is what was asked for, and needs no warning.
-        expected = converted if format is None and bits is None else 0
+        is_format_given = {*given} & {"bits", "group_size", "zero_point", "activations"}
+        expected = 0 if format is not None or is_format_given else converted
         asks_for_format = format is not None or options.calibrated or bool({*given} - {"skip"})
         decisions = plan_quantization(model, options, filter_fn, expected, asks_for_format)
         decisions, prepared = _prepare(model, decisions, options.bits, calibration)

@@ -55,9 +55,12 @@ class Weight:
 
     def note_reason(self, reason: str | None) -> None:
         for place in self.places:
-            reasons = vars(place.module).pop(_REASONS, {}) | {place.leaf: reason}
-            if reasons := {leaf: text for leaf, text in reasons.items() if text}:
-                vars(place.module)[_REASONS] = reasons
+            reasons = vars(place.module).setdefault(_REASONS, {})
+            reasons[place.leaf] = reason
+            if not reason:
+                del reasons[place.leaf]
+            if not reasons:
+                del vars(place.module)[_REASONS]
 
 
 def _places(*lineage: tuple[str, nn.Module]) -> Iterator[Place]:

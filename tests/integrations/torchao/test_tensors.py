@@ -225,3 +225,9 @@ def test_a_refusal_leaves_every_tensor_as_it_was(make, cause):
     with pytest.raises(ValueError, match=f"1.weight: .*{cause}"):
         tsquant.quantize_(model)
     assert type(model[0].weight) is ao.Int8Tensor
+
+
+def test_an_option_that_conversion_cannot_apply_is_not_dropped_in_silence():
+    layer = holding(MAKERS["int8"](torch.randn(32, 64)))
+    with pytest.warns(TsQuantWarning, match="keep their format"):
+        tsquant.quantize_(layer, activations="float")
