@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from checks import assert_near, assert_same_weight, relative_error
@@ -8,6 +10,8 @@ import tsquant
 from tsquant.algorithms import statistics
 from tsquant.formats import FORMATS
 from tsquant.formats.table import LUT3
+from tsquant.kernels import cpu
+from tsquant.kernels.cpu import ops
 
 # Relative error on Gaussian weights, a little above what the search reaches.
 ERRORS = {
@@ -43,11 +47,17 @@ def test_searched_scales_beat_the_maximum(bits):
 
 
 @pytest.mark.parametrize("name", ["int2", "int4", "int8", "lut4", "nf4"])
-def test_native_and_torch_searches_agree(kernel, monkeypatch, name):
-    values = torch.randn(70, 200)
+@pytest.mark.parametrize("native", [kernel.name for kernel in cpu.KERNELS])
+def test_native_and_torch_searches_agree(native, monkeypatch, name):
+    values, search = torch.randn(70, 200), mock.Mock(wraps=ops.search)
+    monkeypatch.setattr(ops, "search", search)
+    monkeypatch.setenv("TSQUANT_KERNEL", native)
     error = relative_error(tsquant.quantize(values, name).dequantize(), values)
+    search.assert_called()
+    search.reset_mock()
     monkeypatch.setenv("TSQUANT_KERNEL", "reference")
     expected = relative_error(tsquant.quantize(values, name).dequantize(), values)
+    search.assert_not_called()
     assert error == pytest.approx(expected, rel=2e-3)
 
 

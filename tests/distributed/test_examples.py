@@ -29,15 +29,18 @@ def blocks(language):
 @pytest.mark.sweep
 def test_the_torchrun_example(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    model = tiny_llama(vocab_size=len(tokenizer), hidden_size=32, intermediate_size=64)
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 32, "intermediate_size": 64}
+    model = tiny_llama(**sizes, initializer_range=0.2)
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "tiny")
     (tmp_path / "generate.py").write_text(blocks("py")[0])
     arguments = shlex.split(blocks("sh")[0])[1:-1]
     environment = os.environ | LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}
-    output = run_python(
+    result = run_python(
         "-m", "torch.distributed.run", *arguments, "tiny", cwd=tmp_path, env=environment
-    ).stdout
+    )
+    output = result.stdout
+    assert "tsquant: " not in result.stderr  # Each of its warnings starts so.
 
     nbytes = tsquant.quantize_(model, "int4").nbytes
     shares = [int(size) / nbytes for size in re.findall(r"holds (\d+) bytes", output)]

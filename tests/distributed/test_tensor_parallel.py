@@ -113,7 +113,10 @@ def test_fused_weights_and_experts(tmp_path, kind):
 
 @on_two_ranks
 def test_the_rest_of_the_api(tmp_path):
-    *_, (sharded, whole) = both_routes(tmp_path, llama(), TsQuantConfig("int4"))
+    # With the usual small weights, the model would only repeat its last token.
+    *_, (sharded, whole) = both_routes(
+        tmp_path, llama(initializer_range=0.2), TsQuantConfig("int4")
+    )
     prompt = {"input_ids": token_ids(), "max_new_tokens": 4, "do_sample": False}
     with torch.inference_mode():
         assert sharded.generate(**prompt).equal(whole.generate(**prompt))

@@ -17,7 +17,8 @@ from tsquant.integrations.transformers import static
 @pytest.fixture
 def model(monkeypatch):
     monkeypatch.setattr(static, "is_on_gpu", lambda model: True)
-    tsquant.quantize_(model := tiny_llama(), "int4", activations="float")
+    # With the usual small weights, the model would repeat its last token whatever the cache held.
+    tsquant.quantize_(model := tiny_llama(initializer_range=0.2), "int4", activations="float")
     tsquant.optimize_(model)
     return model
 

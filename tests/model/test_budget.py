@@ -70,7 +70,7 @@ def test_more_bits_are_used_and_lose_less(build):
         assert report.rows[0].format.bits < 8 or bits == 7
         with runs_natively():
             errors.append(relative_error(logits(model), logits(plain)))
-    assert errors == sorted(errors, reverse=True)
+    assert errors[0] > errors[1] > errors[2]
 
 
 def test_a_head_with_a_constant_column_gets_more_bits():

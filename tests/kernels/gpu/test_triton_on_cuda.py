@@ -78,7 +78,7 @@ def test_an_input_past_two_to_the_31_elements():
 
 
 def test_optimize_decodes_in_cuda_graphs():
-    tsquant.quantize_(model := tiny_llama(), "int4")
+    tsquant.quantize_(model := tiny_llama(initializer_range=0.2), "int4")
     expected = float_twin(model).generate(token_ids(), max_new_tokens=8)
     tsquant.optimize_(model)
     counters.clear()
