@@ -13,7 +13,7 @@ import quality
 import streaming
 import transfer
 import typer
-from harness import describe_machine
+from harness import describe_machine, exit_if_missed
 
 BENCHMARKS = [
     module.run
@@ -38,9 +38,9 @@ for benchmark in BENCHMARKS:
     app.command(benchmark.__module__)(benchmark)
 
 
-@app.callback(invoke_without_command=True)
+@app.callback(invoke_without_command=True, result_callback=lambda _: exit_if_missed())
 def main(context: typer.Context):
-    """Runs one benchmark, or all."""
+    """Runs one benchmark, or all. A missed target is a failure."""
     print(describe_machine(), end="\n\n")
     if context.invoked_subcommand is None:
         for benchmark in BENCHMARKS:

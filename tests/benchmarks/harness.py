@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import re
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from tsquant.kernels import KERNELS
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_MISSED = " (**missed**)"
+_missed_measures = []
 
 
 def describe_machine():
@@ -42,11 +45,18 @@ def at_most(measure, figure, target, style="{:.2f}x"):
 
 
 def _judged(measure, figure, target, is_met):
-    return measure, figure, target + ("" if is_met else " (**missed**)")
+    return measure, figure, target + ("" if is_met else _MISSED)
 
 
 def print_targets(rows):
-    print_table(["Measure", "Figure", "Target"], rows)
+    print_table(["Measure", "Figure", "Target"], rows := list(rows))
+    _missed_measures.extend(measure for measure, _, target in rows if target.endswith(_MISSED))
+
+
+def exit_if_missed():
+    """Ends the program with a failure if any target that it printed was missed."""
+    if _missed_measures:
+        sys.exit("\n".join(["These missed their targets:", *_missed_measures]))
 
 
 def in_own_process(function, *arguments, **environment):

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import typer
 
-from ..harness import at_most, print_targets
+from ..harness import at_most, exit_if_missed, print_targets
 from . import decoding, products, search
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -28,6 +28,8 @@ def require_gpu():
 
 def conformance(seconds):
     options = ("tests/kernels", "-k", "triton", "-q", "--tb=short", "--maxfail=20")
+    # Without a native build, the CPU kernel's tests have no cases.
+    options += ("--override-ini=empty_parameter_set_mark=skip",)
     workers = ("--numprocesses=auto", "--maxprocesses=16", "--dist=worksteal")
     # If it is cut short, it still prints its summary, and the timings still get their turn.
     limit = ("timeout", "--signal=INT", str(seconds))
@@ -56,6 +58,7 @@ def measure(out: Path = Path("gpu.md"), test_seconds: int = 360):
         time_models(after=products.run)
         print_targets([at_most("This command", time.perf_counter() - start, 480, "{:.0f} s")])
     print(out.read_text())
+    exit_if_missed()
     raise typer.Exit(status)
 
 

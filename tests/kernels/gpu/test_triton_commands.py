@@ -8,10 +8,9 @@ from checks import run_python
 from devices import DEVICE
 from torch._subclasses import FakeTensorMode
 
-from tsquant.kernels.triton.tiles import Tile
-
-pytest.importorskip("triton")
+from tests.benchmarks import harness
 from tests.benchmarks.gpu import products, search, timing
+from tsquant.kernels.triton.tiles import Tile
 
 pytestmark = pytest.mark.usefixtures("on_triton")
 
@@ -29,6 +28,8 @@ def _made_up_clock(monkeypatch):
 def test_products_are_judged_against_their_targets(capsys):
     products.run(64, DEVICE, torch.float16, (1, 16), with_peer=False)
     assert "| int4 g128, 16 rows | 1.00x | ≥ 2.20x (**missed**) |" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="int4 g128, 16 rows"):
+        harness.exit_if_missed()
 
 
 def test_the_peer_takes_its_operands():
