@@ -50,11 +50,14 @@ def install_dependencies(session, *requirements, first=(TORCH,)):
     """Without tsquant itself, whose build takes minutes."""
     # torch goes first, or a dependency would choose another build of it.
     session.install("--no-compile", *first)
-    session.install("--no-compile", *PROJECT["project"]["dependencies"], *requirements)
+    # `first` is named again, or a dependency could replace the version that is to be tested.
+    session.install("--no-compile", *first, *PROJECT["project"]["dependencies"], *requirements)
 
 
-def run_tests(session, marks="not sweep", interpreted="triton"):
-    session.run(*PYTEST, "-m", marks, *session.posargs)
+def run_tests(session, without=("timm",), interpreted="triton"):
+    """Runs the tests that have no session of their own, and none of the markers in `without`."""
+    left_out = " or ".join(["sweep", "llama_cpp", *without])
+    session.run(*PYTEST, "-m", f"not ({left_out})", *session.posargs)
     if not session.posargs:
         # A process either interprets Triton's kernels or compiles them.
         session.run(*PYTEST, "tests/kernels", "-k", interpreted, env={"TRITON_INTERPRET": "1"})
@@ -90,9 +93,7 @@ def check(session):
     with installing_checkout(session, TRITON, *group("lint", "test", "peers")):
         run_linters(session)
     # In the interpreter, these cost most and mostly repeat what the float32 cases show.
-    run_tests(
-        session, "not sweep and not slow", "triton and not (float16 or auto_adds or any_shape)"
-    )
+    run_tests(session, ("timm", "slow"), "triton and not (float16 or auto_adds or any_shape)")
 
 
 @nox.session
@@ -114,14 +115,24 @@ def tests(session):
 def versions(session, end):
     """The test suite under the oldest and the newest supported torch and Transformers."""
     install_checkout(session, *group("test", "peers"), first=VERSIONS[end])
-    run_tests(session)
+    run_tests(session, without=() if "timm" in VERSIONS[end] else ("timm",))
 
 
 @nox.session
 def architectures(session):
     """Tiny versions of Transformers' architectures through quantize, forward, save and reload."""
-    install_checkout(session, *group("test", "peers"))
+    install_checkout(session, TRITON, *group("test", "peers"))
     session.run(*PYTEST, "-m", "sweep", *session.posargs)
+
+
+@nox.session
+def llama_cpp(session):
+    """GGUF exports, run by llama.cpp. Building it takes minutes."""
+    # Its multimodal library is not needed.
+    session.env["CMAKE_ARGS"] = "-DLLAVA_BUILD=OFF"
+    install_checkout(session, *group("test", "llama-cpp"))
+    tests = "tests/integrations/exports/test_llama_cpp.py"
+    session.run("pytest", "-m", "llama_cpp", tests, *session.posargs)
 
 
 @nox.session
@@ -150,7 +161,7 @@ def sanitizers(session):
     ]
     environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     with session.chdir(tree):
-        selected = ("tests/kernels", "tests/checkpoint/test_fuzz.py")
+        selected = ("tests/kernels", "--ignore=tests/kernels/gpu", "tests/checkpoint/test_fuzz.py")
         session.run(*PYTEST, *selected, env=environment | {"PYTHONPATH": str(tree)})
 
 

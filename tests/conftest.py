@@ -8,11 +8,11 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from tsquant import errors
 from tsquant.kernels import FORCING_VARIABLE
-from tsquant.kernels.cpu import take_last_product
+from tsquant.kernels.cpu import take_last_attention, take_last_product
 from tsquant.kernels.triton import take_last_path
 from tsquant.kernels.triton.support import IS_INTERPRETED
 
-pytest.register_assert_rewrite("checks")
+pytest.register_assert_rewrite("checks", "shards")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -22,6 +22,7 @@ def _fresh_state():
     torch.manual_seed(0)
     errors._already_warned.clear()
     take_last_product()
+    take_last_attention()
     take_last_path()
 
 

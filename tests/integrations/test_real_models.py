@@ -116,9 +116,11 @@ def test_sentence_transformers(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", "vit_tiny_patch16_224"])
+@pytest.mark.timm
 @torch.no_grad()
 def test_timm(tmp_path, name):
-    timm = pytest.importorskip("timm", reason="`nox -s versions` has torchvision, which it needs")
+    import timm
+
     model, input = timm.create_model(name, pretrained="." in name).eval(), image()
     tsquant.quantize_(model)
     with runs_natively():

@@ -5,19 +5,27 @@ import os
 import pytest
 import torch
 
-from tsquant.formats import FORMATS
-from tsquant.kernels import KERNELS
+from tsquant.kernels import cpu
+from tsquant.kernels.triton.support import IS_INTERPRETED
 
 DEVICE_VARIABLE = "TSQUANT_TEST_DEVICE"
 DEVICE = torch.device(os.environ.get(DEVICE_VARIABLE, "cpu"))
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
+# No kernel is asked what it supports, since one that lost a dtype would lose its tests too.
+KERNEL_NAMES = [
+    *(kernel.name for kernel in cpu.KERNELS if DEVICE.type == "cpu"),
+    *(["triton"] if IS_INTERPRETED or DEVICE.type == "cuda" else []),
+    "reference",
+]
+
 
 def dtypes_of(kernel):
-    return [each for each in DTYPES if KERNELS[kernel].supports(FORMATS["int4"], DEVICE, each)]
+    """The dtypes in which a kernel must work. Triton's interpreter gets bfloat16 products wrong."""
+    is_interpreted = kernel == "triton" and IS_INTERPRETED
+    return [each for each in DTYPES if not (is_interpreted and each == torch.bfloat16)]
 
 
-KERNEL_NAMES = [name for name in KERNELS if dtypes_of(name)]
 needs_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason=f"needs {DEVICE_VARIABLE}=cuda")
 # For a GPU's test that passes through the CPU, since the GPU's command needs no build.
 may_lack_native_kernel = pytest.mark.filterwarnings("ignore:.*native CPU kernel is not available")

@@ -10,7 +10,6 @@ import tempfile
 import traceback
 import warnings
 from datetime import timedelta
-from importlib.util import find_spec
 from multiprocessing.connection import wait
 from unittest import mock
 
@@ -19,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+_HAS_TRITON = sys.platform == "linux"
 _PATIENCE = 600
 _PATIENCE_AFTER_FAILURE = 10
 
@@ -31,7 +31,7 @@ _PRELOADED = [
     "torch.distributed.fsdp",
     "transformers.models.llama.modeling_llama",
 ]
-_needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+_needs_triton = pytest.mark.skipif(not _HAS_TRITON, reason="Triton is made for Linux only")
 
 
 def _layouts(*marks):
@@ -68,7 +68,7 @@ def _run(test, arguments):
 def _serve(rank, store, connection):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
     torch.set_num_threads(1)
-    if find_spec("triton"):
+    if _HAS_TRITON:
         import interpreter
 
         interpreter.speed_up()
@@ -93,7 +93,7 @@ class _Pair:
         context.set_forkserver_preload(_PRELOADED)
         self._folder, self._processes, self._connections = tempfile.TemporaryDirectory(), [], []
         settings = LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}
-        if find_spec("triton"):
+        if _HAS_TRITON:
             settings["TRITON_INTERPRET"] = "1"
         for rank in range(2):
             ours, theirs = context.Pipe()

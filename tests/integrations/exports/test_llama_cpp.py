@@ -1,4 +1,4 @@
-"""GGUF files in llama.cpp itself. It takes long to build, so these run only where it is there."""
+"""GGUF files in llama.cpp itself. It takes long to build, so only `nox -s llama_cpp` runs these."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from vocabularies import KINDS, SIZE, TEMPLATE, TEXT, small_tokenizer
 
 import tsquant
 
-llama_cpp = pytest.importorskip("llama_cpp")
+pytestmark = pytest.mark.llama_cpp
 
 LENGTH = 48
 _ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 64}
@@ -16,9 +16,11 @@ _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.
 
 
 def in_llama_cpp(model, folder, tokenizer):
+    from llama_cpp import Llama  # Not at the top, since every test run imports this file.
+
     tsquant.export(model, folder / "model.gguf", to="gguf", tokenizer=tokenizer)
     options = {"n_ctx": 256, "n_threads": 1, "n_threads_batch": 1, "verbose": False}
-    return llama_cpp.Llama(str(folder / "model.gguf"), logits_all=True, **options)
+    return Llama(str(folder / "model.gguf"), logits_all=True, **options)
 
 
 @torch.no_grad()

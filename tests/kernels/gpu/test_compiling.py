@@ -4,18 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from absent_gpu import absent_gpu, empty_weight
 from samples import LAYOUTS
 
 from tsquant.formats import FORMATS, named_format
-from tsquant.kernels.triton import paths
+from tsquant.kernels.triton import paths, running
 from tsquant.kernels.triton.paths import Path
 from tsquant.kernels.triton.support import IS_INTERPRETED, Gpu
 from tsquant.kernels.triton.tiles import SHIPPED
-
-pytest.importorskip("triton")
-from absent_gpu import absent_gpu, empty_weight
-
-from tsquant.kernels.triton import running
 
 pytestmark = pytest.mark.skipif(IS_INTERPRETED, reason="the interpreter compiles nothing")
 

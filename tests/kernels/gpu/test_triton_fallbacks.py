@@ -12,10 +12,7 @@ from tsquant.errors import TsQuantWarning
 from tsquant.formats import decode
 from tsquant.kernels import KERNELS
 from tsquant.kernels.reference import round_activations
-from tsquant.kernels.triton import paths, support, take_last_path
-
-pytest.importorskip("triton")
-from tsquant.kernels.triton import checking, dispatch, running
+from tsquant.kernels.triton import checking, dispatch, paths, running, support, take_last_path
 
 pytestmark = pytest.mark.usefixtures("on_triton")
 
