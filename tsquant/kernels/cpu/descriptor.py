@@ -14,6 +14,8 @@ PANEL_ROWS = 16
 TABLE_LEVELS = 16
 _CHUNK_COLUMNS = 32
 _LINE_BYTES = 64
+# Below this, a byte for each column would be a noticeable part of a weight.
+_LEAST_ROWS_WITH_ENERGIES = 128
 
 
 def _level_factor(format: Format) -> int:
@@ -65,6 +67,19 @@ def packed_shape(descriptor: int, rows: int, columns: int) -> tuple[int, int]:
     return -(-rows // PANEL_ROWS), lines * _LINE_BYTES
 
 
+def padded_columns(columns: int) -> int:
+    return -(-columns // _CHUNK_COLUMNS) * _CHUNK_COLUMNS
+
+
+def stores_energies(format: Format, rows: int) -> bool:
+    """Whether a weight keeps the energies of its columns, which steer the rounding of inputs.
+
+    A short weight has them measured for each product instead.
+    """
+    may_round = format.activations == "auto" and format.element != "e4m3"
+    return may_round and rows >= _LEAST_ROWS_WITH_ENERGIES
+
+
 def packed_nbytes(format: Format, shape: Sequence[int]) -> int:
     """Of a weight of shape `[experts,] out, in`. No other layout is larger."""
     *experts, rows, columns = shape
@@ -72,4 +87,5 @@ def packed_nbytes(format: Format, shape: Sequence[int]) -> int:
     words = columns * (format.column_scale + format.permutation) + TABLE_LEVELS * bool(
         format.levels
     )
-    return math.prod(experts) * (panels + 4 * words)
+    energies = padded_columns(columns) * stores_energies(format, rows)
+    return math.prod(experts) * (panels + 4 * words + energies)

@@ -10,7 +10,7 @@ from tsquant.formats import Components, Format, component_specs
 from tsquant.formats.codec import level_table, map_columns
 from tsquant.kernels.base import Kernel, Linear, Packed
 from tsquant.kernels.cpu import ops
-from tsquant.kernels.cpu.descriptor import PANEL_ROWS, TABLE_LEVELS, describe
+from tsquant.kernels.cpu.descriptor import PANEL_ROWS, TABLE_LEVELS, describe, stores_energies
 from tsquant.kernels.cpu.library import prefer_huge_pages
 
 _COMPONENT_ORDER = ("qdata", "scale", "zero_point", "outer_scale")
@@ -43,6 +43,20 @@ class CpuKernel(Kernel):
         descriptor = _descriptor(weight.format, self._backend)
         return weight.parts.get("levels"), descriptor, weight.rows, weight.columns
 
+    def _constants(self, weight: Packed) -> tuple[Tensor | int | None, ...]:
+        """The arguments with which a product's op ends."""
+        maps = map(weight.parts.get, COLUMN_PARTS)
+        return *maps, *self._layout(weight), weight.parts.get("energies")
+
+    def _with_panels(self, weight: Packed, panels: Tensor) -> Packed:
+        """Gives the weight these panels, and the column energies that go with them."""
+        parts = {"panels": panels} | {
+            name: part for name, part in weight.parts.items() if name not in ("panels", "energies")
+        }
+        if stores_energies(weight.format, weight.rows):
+            parts["energies"] = ops.energies(panels, *self._layout(weight))
+        return weight._replace(parts=parts)
+
     def supports(self, format: Format, device: torch.device, dtype: torch.dtype) -> bool:
         return device.type == "cpu" and dtype in ops.FLOAT_TYPES
 
@@ -60,7 +74,7 @@ class CpuKernel(Kernel):
         if format.levels:
             small["levels"] = _whole_table(level_table(format, absent.device))
         weight = Packed(small, format, rows, columns)
-        return weight._replace(parts={"panels": ops.pack(*matrices, *self._layout(weight))} | small)
+        return self._with_panels(weight, ops.pack(*matrices, *self._layout(weight)))
 
     def unpack(self, weight: Packed) -> Components:
         unpacked = ops.unpack(weight.parts["panels"], *self._layout(weight))
@@ -79,23 +93,29 @@ class CpuKernel(Kernel):
         if start % PANEL_ROWS:
             return super().slice_rows(weight, start, stop)
         panels = weight.parts["panels"][start // PANEL_ROWS : -(-stop // PANEL_ROWS)]
-        return weight._replace(parts=weight.parts | {"panels": panels}, rows=stop - start)
+        return self._with_panels(weight._replace(rows=stop - start), panels)
 
     def linear(self, weight: Packed) -> Linear:
-        op, panels = ops.linear, weight.parts["panels"]
-        constants = (*map(weight.parts.get, COLUMN_PARTS), *self._layout(weight))
+        op, panels, constants = ops.linear, weight.parts["panels"], self._constants(weight)
         return lambda input, bias: op(input, panels, bias, *constants)
 
     def operands(self, weight: Packed, spare_parts: Collection[str]) -> list[Tensor | None]:
         """The weight as `ops.linears` takes it, in which all formats look alike.
 
-        Of the parts that it lacks, those in `spare_parts` are empty tensors, and the rest None.
+        Of the parts that it lacks, the energies and those in `spare_parts` are empty tensors, and
+        the rest None.
         """
         descriptor = torch.tensor([_descriptor(weight.format, self._backend)], device="cpu")
         levels = weight.parts.get("levels", _floats([0] * TABLE_LEVELS))
         format = torch.cat([descriptor.view(torch.int32), levels.view(torch.int32)])
         parts = {name: _floats([]) for name in spare_parts} | weight.parts
-        return [parts["panels"], format.view(torch.float32), *map(parts.get, COLUMN_PARTS)]
+        energies = parts.get("energies", parts["panels"].new_empty(0))
+        return [
+            parts["panels"],
+            format.view(torch.float32),
+            *map(parts.get, COLUMN_PARTS),
+            energies,
+        ]
 
     def attention(
         self,
@@ -110,8 +130,9 @@ class CpuKernel(Kernel):
         return ops.attention(query, key, value, mask, scale, is_causal, self._backend)
 
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
-        constants = (*map(experts.parts.get, COLUMN_PARTS), *self._layout(experts))
-        return ops.grouped_linear(input, experts.parts["panels"], ends.long(), *constants)
+        return ops.grouped_linear(
+            input, experts.parts["panels"], ends.long(), *self._constants(experts)
+        )
 
     def _decode(self, op: Callable[..., Tensor], weight: Packed, dtype: torch.dtype) -> Tensor:
         # Column scales apply in float32, so that the result is rounded once.

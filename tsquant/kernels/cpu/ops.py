@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tsquant.kernels.cpu.descriptor import group_count, packed_shape, stored_widths
+from tsquant.kernels.cpu.descriptor import group_count, packed_shape, padded_columns, stored_widths
 
 # Ops name a dtype by its position here.
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -13,9 +13,10 @@ FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _library = torch.library.Library("tsquant", "FRAGMENT")
 _LAYOUT = "Tensor? levels, int descriptor, int rows, int columns"
 _MAPS = "Tensor? column_scale, Tensor? permutation"
+_WEIGHT = f"{_MAPS}, {_LAYOUT}, Tensor? energies=None"
 _PROJECTION = (
     "Tensor packed{0}, Tensor format{0}, Tensor? column_scale{0}, Tensor? permutation{0}, "
-    "Tensor? bias{0}, int rows{0}"
+    "Tensor? energies{0}, Tensor? bias{0}, int rows{0}"
 )
 # An op for each number of weights, because Inductor's C++ calls an op with a list through Python.
 _LINEARS = tuple(
@@ -32,8 +33,9 @@ SCHEMAS = (
     _ATTENTION,
     f"cpu_pack(Tensor codes, Tensor scales, Tensor zeros, Tensor outer, {_LAYOUT}) -> Tensor",
     f"cpu_unpack(Tensor packed, {_LAYOUT}) -> (Tensor, Tensor, Tensor, Tensor)",
-    f"cpu_linear(Tensor input, Tensor packed, Tensor? bias, {_MAPS}, {_LAYOUT}) -> Tensor",
-    f"cpu_grouped_linear(Tensor input, Tensor packed, Tensor ends, {_MAPS}, {_LAYOUT}) -> Tensor",
+    f"cpu_energies(Tensor packed, {_LAYOUT}) -> Tensor",
+    f"cpu_linear(Tensor input, Tensor packed, Tensor? bias, {_WEIGHT}) -> Tensor",
+    f"cpu_grouped_linear(Tensor input, Tensor packed, Tensor ends, {_WEIGHT}) -> Tensor",
     f"cpu_dequantize(Tensor packed, int float_type, {_LAYOUT}) -> Tensor",
     f"cpu_lookup(Tensor indices, Tensor packed, int float_type, {_LAYOUT}) -> Tensor",
     f"cpu_search(Tensor weight, Tensor importance, Tensor targets, {_LAYOUT}) -> Tensor",
@@ -45,6 +47,7 @@ for _schema in SCHEMAS:
 
 pack = torch.ops.tsquant.cpu_pack.default
 unpack = torch.ops.tsquant.cpu_unpack.default
+energies = torch.ops.tsquant.cpu_energies.default
 linear = torch.ops.tsquant.cpu_linear.default
 grouped_linear = torch.ops.tsquant.cpu_grouped_linear.default
 dequantize = torch.ops.tsquant.cpu_dequantize.default
@@ -65,15 +68,20 @@ def _unpack_shapes(packed: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return tuple(packed.new_empty(rows, width) for width in stored_widths(descriptor, columns))
 
 
+@torch.library.register_fake(energies, lib=_library)
+def _energies_shape(packed: Tensor, *arguments: Any) -> Tensor:
+    return packed.new_empty(1, padded_columns(arguments[-1]))
+
+
 @torch.library.register_fake(grouped_linear, lib=_library)
 @torch.library.register_fake(linear, lib=_library)
 def _linear_shape(input: Tensor, *arguments: Any) -> Tensor:
-    *_, rows, _ = arguments
+    rows = arguments[6]
     return input.new_empty(*input.shape[:-1], rows)
 
 
 def _linears_shapes(input: Tensor, columns: int, *projections: Any) -> Tensor | tuple[Tensor, ...]:
-    outputs = tuple(input.new_empty(*input.shape[:-1], rows) for rows in projections[5::6])
+    outputs = tuple(input.new_empty(*input.shape[:-1], rows) for rows in projections[6::7])
     return outputs if len(outputs) > 1 else outputs[0]
 
 

@@ -32,6 +32,7 @@ struct Product {
   const uint8_t* bias;  // Null, or of the output's type.
   int64_t rows;
   ColumnMap column_map;
+  const uint8_t* energies;  // From measure_energies() if the layout needs them, or else null.
 };
 
 // How one product is computed. A strip is a few input rows that share registers.
@@ -98,9 +99,9 @@ TSQ_INLINE constexpr int64_t attention_scratch_floats(int64_t key_width, int64_t
   return widths * (kKeyBlock + kMaxAttentionRows) + kKeyBlock * kMaxAttentionRows;
 }
 
-// Its values, and one for each chunk, in whole cache lines.
+// Its values, and two for each chunk, in whole cache lines.
 TSQ_INLINE constexpr int64_t scratch_floats_per_row(int64_t chunks) {
-  return chunks * kChunkColumns + ceil_div(chunks, 16) * 16;
+  return chunks * kChunkColumns + 2 * ceil_div(chunks, 16) * 16;
 }
 
 struct Backend {
@@ -112,6 +113,8 @@ struct Backend {
   // Writes `count` rows of a panel, from `first` on, to consecutive rows of `output`.
   void (*decode_rows)(const Layout&, const uint8_t* panel, int first, int count,
                       const Matrix& output);
+  // `energies` and `scratch` have room for the layout's padded columns.
+  void (*measure_energies)(const Layout&, const uint8_t* packed, uint8_t* energies, float* scratch);
   // `scratch` has room for 17 rows of whole chunks, as floats.
   void (*search_panel)(const ScaleSearch&, int64_t panel, float* scratch);
   // A streamed task needs widths that are multiples of `lanes`.

@@ -20,8 +20,11 @@ void prefer_huge_pages(uint8_t* memory, int64_t bytes);
 void pack(const ThreadPool&, const Layout&, const Components&, uint8_t* packed);
 void unpack(const ThreadPool&, const Layout&, const uint8_t* packed, const Components&);
 
+// Writes one byte for each of the layout's padded columns: see compute/energies.h.
+void measure_energies(const Layout&, const uint8_t* packed, uint8_t* energies);
+
 // output = input * weight^T + bias. Returns how it was computed. Several products must have one
-// input, format and column map: the input is then prepared once, and the threads wake once.
+// format and one shape of input. The threads then wake once for all of them.
 Plan linear(const ThreadPool&, const Product* products, int count = 1);
 
 // Returns whether it was tiled.

@@ -48,6 +48,11 @@ struct Layout {
   int64_t scales_at, zeros_at, codes_at, panel_bytes;
 
   TSQ_INLINE bool fits_int8() const { return element == Element::kInteger || level_factor != 0; }
+  // Whether products may round their input in chunks, for which they need the columns' energies.
+  TSQ_INLINE bool needs_energies() const {
+    return activations == Activations::kAuto && element != Element::kE4M3;
+  }
+  TSQ_INLINE int64_t padded_columns() const { return chunks * kChunkColumns; }
   TSQ_INLINE bool has_byte_operands() const { return element != Element::kInteger || bits == 8; }
   // Whether a group can end in the middle of a chunk.
   TSQ_INLINE bool splits_chunks() const { return group_size % kChunkColumns != 0; }

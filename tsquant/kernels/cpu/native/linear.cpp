@@ -17,11 +17,11 @@ struct RowBlock {
 // The tiles of several weights, numbered through.
 struct Tiles {
   const Product* products;
-  int tile_panels;
+  int product_count, tile_panels;
   int64_t count = 0, outputs = 0;
 
   Tiles(const Product* products, int product_count, int tile_panels)
-      : products(products), tile_panels(tile_panels) {
+      : products(products), product_count(product_count), tile_panels(tile_panels) {
     for (int i = 0; i < product_count; ++i) {
       count += ceil_div(products[i].layout.panels, tile_panels);
       outputs += products[i].layout.rows;
@@ -30,26 +30,29 @@ struct Tiles {
 
   struct Place {
     const Product& product;
-    int64_t first_panel;
+    int64_t product_index, first_panel;
   };
 
   Place operator[](int64_t tile) const {
     const Product* product = products;
     while (tile * tile_panels >= product->layout.panels)
       tile -= ceil_div(product++->layout.panels, tile_panels);
-    return {*product, tile * tile_panels};
+    return {*product, product - products, tile * tile_panels};
   }
 };
 
-void prepare_block(const ThreadPool& pool, const Backend& backend, const Product& product,
+// Each product gets its own run of strips, because the rounding of an input depends on the weight.
+void prepare_block(const ThreadPool& pool, const Backend& backend, const Tiles& weights,
                    const Plan& plan, const RowBlock& block, const Scratch& strips) {
-  const Layout& layout = product.layout;
+  const Layout& layout = weights.products->layout;
+  const int64_t tasks = weights.product_count * block.strips;
   const int64_t workers =
-      workers_for(pool, block.strips, block.rows * layout.columns, kPrepareGrain);
+      workers_for(pool, tasks, weights.product_count * block.rows * layout.columns, kPrepareGrain);
   const Scratch rows(workers,
                      plan.strip_rows * scratch_floats_per_row(layout.chunks) * sizeof(float));
-  for_each_task(pool, block.strips, workers, [&](int64_t strip, int64_t worker) {
-    backend.prepare_strip(product, plan, block.first_row + strip * plan.strip_rows, strips[strip],
+  for_each_task(pool, tasks, workers, [&](int64_t task, int64_t worker) {
+    backend.prepare_strip(weights.products[task / block.strips], plan,
+                          block.first_row + task % block.strips * plan.strip_rows, strips[task],
                           reinterpret_cast<float*>(rows[worker]));
   });
 }
@@ -81,14 +84,20 @@ void multiply_block(const ThreadPool& pool, const Backend& backend, const Tiles&
       backend.multiply(
           tile.product, plan,
           {tile.first_panel, block.first_row + first_row,
-           least(task_strips * plan.strip_rows, block.rows - first_row), strips[first_strip],
-           strips.stride(), next.product.packed + next.first_panel * layout.panel_bytes,
-           scratch[worker]});
+           least(task_strips * plan.strip_rows, block.rows - first_row),
+           strips[tile.product_index * block.strips + first_strip], strips.stride(),
+           next.product.packed + next.first_panel * layout.panel_bytes, scratch[worker]});
     }
   });
 }
 
 }  // namespace
+
+void measure_energies(const Layout& layout, const uint8_t* packed, uint8_t* energies) {
+  const Scratch sums(1, layout.padded_columns() * sizeof(float));
+  usable_backend(layout.backend)
+      .backend->measure_energies(layout, packed, energies, reinterpret_cast<float*>(sums[0]));
+}
 
 Plan linear(const ThreadPool& pool, const Product* products, int count) {
   const Product& product = products[0];
@@ -105,11 +114,11 @@ Plan linear(const ThreadPool& pool, const Product* products, int count) {
   const int64_t block_strips = ceil_div(all_strips, ceil_div(all_strips, largest_block));
   const int64_t block_rows = block_strips * plan.strip_rows;
 
-  const Scratch strips(block_strips, plan.strip_bytes);
+  const Scratch strips(count * block_strips, plan.strip_bytes);
   for (int64_t first_row = 0; first_row < product.rows; first_row += block_rows) {
     const int64_t rows = least(block_rows, product.rows - first_row);
     const RowBlock block{first_row, rows, ceil_div(rows, plan.strip_rows)};
-    prepare_block(pool, backend, product, plan, block, strips);
+    prepare_block(pool, backend, tiles, plan, block, strips);
     multiply_block(pool, backend, tiles, plan, block, strips);
   }
   return plan;

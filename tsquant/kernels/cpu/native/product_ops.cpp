@@ -39,9 +39,29 @@ struct ColumnMaps {
   }
 };
 
+// The optional argument that holds the column energies of each matrix. A short weight stores none,
+// and one that was joined from shards holds those of each shard. Both are measured for each call.
+struct Energies {
+  Tensor stored;
+  std::vector<uint8_t> measured;
+
+  explicit Energies(Slot slot) : stored(Tensor::from_optional(slot)) {}
+
+  const uint8_t* of(int64_t matrix, int64_t matrices, const Layout& layout, const uint8_t* packed) {
+    if (!layout.needs_energies()) return nullptr;
+    const int64_t count = layout.padded_columns();
+    check(!stored || stored.dtype() == DType::kUInt8, "column energies must be uint8");
+    if (stored && stored.numel() == matrices * count)
+      return stored.contiguous_data() + matrix * count;
+    measured.resize(count);
+    measure_energies(layout, packed, measured.data());
+    return measured.data();
+  }
+};
+
 // Also makes the output.
 Product checked_product(Tensor& input, const Layout& layout, Tensor& packed, Tensor& bias,
-                        ColumnMaps& maps, Tensor& output) {
+                        ColumnMaps& maps, Energies& energies, Tensor& output) {
   const DType dtype = input.dtype();
   const FloatType type = float_type(dtype);
   std::vector<int64_t> sizes(input.sizes(), input.sizes() + input.rank());
@@ -59,23 +79,26 @@ Product checked_product(Tensor& input, const Layout& layout, Tensor& packed, Ten
           {output.data(), type, layout.rows},
           bias ? bias.contiguous_data() : nullptr,
           input.numel() / layout.columns,
-          maps.of(0, 1, layout.columns)};
+          maps.of(0, 1, layout.columns),
+          energies.of(0, 1, layout, weight)};
 }
 
 void linear_op(Slot* stack, uint64_t, uint64_t) {
   Tensor input(stack[0]), packed(stack[1]), bias = Tensor::from_optional(stack[2]), output(0);
   ColumnMaps maps(stack + 3);
+  Energies energies(stack[9]);
   const auto [levels, layout] = LayoutArguments(stack + 5);
-  const Product product = checked_product(input, layout, packed, bias, maps, output);
+  const Product product = checked_product(input, layout, packed, bias, maps, energies, output);
   run_products(&product, 1);
   stack[0] = output.release();
 }
 
 // One weight of cpu_linears. Its format is data: a descriptor, and then the 16 levels.
 struct Projection {
-  static constexpr int kSlots = 6;
+  static constexpr int kSlots = 7;
   Tensor packed, format;
   ColumnMaps maps;
+  Energies energies;
   Tensor bias, output{0};
   int64_t rows, descriptor = 0;
 
@@ -83,8 +106,9 @@ struct Projection {
       : packed(slots[0]),
         format(slots[1]),
         maps(slots + 2),
-        bias(Tensor::from_optional(slots[4])),
-        rows(slots[5]) {}
+        energies(slots[4]),
+        bias(Tensor::from_optional(slots[5])),
+        rows(slots[6]) {}
 
   Product product(Tensor& input, int64_t columns) {
     check(format.dtype() == DType::kFloat32 && format.numel() == 18,
@@ -94,13 +118,9 @@ struct Projection {
     const bool has_levels = static_cast<Element>(descriptor & 31) == Element::kLevels;
     const Layout layout =
         parse_layout(descriptor, rows, columns, has_levels ? values + 2 : nullptr);
-    return checked_product(input, layout, packed, bias, maps, output);
+    return checked_product(input, layout, packed, bias, maps, energies, output);
   }
 };
-
-bool has_own_input(const Product& product) {
-  return product.column_map.scales || product.column_map.permutation;
-}
 
 void linears_op(Slot* stack, uint64_t, uint64_t count) {
   Tensor input(stack[0]);
@@ -112,9 +132,7 @@ void linears_op(Slot* stack, uint64_t, uint64_t count) {
   for (Projection& weight : weights) products.push_back(weight.product(input, stack[1]));
 
   for (uint64_t first = 0, end = 1; first < count; first = end++) {
-    while (end < count && weights[end].descriptor == weights[first].descriptor &&
-           !has_own_input(products[first]) && !has_own_input(products[end]))
-      ++end;
+    while (end < count && weights[end].descriptor == weights[first].descriptor) ++end;
     run_products(&products[first], end - first);
   }
   for (uint64_t i = 0; i < count; ++i) stack[i] = weights[i].output.release();
@@ -124,6 +142,7 @@ void linears_op(Slot* stack, uint64_t, uint64_t count) {
 void grouped_linear_op(Slot* stack, uint64_t, uint64_t) {
   Tensor input(stack[0]), packed(stack[1]), ends(stack[2]);
   ColumnMaps maps(stack + 3);
+  Energies energies(stack[9]);
   const auto [levels, layout] = LayoutArguments(stack + 5);
   const FloatType type = float_type(input.dtype());
   check(input.rank() == 2 && input.sizes()[1] == layout.columns,
@@ -144,13 +163,15 @@ void grouped_linear_op(Slot* stack, uint64_t, uint64_t) {
     check(done <= end[expert] && end[expert] <= rows,
           "the ends of the groups must ascend within the input");
     if (done == end[expert]) continue;
+    const uint8_t* weight = weights + expert * layout.panels * layout.panel_bytes;
     const Product product{layout,
-                          weights + expert * layout.panels * layout.panel_bytes,
+                          weight,
                           from.from_row(done),
                           to.from_row(done),
                           nullptr,
                           end[expert] - done,
-                          maps.of(expert, experts, layout.columns)};
+                          maps.of(expert, experts, layout.columns),
+                          energies.of(expert, experts, layout, weight)};
     run_products(&product, 1);
   }
   if (done < rows) std::memset(to.at(done, 0), 0, to.at(rows, 0) - to.at(done, 0));

@@ -57,6 +57,15 @@ void unpack_op(Slot* stack, uint64_t, uint64_t) {
   for (int i = 0; i < 4; ++i) stack[i] = parts[i].release();
 }
 
+void energies_op(Slot* stack, uint64_t, uint64_t) {
+  Tensor packed(stack[0]);
+  const auto [levels, layout] = LayoutArguments(stack + 1);
+  const uint8_t* weight = packed_data(packed, layout);
+  Tensor energies = empty_matrix(1, layout.padded_columns(), DType::kUInt8);
+  measure_energies(layout, weight, energies.data());
+  stack[0] = energies.release();
+}
+
 void dequantize_op(Slot* stack, uint64_t, uint64_t) {
   Tensor packed(stack[0]);
   const DType dtype = requested_dtype(stack[1]);
@@ -108,6 +117,7 @@ void search_op(Slot* stack, uint64_t, uint64_t) {
 void register_weight_ops() {
   torch::register_cpu_kernel("cpu_pack", pack_op);
   torch::register_cpu_kernel("cpu_unpack", unpack_op);
+  torch::register_cpu_kernel("cpu_energies", energies_op);
   torch::register_cpu_kernel("cpu_dequantize", dequantize_op);
   torch::register_cpu_kernel("cpu_lookup", lookup_op);
   torch::register_cpu_kernel("cpu_search", search_op);

@@ -22,7 +22,10 @@ namespace {
 #include "arithmetic.h"
 #include "decoders.h"
 #include "columns.h"
+#include "energies.h"
 #include "strips.h"
+#include "digits.h"
+#include "prepare.h"
 #include "tile.h"
 #include "sources.h"
 #include "multiply.h"
@@ -34,7 +37,8 @@ namespace {
 
 }  // namespace
 
-extern const Backend TSQ_BACKEND{plan_product, prepare_strip, multiply_task, decode_rows,
-                                 search_panel, attend,        kLanes,        kTileQueries};
+extern const Backend TSQ_BACKEND{plan_product, prepare_strip,    multiply_task,
+                                 decode_rows,  measure_energies, search_panel,
+                                 attend,       kLanes,           kTileQueries};
 
 }  // namespace tsquant

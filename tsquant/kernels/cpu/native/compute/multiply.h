@@ -33,8 +33,9 @@ Plan plan_product(const Product& product, bool has_bf16_dot) {
                          : is_int8 || math == Math::kInt16 ? kInt8Tile
                                                            : kFloatTile;
   const int rows = least(tile.rows, most(product.rows, 1));
-  // Any int8 record may be followed by one for its rounding error.
-  const int64_t chunk_bytes = is_int8                  ? 2 * record_bytes<int8_t>(rows)
+  const int64_t chunk_bytes = is_int8 ? kMaxDigits<int8_t> * record_bytes<int8_t>(rows)
+                              : math == Math::kInt16
+                                  ? kMaxDigits<int16_t> * record_bytes<int16_t>(rows)
                               : math == Math::kFloat32 ? record_bytes<float>(rows)
                                                        : record_bytes<uint16_t>(rows);
   const int64_t result_bytes =

@@ -110,9 +110,20 @@ TSQ_INLINE Ints short_dot(Ints sum, Words weights, Words inputs) {
   return sum;
 }
 
-// Stores int16 values, each four of them in the order 0, 2, 1, 3.
-TSQ_INLINE void store_short_pairs(void* to, Ints value) {
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value),
-                                         _mm256_extracti128_si256((__m256i)value, 1));
-  store(to, _mm_shufflehi_epi16(_mm_shufflelo_epi16(shorts, 0xd8), 0xd8));
+// Stores a chunk as int16 values, each four of them in the order 0, 2, 1, 3.
+TSQ_INLINE void store_chunk(int16_t* to, const Ints (&codes)[4]) {
+  unroll<2>([&](auto half) TSQ_LAMBDA {
+    const __m256i shorts =
+        _mm256_packs_epi32((__m256i)codes[2 * half], (__m256i)codes[2 * half + 1]);
+    const __m256i pairs = _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(shorts, 0xd8), 0xd8);
+    store(to + 16 * half, _mm256_permute4x64_epi64(pairs, 0xd8));
+  });
+}
+
+// This takes a third of the instructions of the general store_chunk().
+TSQ_INLINE void store_chunk(int8_t* to, const Ints (&codes)[4]) {
+  const __m256i bytes =
+      _mm256_packs_epi16(_mm256_packs_epi32((__m256i)codes[0], (__m256i)codes[1]),
+                         _mm256_packs_epi32((__m256i)codes[2], (__m256i)codes[3]));
+  store(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }

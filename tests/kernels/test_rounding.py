@@ -1,0 +1,150 @@
+"""Under `activations="auto"`, rounding adds less than 1% of error, whichever channels are large."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from devices import DEVICE
+from samples import LAYOUTS, VARIANTS
+
+import tsquant
+from tsquant import QuantizedTensor
+from tsquant.algorithms import quantize_nearest
+from tsquant.formats import Format
+from tsquant.kernels import FORCING_VARIABLE, KERNELS
+from tsquant.kernels.cpu import ops, take_last_product
+
+pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="only the CPU kernel rounds")
+
+# Which channels are large, given their indices.
+PATTERNS = {
+    "one": lambda i: i == 5,
+    "nine apart": lambda i: (i % 32 == 0) & (i < 9 * 32),
+    "nine adjacent": lambda i: i < 9,
+    "one per group": lambda i: i % 32 == 7,
+    "four per group": lambda i: i % 8 == 1,
+    "every other": lambda i: i % 2 == 0,
+    "first half": lambda i: i < len(i) // 2,
+    "all but one per group": lambda i: i % 32 != 3,
+    "all but one": lambda i: i != 3,
+}
+
+
+@pytest.fixture(params=[name for name in KERNELS if name.startswith("cpu-")])
+def native(request, monkeypatch):
+    monkeypatch.setenv(FORCING_VARIABLE, request.param)
+    return request.param.removeprefix("cpu-")
+
+
+def row_errors(output, input, values):
+    expected = input.double() @ values.double().T
+    return (output - expected).norm(dim=1) / expected.norm(dim=1)
+
+
+def sizes_of(pattern, width, factor):
+    return torch.where(PATTERNS[pattern](torch.arange(width)), float(factor), 1.0)
+
+
+def assert_promise(weight, sizes, case):
+    """Checks a streamed and a tiled product, in which every third row has no large channel."""
+    values, paths = weight.dequantize(), []
+    for rows in (2, 10):
+        input = torch.randn(rows, len(sizes))
+        input[torch.arange(rows) % 3 != 1] *= sizes
+        assert row_errors(F.linear(input, weight), input, values).max() < 0.01, (case, rows)
+        paths.append(take_last_product())
+    return paths
+
+
+@pytest.mark.parametrize("width", [16, 32, 64, 333, 768, 8192])
+@pytest.mark.parametrize("format", ["int4", "int8"])
+def test_any_number_of_large_channels(native, width, format):
+    tiled = "int16" if (native, format) == ("avx2", "int8") else "int8"
+    patterns = PATTERNS if width < 8192 else ["nine apart", "all but one per group"]
+    for pattern in patterns:
+        for factor in (3, 10, 30, 10_000) if width < 8192 else (10_000,):
+            sizes = sizes_of(pattern, width, factor)
+            weight = tsquant.quantize(torch.randn(128, width) / sizes, format)
+            paths = assert_promise(weight, sizes, (pattern, factor))
+            assert paths == [f"{native} int8 streamed", f"{native} {tiled} tiled"]
+
+
+@pytest.mark.parametrize("name", [*VARIANTS, *(f"layout {name}" for name in LAYOUTS)])
+def test_every_format(native, name):
+    # A float zero point rounds all of a group's small weights to one value, which is not small.
+    # Their inputs may then cancel, and no estimate from the columns' energies can foresee that.
+    most = "nine adjacent" if "zero-float" in name else "all but one per group"
+    for pattern, factor, rows in [
+        ("four per group", 10, 96),
+        ("nine apart", 100, 128),
+        (most, 10_000, 128),
+    ]:
+        sizes = sizes_of(pattern, 300, factor)
+        values = torch.randn(rows, 300) / sizes
+        if name in VARIANTS:
+            weight = tsquant.quantize(values, **VARIANTS[name])
+        else:
+            fields = LAYOUTS[name.removeprefix("layout ")].to_dict() | {"permutation": True}
+            order = torch.randperm(300)
+            components, format = quantize_nearest(values[:, order], Format.from_dict(fields))
+            components["permutation"] = order[None].int()
+            weight = QuantizedTensor._from_components(components, format, (rows, 300), values.dtype)
+        assert all(path.startswith(native) for path in assert_promise(weight, sizes, pattern))
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("weights", [0, 1])
+def test_large_channels_that_meet_zero_or_ordinary_weights(native, pattern, weights):
+    sizes = sizes_of(pattern, 256, 10_000)
+    weight = tsquant.quantize(torch.randn(128, 256) * torch.where(sizes > 1, weights, 1), "int4")
+    assert_promise(weight, sizes, pattern)
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_ordinary_inputs_take_one_digit(native, rows):
+    weight, input = tsquant.quantize(torch.randn(128, 768), "int4"), torch.randn(rows, 768)
+    chunks = input.view(rows, -1, 32)
+    steps = chunks.abs().amax(-1, keepdim=True) / 127
+    rounded = ((chunks / steps).round() * steps).flatten(1)
+    assert row_errors(F.linear(input, weight), rounded, weight.dequantize()).max() < 1e-5
+
+
+@pytest.mark.parametrize("rows", [3, 14])
+def test_further_digits_leave_other_rows_alone(native, rows):
+    sizes = sizes_of("four per group", 256, 10_000)
+    weight, input = tsquant.quantize(torch.randn(128, 256) / sizes, "int4"), torch.randn(rows, 256)
+    input[0] *= sizes.sqrt()
+    before = F.linear(input, weight)
+    input[1] *= sizes
+    assert F.linear(input, weight)[::2].equal(before[::2])
+
+
+@pytest.mark.parametrize("rows", [96, 128])
+def test_each_expert_has_its_own_energies(native, rows):
+    sizes = torch.stack([sizes_of(each, 64, 1000) for each in ("one", "all but one")])
+    experts = tsquant.quantize(torch.randn(2, rows, 64) / sizes[:, None], "int4")
+    input = torch.randn(2, 3, 64) * sizes[:, None]
+    output = torch._grouped_mm(input.flatten(0, 1), experts.mT, torch.tensor([3, 6]).int())
+    assert take_last_product() == f"{native} int8 streamed"
+    for each in zip(output.split(3), input, experts.dequantize(), strict=True):
+        assert row_errors(*each).max() < 0.01
+
+
+def test_energies_follow_slices_and_writes(native):
+    sizes = sizes_of("every other", 64, 1000)
+    weight = tsquant.quantize(
+        torch.randn(256, 64) / torch.stack([sizes**0, sizes]).repeat_interleave(128, 0), "int4"
+    )
+    assert_promise(weight[128:], sizes, "slice")
+    assert_promise(weight[128:224], sizes, "short slice")
+    weight.copy_(tsquant.quantize(torch.randn(256, 64) / sizes, "int4"))
+    assert_promise(weight, sizes, "write")
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+def test_merged_products_equal_separate_ones(native, rows):
+    sizes = sizes_of("four per group", 64, 100)
+    weights = [tsquant.quantize(torch.randn(128, 64) / each, "int4") for each in (1, sizes)]
+    input = torch.randn(rows, 64) * sizes
+    operands = [x for w in weights for x in (*w._kernel.operands(w._packed, ()), None, 128)]
+    for output, weight in zip(ops.linears[1](input, 64, *operands), weights, strict=True):
+        assert output.equal(F.linear(input, weight))

@@ -1,0 +1,204 @@
+// Rounds input rows to integers, within a bound on the error that this adds to the output.
+//
+// Each chunk is rounded under a step of its own, which gives its first digit. One large channel
+// coarsens the step of its whole chunk, and adds nothing to the output if its weights are small. So
+// both the rounding errors and the inputs are weighted by the energies of their columns. Where a
+// row's error is too large a part of its signal, its worst chunks get a further record that holds
+// the next digit: what rounding has lost so far.
+#pragma once
+
+// The promise is 1%. The rest is room for rounded levels, and for columns that are correlated.
+constexpr float kErrorBudget = 0.008f;
+
+template <class Input>
+constexpr int kMaxDigits = 4 / sizeof(Input);
+template <class Input>
+constexpr float kLargestDigit = (1 << (8 * sizeof(Input) - 1)) - 1;
+
+// Lane i is the largest magnitude, as bits, in chunk `first + i` of a row. Zero past its end.
+template <int kCount = kLanes>
+TSQ_INLINE Ints chunk_peaks(const float* values, int64_t first, int64_t chunks) {
+  if constexpr (kCount == 1) {
+    Ints peak{};
+    if (first < chunks)
+      unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA {
+        peak =
+            larger(peak, magnitude_bits(load<Floats>(values + first * kChunkColumns + i * kLanes)));
+      });
+    return peak;
+  } else {
+    const Ints low = chunk_peaks<kCount / 2>(values, first, chunks);
+    const Ints high = chunk_peaks<kCount / 2>(values, first + kCount / 2, chunks);
+    return larger(alternate_lanes<0>(low, high), alternate_lanes<1>(low, high));
+  }
+}
+
+// The step at which each chunk's peak becomes `limit`, or the token's 127. Fills whole vectors.
+void measure_steps(const Layout& layout, const FloatRows& input, int row, float limit) {
+  const bool per_token = layout.activations == Activations::kInt8;
+  const float row_peak =
+      per_token ? largest_magnitude(input.values(row), layout.chunks * kChunkColumns) : 0;
+  for (int64_t chunk = 0; chunk < layout.chunks; chunk += kLanes) {
+    const Floats peaks =
+        per_token ? splat(row_peak) : (Floats)chunk_peaks(input.values(row), chunk, layout.chunks);
+    store(input.steps(row) + chunk, peaks / (per_token ? 127 : limit));
+  }
+}
+
+// Sums of squares over a chunk, weighted by the columns' energies, in units of the chunk's step.
+struct Rounding {
+  Floats signal, error;
+};
+
+struct ChunkEnergies {
+  Floats vectors[kChunkVectors] = {};
+
+  // Without energies no error counts, so no chunk gets a second digit.
+  TSQ_INLINE ChunkEnergies(const uint8_t* energies, int64_t chunk) {
+    if (energies)
+      unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA {
+        vectors[i] = load_energies(energies + chunk * kChunkColumns + i * kLanes);
+      });
+  }
+};
+
+template <int kVectors>
+TSQ_INLINE void store_chunk(int8_t* to, const Ints (&codes)[kVectors]) {
+  unroll<kVectors>([&](auto i) TSQ_LAMBDA { store_bytes(to + i * kLanes, codes[i]); });
+}
+
+// Rounds a chunk to multiples of `step`, under which its values must fit a digit.
+template <class Input>
+TSQ_INLINE Rounding round_block(const Layout& layout, const ChunkEnergies& energies,
+                                const float* values, float step, Block<Input>& block) {
+  Floats exact[kChunkVectors];
+  unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA { exact[i] = load<Floats>(values + i * kLanes); });
+  // Only a step that is not a normal number needs the guards of in_steps().
+  if (__builtin_expect(__builtin_isnormal(step), true))
+    unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA { exact[i] /= step; });
+  else
+    unroll<kChunkVectors>(
+        [&](auto i) TSQ_LAMBDA { exact[i] = in_steps(exact[i], step, kLargestDigit<Input>); });
+
+  Rounding rounding{};
+  Ints codes[kChunkVectors];
+  unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA {
+    codes[i] = round_to_int(exact[i]);
+    const Floats lost = exact[i] - to_floats(codes[i]);
+    rounding.signal = fma(exact[i] * energies.vectors[i], exact[i], rounding.signal);
+    rounding.error = fma(lost * energies.vectors[i], lost, rounding.error);
+  });
+  store_chunk(block.values, codes);
+  block.scale = layout.level_factor == 2 ? step / 2 : step;
+  sum_halves(codes, layout.splits_chunks(), [&](int half, int32_t total) TSQ_LAMBDA {
+    block.initial[half] = -operand_bias(layout, Math::kInt8) * total;
+    block.sum[half] = step * total;
+  });
+  return rounding;
+}
+
+// Replaces a chunk by what round_block() loses of it.
+template <class Input>
+TSQ_INLINE void keep_rounding_error(float* values, float step) {
+  for (int i = 0; i < kChunkColumns; i += kLanes) {
+    const Floats exact = load<Floats>(values + i);
+    const Floats codes = to_floats(round_to_int(in_steps(exact, step, kLargestDigit<Input>)));
+    store(values + i, fma(codes, splat(-step), exact));
+  }
+}
+
+// What decides which chunks of a row get another digit.
+struct RowBudget {
+  float unit;  // The row's largest step. Squares are taken in this unit, so that none overflows.
+  Floats signal;
+  float limit;  // On the error of one chunk.
+
+  TSQ_INLINE float squared(float step) const { return (step / unit) * (step / unit); }
+
+  // Lowers the limit until the chunks within it keep the budget. False if all do, or on NaN.
+  bool set_limit(const float* errors, int64_t chunks) {
+    const float budget = kErrorBudget * kErrorBudget * sum_lanes(signal);
+    const auto exceeds_budget = [&] {
+      Floats total{};
+      for (int64_t chunk = 0; chunk < chunks; chunk += kLanes) {
+        const Floats error = load<Floats>(errors + chunk);
+        total += error > limit ? Floats{} : error;
+      }
+      return sum_lanes(total) > budget;
+    };
+    limit = __builtin_inff();
+    if (!exceeds_budget()) return false;
+    limit = smaller(largest_magnitude(errors, chunks), budget);
+    while (exceeds_budget()) limit = 0.8f * limit - __FLT_MIN__;
+    return true;
+  }
+};
+
+// Inserts a record for each chunk whose error is over the limit in any row. Returns the new end.
+template <class Input>
+uint8_t* add_digits(const Layout& layout, const uint8_t* energies, const FloatRows input, int rows,
+                    const RowBudget* budgets, const uint8_t* begin, uint8_t* end) {
+  const auto is_coarse = [&](int64_t chunk) {
+    bool any = false;
+    for (int row = 0; row < rows; ++row) any |= input.errors(row)[chunk] > budgets[row].limit;
+    return any;
+  };
+  const int64_t bytes = record_bytes<Input>(rows);
+  uint8_t* new_end = end;
+  for (int64_t chunk = 0; chunk < layout.chunks; ++chunk) new_end += is_coarse(chunk) * bytes;
+
+  // Records stay in the order of their chunks, so they move up, from the last one on.
+  uint8_t* to = new_end;
+  for (int64_t chunk = layout.chunks - 1; to != end; --chunk) {
+    if (is_coarse(chunk)) {
+      // The other rows add an exact zero, so that no row's result depends on its neighbours.
+      __builtin_memset(to -= bytes, 0, bytes);
+      write_header(layout, chunk, to);
+      for (int row = 0; row < rows; ++row) {
+        float &step = input.steps(row)[chunk], &error = input.errors(row)[chunk];
+        if (!(error > budgets[row].limit)) continue;
+        keep_rounding_error<Input>(input.values(row, chunk), step);
+        step /= 1.9f * kLargestDigit<Input>;  // The division may have lost a bit over half a step.
+        const Rounding rounding = round_block(layout, {energies, chunk}, input.values(row, chunk),
+                                              step, blocks_of<Input>(to)[row]);
+        error = sum_lanes(rounding.error) * budgets[row].squared(step);
+      }
+    }
+    while (end != begin && load<RecordHeader>(end - bytes).chunk == chunk)
+      __builtin_memmove(to -= bytes, end -= bytes, bytes);
+  }
+  return new_end;
+}
+
+template <class Input>
+uint8_t* write_integer_records(const Layout layout, const uint8_t* energies, const FloatRows input,
+                               int rows, uint8_t* strip) {
+  RowBudget budgets[kMaxStripRows];
+  for (int row = 0; row < rows; ++row) {
+    measure_steps(layout, input, row, kLargestDigit<Input>);
+    budgets[row] = {largest_magnitude(input.steps(row), layout.chunks), Floats{}, 0};
+    store(input.errors(row) + (layout.chunks - 1) / kLanes * kLanes, Floats{});
+  }
+
+  uint8_t* end = strip;
+  for (int64_t chunk = 0; chunk < layout.chunks; ++chunk, end += record_bytes<Input>(rows)) {
+    write_header(layout, chunk, end);
+    const ChunkEnergies weights(energies, chunk);
+    for (int row = 0; row < rows; ++row) {
+      const float step = input.steps(row)[chunk], squared = budgets[row].squared(step);
+      const Rounding rounding =
+          round_block(layout, weights, input.values(row, chunk), step, blocks_of<Input>(end)[row]);
+      budgets[row].signal = fma(rounding.signal, splat(squared), budgets[row].signal);
+      input.errors(row)[chunk] = sum_lanes(rounding.error) * squared;
+    }
+  }
+
+  for (int digits = 1; digits < kMaxDigits<Input>; ++digits) {
+    bool needs_more = false;
+    for (int row = 0; row < rows; ++row)
+      needs_more |= budgets[row].set_limit(input.errors(row), layout.chunks);
+    if (!needs_more) break;
+    end = add_digits<Input>(layout, energies, input, rows, budgets, strip, end);
+  }
+  return end;
+}
