@@ -131,7 +131,7 @@ def llama_cpp(session):
     # Its multimodal library is not needed.
     session.env["CMAKE_ARGS"] = "-DLLAVA_BUILD=OFF"
     install_checkout(session, *group("test", "llama-cpp"))
-    tests = "tests/integrations/exports/test_llama_cpp.py"
+    tests = "tests/interop/gguf/test_llama_cpp.py"
     session.run("pytest", "-m", "llama_cpp", tests, *session.posargs)
 
 
@@ -161,7 +161,11 @@ def sanitizers(session):
     ]
     environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     with session.chdir(tree):
-        selected = ("tests/kernels", "--ignore=tests/kernels/gpu", "tests/checkpoint/test_fuzz.py")
+        selected = (
+            "tests/kernels",
+            "--ignore=tests/kernels/triton",
+            "tests/checkpoint/test_fuzz.py",
+        )
         session.run(*PYTEST, *selected, env=environment | {"PYTHONPATH": str(tree)})
 
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from tsquant.formats import Activations, GroupSize, ZeroPoint, named_format
 from tsquant.integrations import torchao
-from tsquant.integrations.exports import export_model
 from tsquant.integrations.transformers import (
     TsQuantConfig,
     optimize,
@@ -18,8 +17,9 @@ from tsquant.integrations.transformers import (
     undo_optimization,
     update_quantizers,
 )
-from tsquant.integrations.transformers.sampling import sample_inputs
-from tsquant.model.budget import estimate_damages, room_within, spend
+from tsquant.integrations.transformers.export import export_model
+from tsquant.integrations.transformers.self_calibration import sample_inputs
+from tsquant.model.budget import estimate_sensitivities, room_within, spend
 from tsquant.model.calibration import calibrate, read_examples
 from tsquant.model.conversion import (
     Rounded,
@@ -30,11 +30,11 @@ from tsquant.model.conversion import (
 )
 from tsquant.model.options import Choice, Options, Overrides, Patterns
 from tsquant.model.report import Report, report_on_model
-from tsquant.model.selection import Decision, Filter
+from tsquant.model.selection import Filter, WeightPlan
 from tsquant.model.storage import load_model, save_model
-from tsquant.model.weights import Weight
 from tsquant.tensor import QuantizedTensor
-from tsquant.tensor.sharding import restore_shards
+from tsquant.tensor.distributed.dtensor import reshard
+from tsquant.weights import Weight
 
 
 def quantize(
@@ -123,7 +123,7 @@ def quantize_(
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of a module and its name, not {filter_fn!r}")
 
-    restore_shards(model)
+    reshard(model)
     selection = None
     if torchao.is_from_torchao(format):
         options, filter_fn = selection = torchao.translate(model, format, filter_fn)
@@ -150,8 +150,8 @@ def quantize_(
 
 
 def _prepare(
-    model: nn.Module, decisions: list[Decision], bits: float | None, calibration: Any
-) -> tuple[list[Decision], Mapping[Weight, Rounded]]:
+    model: nn.Module, decisions: list[WeightPlan], bits: float | None, calibration: Any
+) -> tuple[list[WeightPlan], Mapping[Weight, Rounded]]:
     """Spends the budget and calibrates, without changing the model."""
     room = None if bits is None else room_within(bits, summary(model), decisions)
     if not any(decision.format for decision in decisions):
@@ -161,7 +161,7 @@ def _prepare(
         examples = read_examples(sample_inputs(model, decisions) if is_self else calibration)
         return decisions, calibrate(model, decisions, examples, room)
     if room is not None:
-        decisions = spend(room, decisions, estimate_damages(decisions, {}))
+        decisions = spend(room, decisions, estimate_sensitivities(decisions, {}))
     return decisions, {}
 
 

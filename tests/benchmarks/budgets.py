@@ -12,17 +12,16 @@ from quality import Yardstick
 
 import tsquant
 from tsquant import api
-from tsquant.algorithms import feedback, scaling
 from tsquant.model.calibration import layerwise, pipeline
-from tsquant.model.calibration.running import substituting
+from tsquant.model.calibration.context import substituting
 
 DATA_FREE_TARGETS = {3.55: None, 4.55: 0.14, 5.4: 0.065, 6.2: None}
 CALIBRATED_TARGETS = {4.55: 0.065, 5.4: 0.030, 3.55: 0.28}
 ABLATED_BITS = 4.55
 ABLATIONS = {
     "correction for earlier layers": (layerwise, "_LARGEST_DRIFT", 0),
-    "passing errors on (GPTQ)": (feedback, "_pass_errors_on", lambda *_: None),
-    "activation-aware column scales (AWQ)": (scaling, "_EXPONENTS", [(0.25, 0)]),
+    "passing errors on (GPTQ)": (gptq, "_pass_errors_on", lambda *_: None),
+    "activation-aware column scales (AWQ)": (awq, "_EXPONENTS", [(0.25, 0)]),
 }
 LLAMA_CPP = {
     "IQ4_NL throughout": "--pure IQ4_NL",

@@ -10,7 +10,7 @@ from sklearn.datasets import load_sample_images
 from transformers import AutoModel, AutoTokenizer
 
 import tsquant
-from tsquant.model.timing import median_seconds
+from tsquant.cli.timing import median_seconds
 
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 IMAGE_MODEL = "google/vit-base-patch16-224"

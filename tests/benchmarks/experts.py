@@ -8,7 +8,7 @@ from harness import at_least, print_targets
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import tsquant
-from tsquant.integrations.transformers import speed
+from tsquant.cli import workloads
 
 CONFIG = Qwen3MoeConfig(
     hidden_size=2048,
@@ -30,7 +30,7 @@ def run():
         models = (plain, quantized)
         for model in models:
             model.set_experts_implementation(implementation)
-        rounds = [[speed.decode_seconds(model) for model in models] for _ in range(3)]
+        rounds = [[workloads.decode_seconds(model) for model in models] for _ in range(3)]
         per_token[implementation] = [median(each) for each in zip(*rounds, strict=True)]
     best = min(before for before, _ in per_token.values())
     print_targets(

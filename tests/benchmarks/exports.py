@@ -13,7 +13,7 @@ from quality import WINDOW_TOKENS, WINDOWS
 from transformers import AutoTokenizer
 
 import tsquant
-from tsquant.integrations.transformers.texts import read_windows
+from tsquant.cli.texts import read_windows
 
 OURS = {"calibrated": {"format": "lut4", "embeddings": "lut4", "calibration": "self"}}
 THEIRS = {"IQ4_NL throughout, imatrix": "--pure IQ4_NL", "IQ4_NL, imatrix": "IQ4_NL"}

@@ -22,7 +22,7 @@ from harness import (
 from models import load, load_with_torchao, load_with_tsquant
 
 import tsquant
-from tsquant.integrations.transformers.speed import (
+from tsquant.cli.workloads import (
     DECODE_TOKENS,
     PREFILL_TOKENS,
     decode_seconds,

@@ -8,10 +8,10 @@ import torch
 from harness import at_least, in_own_process, print_table, print_targets
 
 import tsquant
+from tsquant.cli.timing import RotatingLinear, median_seconds
 from tsquant.formats import FORMATS, stored_nbytes
 from tsquant.kernels import KERNELS
 from tsquant.kernels.cpu import take_last_product
-from tsquant.model.timing import RotatingLinear, median_seconds
 
 LARGE_SHAPES = ((8192, 2048), (2048, 8192))
 SHAPES = (*LARGE_SHAPES, (1536, 576))

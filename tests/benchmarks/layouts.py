@@ -8,11 +8,11 @@ from harness import at_most, print_table, print_targets
 from layers import LARGE_SHAPES
 
 from tsquant import QuantizedTensor
-from tsquant.algorithms import quantize_nearest
+from tsquant.algorithms import quantize_rtn
+from tsquant.cli.timing import RotatingLinear, median_seconds
 from tsquant.formats import FORMATS
 from tsquant.formats.table import LUT3
 from tsquant.kernels.cpu import take_last_product
-from tsquant.model.timing import RotatingLinear, median_seconds
 
 BASES = (LUT3, FORMATS["lut4"], FORMATS["int5"])
 COMPACT = {"scale_type": "int8", "outer_scale": "row"}
@@ -25,7 +25,7 @@ EXTRAS = {
 
 
 def rotating(values, format):
-    components, format = quantize_nearest(values, format)
+    components, format = quantize_rtn(values, format)
     if format.permutation:
         components["permutation"][0] = torch.randperm(values.shape[1])
     weight = QuantizedTensor._from_components(components, format, values.shape, values.dtype)

@@ -9,8 +9,8 @@ from harness import SMALL_MODEL, at_most, print_table, print_targets
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tsquant
+from tsquant.cli.texts import read_windows
 from tsquant.formats import FORMATS
-from tsquant.integrations.transformers.texts import read_windows
 
 WINDOWS, WINDOW_TOKENS = 8, 512
 CASES = {name: {"format": name} for name in FORMATS} | {

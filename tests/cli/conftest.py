@@ -2,7 +2,7 @@ import pytest
 from samples import tiny_llama
 
 from tsquant import cli
-from tsquant.model import timing
+from tsquant.cli import timing
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from devices import DTYPES
 from samples import LAYOUTS, VARIANTS, random_weight, uneven_values
 
 from tsquant import QuantizedTensor
-from tsquant.algorithms import quantize_nearest
+from tsquant.algorithms import quantize_rtn
 from tsquant.formats import decode
 from tsquant.kernels import packed_nbytes
 
@@ -20,7 +20,7 @@ either_order = pytest.mark.parametrize("is_permuted", [False, True], ids=["in-or
 
 def build(layout, shape, is_permuted, dtype=torch.float32, **changes):
     format = replace(LAYOUTS[layout], permutation=is_permuted, **changes)
-    components, format = quantize_nearest(uneven_values(*shape), format)
+    components, format = quantize_rtn(uneven_values(*shape), format)
     if is_permuted:
         components["permutation"] = torch.rand(components["permutation"].shape).argsort().int()
     weight = QuantizedTensor._from_components(components, format, shape, dtype)

@@ -11,11 +11,13 @@ from samples import logits, mlp, tiny_llama, tiny_moe
 from torch import nn
 
 import tsquant
-from tsquant.model.knapsack import Offer, choose, smallest_nbytes
+from tsquant.model.knapsack import Candidate, choose, smallest_nbytes
 
 menus = st.lists(
     st.lists(
-        st.builds(Offer, st.integers(1, 50), st.integers(0, 99), st.none()), min_size=1, max_size=4
+        st.builds(Candidate, st.integers(1, 50), st.integers(0, 99), st.none()),
+        min_size=1,
+        max_size=4,
     ),
     min_size=1,
     max_size=5,

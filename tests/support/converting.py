@@ -8,8 +8,8 @@ from checks import assert_near, runs_natively
 from safetensors.torch import save_file
 
 import tsquant
-from tsquant.integrations.streaming import convert_checkpoint
 from tsquant.integrations.transformers.pretrained import load_pretrained
+from tsquant.integrations.transformers.streaming import convert_checkpoint
 
 
 def write_source(folder, model, tensors, settings):

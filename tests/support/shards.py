@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from tampering import read_raw
 
 import tsquant
-from tsquant.tensor.sharding import gather_state, has_shards, is_quantized, local_tensor
+from tsquant.tensor.distributed.dtensor import gather_state, has_shards, is_quantized, local_tensor
 
 
 def quantized_shards(model):

@@ -1,24 +1,24 @@
 """Choosing the codes and scales of one weight."""
 
-from tsquant.algorithms.feedback import quantize_with_data
-from tsquant.algorithms.moments import Moments
-from tsquant.algorithms.nearest import quantize_nearest, require_scale_type
-from tsquant.algorithms.statistics import require_finite
-from tsquant.algorithms.trials import (
+from tsquant.algorithms.error_estimates import (
     Curvature,
     estimate_errors,
     estimate_head_errors,
     mean_over_experts,
 )
+from tsquant.algorithms.gptq import quantize_gptq
+from tsquant.algorithms.hessian import Hessian
+from tsquant.algorithms.rtn import quantize_rtn, require_scale_type
+from tsquant.algorithms.statistics import require_finite
 
 __all__ = [
     "Curvature",
-    "Moments",
+    "Hessian",
     "estimate_errors",
     "estimate_head_errors",
     "mean_over_experts",
-    "quantize_nearest",
-    "quantize_with_data",
+    "quantize_gptq",
+    "quantize_rtn",
     "require_finite",
     "require_scale_type",
 ]

@@ -4,7 +4,7 @@ from tsquant.checkpoint.atomic import write_file
 from tsquant.checkpoint.files import Checkpoint, checkpoint_files, open_checkpoint
 from tsquant.checkpoint.hashes import hash_tensors, header_metadata, verify
 from tsquant.checkpoint.manifest import Manifest, component_key
-from tsquant.checkpoint.state import identity, rebuild, store
+from tsquant.checkpoint.state import rebuild, store
 
 __all__ = [
     "Checkpoint",
@@ -13,7 +13,6 @@ __all__ = [
     "component_key",
     "hash_tensors",
     "header_metadata",
-    "identity",
     "open_checkpoint",
     "rebuild",
     "store",

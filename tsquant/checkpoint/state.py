@@ -10,15 +10,7 @@ from tsquant.errors import CheckpointError, naming
 from tsquant.formats import Components
 from tsquant.formats.validation import check_components
 from tsquant.tensor import QuantizedTensor
-
-
-def identity(tensor: Tensor) -> Hashable:
-    """Equal for tied tensors, even where each has its own Python object."""
-    is_known = type(tensor) in (Tensor, nn.Parameter, QuantizedTensor)
-    if not is_known or tensor.is_meta or tensor.layout != torch.strided or not tensor.numel():
-        return id(tensor)
-    memory = tensor._first_part if isinstance(tensor, QuantizedTensor) else tensor
-    return tensor.device, memory.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+from tsquant.weights import identity
 
 
 def _group_ties(state: Mapping[str, Tensor]) -> list[list[str]]:

@@ -14,14 +14,15 @@ from torch import nn
 
 from tsquant.api import dequantize_, optimize_, quantize_, summary
 from tsquant.cli import options as flags
+from tsquant.cli import workloads
 from tsquant.cli.output import print_json, print_text
-from tsquant.integrations.transformers import TsQuantConfig, speed
+from tsquant.cli.timing import RotatingLinear, median_seconds, read_bandwidth
+from tsquant.cli.traffic import weight_bytes_read
+from tsquant.integrations.transformers import TsQuantConfig
 from tsquant.integrations.transformers.pretrained import load_pretrained
 from tsquant.integrations.transformers.traits import is_causal
 from tsquant.model.conversion import has_quantized_weights
 from tsquant.model.tables import format_bytes, render_table
-from tsquant.model.timing import RotatingLinear, median_seconds, read_bandwidth
-from tsquant.model.traffic import weight_bytes_read
 
 _MAX_ELEMENTS = 1 << 30
 _ROUNDS = 3
@@ -69,12 +70,12 @@ def _time_layers(plain: nn.Linear, quantized: nn.Linear, row_counts: list[int]) 
 
 
 def _time_forward(model: nn.Module) -> float:
-    return median_seconds({model: speed.forward_call(model)}, rounds=_ROUNDS)[model]
+    return median_seconds({model: workloads.forward_call(model)}, rounds=_ROUNDS)[model]
 
 
 def _time_decoding(model: nn.Module) -> float:
-    speed.decode_seconds(model)
-    return median(speed.decode_seconds(model) for _ in range(_ROUNDS))
+    workloads.decode_seconds(model)
+    return median(workloads.decode_seconds(model) for _ in range(_ROUNDS))
 
 
 def _time_models(plain: nn.Module, quantized: nn.Module, optimize: bool) -> Iterator[Timing]:
@@ -82,7 +83,7 @@ def _time_models(plain: nn.Module, quantized: nn.Module, optimize: bool) -> Iter
     yield Timing("prefill" if is_causal(plain) else "forward", forward, _time_forward(quantized))
     if not is_causal(plain):
         return
-    step, nbytes = _time_decoding(plain), weight_bytes_read(speed.forward_call(quantized, 1))
+    step, nbytes = _time_decoding(plain), weight_bytes_read(workloads.forward_call(quantized, 1))
     yield Timing("decode, per token", step, _time_decoding(quantized), nbytes)
     if optimize:
         optimize_(quantized)

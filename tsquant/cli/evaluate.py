@@ -8,16 +8,16 @@ import typer
 
 from tsquant.api import summary
 from tsquant.cli import options as flags
+from tsquant.cli.metrics import LayerErrors, compare
 from tsquant.cli.output import print_json, print_text
-from tsquant.integrations.plotting import plot_layer_errors, require_plottable
+from tsquant.cli.plots import plot_layer_errors, require_plottable
+from tsquant.cli.texts import read_windows
 from tsquant.integrations.transformers.pretrained import (
     load_pretrained,
     require_source,
     require_tokenizer,
 )
-from tsquant.integrations.transformers.texts import read_windows
 from tsquant.integrations.transformers.traits import is_causal, longest_input
-from tsquant.model.evaluation import LayerErrors, compare
 from tsquant.model.report import Report
 from tsquant.model.tables import render_table
 

@@ -7,7 +7,7 @@ import typer
 
 from tsquant.cli import options as flags
 from tsquant.cli.output import print_json, print_text
-from tsquant.integrations.exports import export_model, require_writable
+from tsquant.integrations.transformers.export import export_model, require_writable
 from tsquant.integrations.transformers.pretrained import (
     load_pretrained,
     require_source,

@@ -11,8 +11,7 @@ from tsquant.api import quantize_, summary
 from tsquant.cli import options as flags
 from tsquant.cli.output import print_json, print_text
 from tsquant.cli.results import replacing_result, require_replaceable
-from tsquant.integrations.streaming import convert_checkpoint, quantize_checkpoint
-from tsquant.integrations.streaming.routes import warn_of_unused_tensors
+from tsquant.cli.texts import read_windows
 from tsquant.integrations.transformers import TsQuantConfig
 from tsquant.integrations.transformers.pretrained import (
     has_safetensors,
@@ -25,9 +24,10 @@ from tsquant.integrations.transformers.pretrained import (
     sample_text,
     saved_class,
 )
-from tsquant.integrations.transformers.sampling import calibration_shape
+from tsquant.integrations.transformers.self_calibration import calibration_shape
 from tsquant.integrations.transformers.sidecars import Sidecars, copy_sidecars
-from tsquant.integrations.transformers.texts import read_windows
+from tsquant.integrations.transformers.streaming import convert_checkpoint, quantize_checkpoint
+from tsquant.integrations.transformers.streaming.routes import warn_of_unused_tensors
 from tsquant.model.report import Report
 from tsquant.model.tables import format_bytes
 

@@ -11,12 +11,12 @@ from tsquant.algorithms import Curvature, estimate_errors, estimate_head_errors
 from tsquant.formats import FORMATS, Format
 from tsquant.formats.table import LUT3
 from tsquant.kernels import packed_nbytes
-from tsquant.model.knapsack import Offer, choose, smallest_nbytes
+from tsquant.model.eligibility import is_in_end_block
+from tsquant.model.knapsack import Candidate, choose, smallest_nbytes
 from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
 from tsquant.model.report import Report
-from tsquant.model.roles import is_in_end_block, role_of
-from tsquant.model.selection import Decision
-from tsquant.model.weights import Weight
+from tsquant.model.selection import WeightPlan
+from tsquant.weights import Weight, role_of
 
 _LADDER = (FORMATS["int2"], LUT3, FORMATS["lut4"], *(FORMATS[f"int{n}"] for n in range(5, 9)))
 # For a weight whose groups differ too much in size for compact scales.
@@ -33,7 +33,7 @@ _COMPARED_WEIGHTS = 16
 Errors = Mapping[Weight, Sequence[float]]
 
 
-def _shape(decision: Decision) -> tuple[int, ...]:
+def _shape(decision: WeightPlan) -> tuple[int, ...]:
     return tuple(decision.oriented(decision.weight.value).shape)
 
 
@@ -46,7 +46,7 @@ def _every_layout(shape: Sequence[int]) -> list[Format]:
     return list(dict.fromkeys([*formats, *_PLAIN]))
 
 
-def _candidates(decision: Decision) -> list[Format]:
+def _candidates(decision: WeightPlan) -> list[Format]:
     weight, target = decision.weight, decision.target
     assert decision.format is not None
     formats = target.ladder(weight) if target else _every_layout(_shape(decision))
@@ -54,21 +54,23 @@ def _candidates(decision: Decision) -> list[Format]:
     return [each for each in formats if not (target and target.obstacle(weight, each))]
 
 
-def try_formats(decision: Decision, values: Tensor, costs: Curvature | None = None) -> list[float]:
+def try_formats(
+    decision: WeightPlan, values: Tensor, costs: Curvature | None = None
+) -> list[float]:
     matrix, formats = decision.oriented(values.detach()), _candidates(decision)
     if costs is None and role_of(decision.weight).is_head:
         return estimate_head_errors(matrix, formats)
     return estimate_errors(matrix, formats, costs)
 
 
-def _menu(decision: Decision, damages: Sequence[float]) -> list[Offer]:
+def _menu(decision: WeightPlan, damages: Sequence[float]) -> list[Candidate]:
     return [
-        Offer(packed_nbytes(format, _shape(decision)), damage, format)
+        Candidate(packed_nbytes(format, _shape(decision)), damage, format)
         for format, damage in zip(_candidates(decision), damages, strict=True)
     ]
 
 
-def room_within(bits: float, report: Report, decisions: Sequence[Decision]) -> int:
+def room_within(bits: float, report: Report, decisions: Sequence[WeightPlan]) -> int:
     """The bytes that the open weights may take. `report` is on the model as it is now."""
     planned = {decision.weight.name: decision for decision in decisions if decision.format}
     fixed = report.nbytes - sum(row.nbytes for row in report.rows if row.name in planned)
@@ -89,7 +91,7 @@ def room_within(bits: float, report: Report, decisions: Sequence[Decision]) -> i
     return room
 
 
-def guessed_damages(decisions: Sequence[Decision], errors: Errors) -> Errors:
+def guess_sensitivities(decisions: Sequence[WeightPlan], errors: Errors) -> Errors:
     """Weighs relative errors by what a weight's size and role say about it."""
     roles = {d.weight: role_of(d.weight) for d in decisions if d.format}
     factors = {
@@ -104,7 +106,9 @@ def guessed_damages(decisions: Sequence[Decision], errors: Errors) -> Errors:
     return {weight: [factors[weight] * error for error in errors[weight]] for weight in errors}
 
 
-def estimate_damages(decisions: Sequence[Decision], costs: Mapping[Weight, Curvature]) -> Errors:
+def estimate_sensitivities(
+    decisions: Sequence[WeightPlan], costs: Mapping[Weight, Curvature]
+) -> Errors:
     """A weight without costs gets a guess, in the units of those that have them."""
     pending = [decision for decision in decisions if decision.is_open]
     unknown = {decision.weight for decision in pending} - costs.keys()
@@ -119,22 +123,22 @@ def estimate_damages(decisions: Sequence[Decision], costs: Mapping[Weight, Curva
             if weight in costs:
                 measured[weight] = try_formats(decision, weight.value, costs[weight])
             advance(weight.value.numel())
-    guessed = guessed_damages(decisions, relative)
+    guessed = guess_sensitivities(decisions, relative)
     ratios = [measured[w][0] / guessed[w][0] for w in measured if w in guessed and guessed[w][0]]
     unit = median(ratios or [1])
     return {w: [unit * damage for damage in guessed[w]] for w in guessed} | measured
 
 
-def _joint_menu(bundle: Sequence[Decision], damages: Errors) -> list[Offer]:
+def _joint_menu(bundle: Sequence[WeightPlan], damages: Errors) -> list[Candidate]:
     menus = [_menu(decision, damages[decision.weight]) for decision in bundle]
     return [
-        Offer(sum(o.nbytes for o in offers), sum(o.damage for o in offers), offers[0].format)
+        Candidate(sum(o.nbytes for o in offers), sum(o.damage for o in offers), offers[0].format)
         for offers in zip(*menus, strict=True)
     ]
 
 
-def spend(room: int, decisions: Sequence[Decision], damages: Errors) -> list[Decision]:
-    bundles: dict[Hashable, list[Decision]] = {}
+def spend(room: int, decisions: Sequence[WeightPlan], damages: Errors) -> list[WeightPlan]:
+    bundles: dict[Hashable, list[WeightPlan]] = {}
     for d in decisions:
         if d.is_open:
             key = (d.target.bundle(d.weight), d.format) if d.target else d.weight

@@ -11,11 +11,11 @@ from tsquant.errors import naming, warn
 from tsquant.model.display import update_labels
 from tsquant.model.options import Options
 from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
-from tsquant.model.selection import Decision, Filter, select
-from tsquant.model.weights import Weight, find_weights
+from tsquant.model.selection import Filter, WeightPlan, select
 from tsquant.tensor import QuantizedTensor
+from tsquant.tensor.distributed.dtensor import is_quantized, local_tensor, refuse_shards
 from tsquant.tensor.quantized import Name
-from tsquant.tensor.sharding import is_quantized, local_tensor, refuse_shards
+from tsquant.weights import Weight, find_weights
 
 _USED_NESTED_TENSOR = "_tsquant_used_nested_tensor"
 
@@ -51,7 +51,7 @@ def plan_quantization(
     filter_fn: Filter | None,
     expected: int = 0,
     asks_for_format: bool = True,
-) -> list[Decision]:
+) -> list[WeightPlan]:
     """Finds every error that the options or the weights can cause, before anything changes.
 
     It warns if more than the `expected` number of weights are quantized already, unless the caller
@@ -75,7 +75,7 @@ def plan_quantization(
 
 
 def quantize_weights(
-    model: nn.Module, decisions: Sequence[Decision], prepared: Mapping[Weight, Rounded] = {}
+    model: nn.Module, decisions: Sequence[WeightPlan], prepared: Mapping[Weight, Rounded] = {}
 ) -> None:
     """One weight at a time, so memory never grows by much and an interrupted model still runs."""
     total = sum(d.weight.value.numel() for d in decisions if d.format and d.weight not in prepared)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from tsquant.tensor import QuantizedTensor
-from tsquant.tensor.sharding import local_tensor
+from tsquant.tensor.distributed.dtensor import local_tensor
 
 
 class InstanceMethod:

@@ -7,31 +7,31 @@ from typing import NamedTuple
 from tsquant.formats import Format
 
 
-class Offer(NamedTuple):
+class Candidate(NamedTuple):
     nbytes: int
     damage: float
     format: Format
 
 
-Menu = Sequence[Offer]
+Menu = Sequence[Candidate]
 
 
-def _gain(cheaper: Offer, dearer: Offer) -> float:
+def _gain(cheaper: Candidate, dearer: Candidate) -> float:
     return (cheaper.damage - dearer.damage) / (dearer.nbytes - cheaper.nbytes)
 
 
-def _efficient(menu: Menu) -> list[Offer]:
+def _efficient(menu: Menu) -> list[Candidate]:
     """Each is larger and better than the one before."""
-    offers: list[Offer] = []
+    offers: list[Candidate] = []
     for offer in sorted(menu, key=lambda offer: offer[:2]):
         if not offers or offer.damage < offers[-1].damage:
             offers.append(offer)
     return offers
 
 
-def _convex(offers: Menu) -> list[Offer]:
+def _convex(offers: Menu) -> list[Candidate]:
     """Each step gains less for a byte than the one before."""
-    hull: list[Offer] = []
+    hull: list[Candidate] = []
     for offer in offers:
         while len(hull) > 1 and _gain(hull[-2], hull[-1]) <= _gain(hull[-1], offer):
             hull.pop()
@@ -39,7 +39,7 @@ def _convex(offers: Menu) -> list[Offer]:
     return hull
 
 
-def _greedy(menus: Sequence[Menu], room: int) -> list[Offer]:
+def _greedy(menus: Sequence[Menu], room: int) -> list[Candidate]:
     chosen = [menu[0] for menu in menus]
     room -= sum(offer.nbytes for offer in chosen)
     # The steps off the hull come last, to use up what is left.
@@ -56,7 +56,7 @@ def smallest_nbytes(menus: Sequence[Menu]) -> int:
     return sum(min(offer.nbytes for offer in menu) for menu in menus)
 
 
-def choose(menus: Sequence[Menu], room: int) -> list[Offer]:
+def choose(menus: Sequence[Menu], room: int) -> list[Candidate]:
     """`room` is at least `smallest_nbytes(menus)`."""
     if not menus:
         return []

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tsquant.errors import naming
 from tsquant.formats import FORMATS, Activations, Format, GroupSize, ZeroPoint, named_format
-from tsquant.model.targets import find_target
+from tsquant.interop import find_target
 
 # A format's name, or a dict with any of _CHOICE_KEYS.
 Choice = str | Mapping[str, Any]

@@ -9,11 +9,11 @@ from torch import nn
 
 from tsquant.checkpoint import Checkpoint
 from tsquant.formats import Format, stored_nbytes
-from tsquant.model.roles import why_impossible, why_not_by_default
+from tsquant.model.eligibility import why_impossible, why_not_by_default
 from tsquant.model.tables import collapse_names, format_bytes, render_table
-from tsquant.model.weights import Weight, find_weights
 from tsquant.tensor import QuantizedTensor
-from tsquant.tensor.sharding import is_quantized, is_sharded, local_tensor
+from tsquant.tensor.distributed.dtensor import is_quantized, is_sharded, local_tensor
+from tsquant.weights import Weight, find_weights
 
 
 @dataclass(frozen=True)

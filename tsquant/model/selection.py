@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from tsquant.algorithms import require_scale_type
 from tsquant.formats import Format
+from tsquant.interop import TARGETS, Target
+from tsquant.model.eligibility import why_impossible, why_not_by_default
 from tsquant.model.options import Choice, Options, Request
-from tsquant.model.roles import role_of, why_impossible, why_not_by_default
-from tsquant.model.targets import TARGETS, Target
-from tsquant.model.weights import Place, Weight
 from tsquant.tensor import QuantizedTensor
+from tsquant.weights import Place, Weight, role_of
 
 Filter = Callable[[nn.Module, str], bool]
 
 
-class Decision(NamedTuple):
+class WeightPlan(NamedTuple):
     weight: Weight
     format: Format | None = None
     transposed: bool = False
@@ -77,31 +77,31 @@ def _request_for(weight: Weight, options: Options) -> Request:
     return next(iter(formats), None) or options.resolve(is_embedding)
 
 
-def _decide(weight: Weight, options: Options, filter_fn: Filter | None) -> Decision:
+def _decide(weight: Weight, options: Options, filter_fn: Filter | None) -> WeightPlan:
     if options.target and isinstance(weight.value, QuantizedTensor):
         TARGETS[options.target].require(weight, weight.value.format)  # The one that it keeps.
     if why_impossible(weight):
-        return Decision(weight)
+        return WeightPlan(weight)
     places, role = weight.places, role_of(weight)
     for pattern in options.skip:
         if any(_matches(pattern, place) for place in places):
-            return Decision(weight, reason=f"skip {pattern!r}")
+            return WeightPlan(weight, reason=f"skip {pattern!r}")
     if not any(_singles_out(p, place) for p, _ in options.overrides for place in places):
         if filter_fn is not None:
             if not any(filter_fn(place.module, place.module_name) for place in places):
-                return Decision(weight, reason="filter_fn")
+                return WeightPlan(weight, reason="filter_fn")
             if not role.is_known and all(place.leaf != "weight" for place in places):
-                return Decision(weight)
+                return WeightPlan(weight)
         elif why_not_by_default(weight):
-            return Decision(weight)
+            return WeightPlan(weight)
         if role.is_embedding and options.embeddings is None:
-            return Decision(weight, reason="embeddings=None")
+            return WeightPlan(weight, reason="embeddings=None")
     format, is_open = _request_for(weight, options)
-    decision = Decision(weight, format, role.transposed, is_open=is_open)
+    decision = WeightPlan(weight, format, role.transposed, is_open=is_open)
     return _within(TARGETS[options.target], decision) if options.target else decision
 
 
-def _within(target: Target, decision: Decision) -> Decision:
+def _within(target: Target, decision: WeightPlan) -> WeightPlan:
     weight, format = decision.weight, decision.format
     assert format is not None
     if decision.is_open:
@@ -113,7 +113,7 @@ def _within(target: Target, decision: Decision) -> Decision:
 
 def select(
     model: nn.Module, weights: Sequence[Weight], options: Options, filter_fn: Filter | None = None
-) -> list[Decision]:
+) -> list[WeightPlan]:
     """Reads no values, so it also works on a meta-device skeleton."""
     if options.target:
         TARGETS[options.target].check_model(model)

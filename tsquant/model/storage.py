@@ -22,9 +22,9 @@ from tsquant.checkpoint import (
 from tsquant.errors import CheckpointError, naming
 from tsquant.model.conversion import update_modules
 from tsquant.model.report import why_float
-from tsquant.model.weights import find_weights
 from tsquant.tensor import QuantizedTensor
-from tsquant.tensor.sharding import gather_state, has_shards, refuse_shards
+from tsquant.tensor.distributed.dtensor import gather_state, has_shards, refuse_shards
+from tsquant.weights import find_weights
 
 
 def float_reasons(model: nn.Module) -> dict[str, str]:

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tsquant.algorithms import quantize_nearest
+from tsquant.algorithms import quantize_rtn
 from tsquant.errors import CheckpointError, naming, warn, warn_once
 from tsquant.formats import Components, Format, GroupSize, component_specs
+from tsquant.formats.slicing import Stored
 from tsquant.formats.validation import check_components, check_shape
 from tsquant.kernels import KERNELS, REFERENCE, Kernel, Packed, choose_kernel
-from tsquant.tensor import gathering, packing, shortcuts
-from tsquant.tensor.pieces import Stored
-from tsquant.tensor.table import dispatch
-from tsquant.tensor.windows import Window
+from tsquant.tensor import packing
+from tsquant.tensor.dispatch import dispatch
+from tsquant.tensor.distributed import fsdp
+from tsquant.tensor.distributed.dcp import Window
+from tsquant.tensor.ops import functions
 from tsquant.tensor.wrapper import make_wrapper
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -95,7 +97,7 @@ class QuantizedTensor(Tensor):
     """
 
     _spec: Spec
-    _linear: shortcuts.DirectLinear | None
+    _linear: functions.DirectLinear | None
     _floats: Tensor | None = None  # Only once `storage` has been called.
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
@@ -166,7 +168,7 @@ class QuantizedTensor(Tensor):
             raise ValueError(f"only floating-point weights can be quantized, not {weight.dtype}")
         check_shape(tuple(weight.shape))
         oriented = weight.detach().mT if transposed else weight.detach()
-        components, format = quantize_nearest(oriented, format, is_rewrite)
+        components, format = quantize_rtn(oriented, format, is_rewrite)
         return cls._from_components(components, format, oriented.shape, weight.dtype, transposed)
 
     @property
@@ -345,12 +347,12 @@ class QuantizedTensor(Tensor):
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: Sequence[int], outer_stride: Any, module: Any, mp_policy: Any
     ) -> Any:
-        return gathering.inputs_of(self, mesh.size(), outer_size)
+        return fsdp.inputs_of(self, mesh.size(), outer_size)
 
     def fsdp_post_all_gather(
         self, outputs: Sequence[Tensor], plan: Any, param_dtype: torch.dtype, *, out: Any = None
     ) -> Any:
-        return gathering.whole_of(self, outputs, plan, param_dtype, out)
+        return fsdp.whole_of(self, outputs, plan, param_dtype, out)
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         """torch.distributed.checkpoint calls this, both to save and to load."""
@@ -377,11 +379,11 @@ class QuantizedTensor(Tensor):
     ) -> Any:
         # This runs for every layer of every token, so the commonest call comes first.
         if func is _LINEAR and not kwargs and type(args[1]) is cls and not is_compiling():
-            output = (args[1]._linear or shortcuts.bind_linear(args[1]))(*args)
+            output = (args[1]._linear or functions.bind_linear(args[1]))(*args)
             if output is not None:
                 return output
         with torch._C.DisableTorchFunctionSubclass():
-            return shortcuts.call(cls, func, args, kwargs or {})
+            return functions.call(cls, func, args, kwargs or {})
 
     @classmethod
     @torch._disable_dynamo  # After a graph break, it would trace into half-built wrappers.

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import tsquant
-from tsquant.integrations.transformers.speed import decode_seconds
+from tsquant.cli.workloads import decode_seconds
 
 from ..harness import at_least, print_table, print_targets
 

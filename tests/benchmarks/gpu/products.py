@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import tsquant
+from tsquant.cli.timing import median_seconds
 from tsquant.kernels.triton import take_last_path
-from tsquant.model.timing import median_seconds
 
 from ..harness import at_least, print_table, print_targets
 from . import timing

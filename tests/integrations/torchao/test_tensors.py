@@ -14,7 +14,7 @@ from torch import nn
 import tsquant
 from tsquant.errors import TsQuantWarning
 from tsquant.formats import decode
-from tsquant.integrations.torchao.weights import convert
+from tsquant.interop.torchao.tensors import convert
 
 ao = pytest.importorskip("torchao.quantization")
 from torchao.prototype.mx_formats.mx_tensor import MXTensor, QuantizeTensorToMXKwargs  # noqa: E402

@@ -5,9 +5,9 @@ from samples import LAYOUTS, correlated_inputs, mlp
 from tsquant import QuantizedTensor
 from tsquant.formats import FORMATS
 from tsquant.model.calibration import distillation, read_examples
-from tsquant.model.calibration.running import calibrating, substituting
+from tsquant.model.calibration.context import calibrating, substituting
 from tsquant.model.conversion import Rounded
-from tsquant.model.weights import find_weights
+from tsquant.weights import find_weights
 
 TUNABLE = {name: LAYOUTS[name] for name in ("lut3-compact", "int2-columns")} | {
     "int3": FORMATS["int3"]

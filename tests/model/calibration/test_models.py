@@ -14,7 +14,7 @@ from samples import correlated_inputs, logits, mlp, tiny_llama, tiny_moe
 from torch import nn
 
 import tsquant
-from tsquant.algorithms import Moments
+from tsquant.algorithms import Hessian
 from tsquant.model.calibration import layerwise, pipeline
 
 
@@ -125,13 +125,13 @@ def test_each_expert_gets_its_own_tokens(implementation, monkeypatch):
     block.gate.register_forward_hook(
         lambda _, __, output: counts.append(output[2].flatten().bincount(minlength=4).tolist())
     )
-    seen, quantize = {}, layerwise.quantize_with_data
+    seen, quantize = {}, layerwise.quantize_gptq
 
     def spy(weight, format, moments, *rest):
         seen[weight.shape] = [moments[expert].count for expert in sorted(moments)]
         return quantize(weight, format, moments, *rest)
 
-    monkeypatch.setattr(layerwise, "quantize_with_data", spy)
+    monkeypatch.setattr(layerwise, "quantize_gptq", spy)
     report = tsquant.quantize_(model, "int4", calibration=[ids])
     assert (
         seen[block.experts.gate_up_proj.shape] == seen[block.experts.down_proj.shape] == counts[-1]
@@ -140,14 +140,14 @@ def test_each_expert_gets_its_own_tokens(implementation, monkeypatch):
 
 
 def test_each_layer_runs_twice_and_few_statistics_exist_at_once(monkeypatch):
-    alive, most, calls, initialise = weakref.WeakSet(), [], [], Moments.__init__
+    alive, most, calls, initialise = weakref.WeakSet(), [], [], Hessian.__init__
 
     def spy(self, columns):
         initialise(self, columns)
         alive.add(self)
         most.append(len(alive))
 
-    monkeypatch.setattr(Moments, "__init__", spy)
+    monkeypatch.setattr(Hessian, "__init__", spy)
     shared = [Product(PRODUCTS["twice"]) for _ in range(6)]
     model = nn.Sequential(*(part for each in shared for part in (each, nn.Linear(64, 64))))
     model[0].register_forward_hook(lambda *_: calls.append(1))

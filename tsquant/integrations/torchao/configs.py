@@ -5,8 +5,8 @@ from dataclasses import fields
 from typing import Any
 
 from tsquant.errors import warn_once
-from tsquant.integrations.torchao.activations import is_per_token
-from tsquant.integrations.torchao.values import plain
+from tsquant.interop.torchao.activations import is_per_token
+from tsquant.interop.torchao.values import plain
 
 Settings = dict[str, Any]
 

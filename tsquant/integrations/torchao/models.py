@@ -9,11 +9,11 @@ from torch import nn
 
 from tsquant.errors import naming
 from tsquant.integrations.torchao.selection import Selection
-from tsquant.integrations.torchao.values import is_from_torchao
-from tsquant.integrations.torchao.weights import convert
-from tsquant.integrations.transformers.traits import declare_untied
-from tsquant.model.weights import Place, find_weights
+from tsquant.interop.huggingface import declare_untied
+from tsquant.interop.torchao.tensors import convert
+from tsquant.interop.torchao.values import is_from_torchao
 from tsquant.tensor import QuantizedTensor
+from tsquant.weights import Place, find_weights
 
 Change = tuple[Sequence[Place], nn.Parameter]
 

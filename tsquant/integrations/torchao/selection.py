@@ -12,7 +12,7 @@ from tsquant.errors import naming
 from tsquant.integrations.torchao.configs import choice_of
 from tsquant.model.options import Options
 from tsquant.model.selection import Filter
-from tsquant.model.weights import Place, find_weights
+from tsquant.weights import Place, find_weights
 
 _DEFAULT = "_default"
 

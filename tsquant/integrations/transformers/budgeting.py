@@ -11,8 +11,8 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from tsquant.integrations.transformers.loading import LoadingOp, Quantize
 from tsquant.model.budget import (
-    estimate_damages,
-    guessed_damages,
+    estimate_sensitivities,
+    guess_sensitivities,
     room_within,
     spend,
     try_formats,
@@ -20,9 +20,9 @@ from tsquant.model.budget import (
 from tsquant.model.conversion import plan_quantization, quantize_weights
 from tsquant.model.options import Options
 from tsquant.model.report import report_on_model
-from tsquant.model.selection import Decision
-from tsquant.model.weights import Weight
-from tsquant.tensor.sharding import has_shards
+from tsquant.model.selection import WeightPlan
+from tsquant.tensor.distributed.dtensor import has_shards
+from tsquant.weights import Weight
 
 
 class QuantizeWithinBudget(Quantize):
@@ -41,10 +41,10 @@ class QuantizeWithinBudget(Quantize):
         report = report_on_model(model, model.all_tied_weights_keys)
         return room_within(self._bits, report, self._plan())
 
-    def _plan(self) -> list[Decision]:
+    def _plan(self) -> list[WeightPlan]:
         return list(dict.fromkeys(self._decisions.values()))
 
-    def _round(self, decision: Decision, tensor: Tensor) -> Tensor:
+    def _round(self, decision: WeightPlan, tensor: Tensor) -> Tensor:
         if self._errors is None:
             return super()._round(decision, tensor)
         self._errors[decision.weight] = try_formats(decision, tensor) if decision.is_open else []
@@ -65,7 +65,7 @@ class QuantizeWithinBudget(Quantize):
         self.raise_any_error()
         # What the checkpoint lacks stays float, and counts as such.
         self._follow([d for d in plan if d.weight in errors or not d.format])
-        damages = guessed_damages(self._plan(), errors)
+        damages = guess_sensitivities(self._plan(), errors)
         self._follow(spend(self._room(twin), self._plan(), damages))
 
     def finish(self, model: PreTrainedModel) -> None:
@@ -90,4 +90,4 @@ class QuantizeAfterLoading(LoadingOp):
         assert self._options.bits is not None
         decisions = plan_quantization(model, self._options, None)
         room = room_within(self._options.bits, report_on_model(model), decisions)
-        quantize_weights(model, spend(room, decisions, estimate_damages(decisions, {})))
+        quantize_weights(model, spend(room, decisions, estimate_sensitivities(decisions, {})))

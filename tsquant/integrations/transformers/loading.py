@@ -13,6 +13,7 @@ from transformers.core_model_loading import ConversionOps, WeightConverter, buil
 from tsquant.checkpoint import Manifest, component_key, rebuild
 from tsquant.errors import CheckpointError, naming
 from tsquant.formats import component_specs, stored_nbytes
+from tsquant.formats.slicing import Stored
 from tsquant.formats.validation import check_components
 from tsquant.integrations.transformers.parallel import (
     device_of_shards,
@@ -21,12 +22,16 @@ from tsquant.integrations.transformers.parallel import (
     will_be_sharded,
 )
 from tsquant.model.options import Options
-from tsquant.model.selection import Decision, select
+from tsquant.model.selection import WeightPlan, select
 from tsquant.model.storage import restore_reasons
-from tsquant.model.weights import find_weights
 from tsquant.tensor import QuantizedTensor
-from tsquant.tensor.pieces import Stored
-from tsquant.tensor.sharding import float_shard, is_quantized, local_tensor, quantized_shard
+from tsquant.tensor.distributed.dtensor import (
+    float_shard,
+    is_quantized,
+    local_tensor,
+    quantized_shard,
+)
+from tsquant.weights import find_weights
 
 _NOT_LOADED = "not in the checkpoint"
 
@@ -119,7 +124,7 @@ class Quantize(LoadingOp):
         super().__init__(model)
         self._follow(select(model, find_weights(model, model.all_tied_weights_keys), options))
 
-    def _follow(self, decisions: Sequence[Decision]) -> None:
+    def _follow(self, decisions: Sequence[WeightPlan]) -> None:
         # A checkpoint may hold a tie under any of its names.
         self._decisions = {place.name: d for d in decisions for place in d.weight.places}
 
@@ -153,7 +158,7 @@ class Quantize(LoadingOp):
         with naming(name):
             return self._round(decision, tensor)
 
-    def _round(self, decision: Decision, tensor: Tensor) -> Tensor:
+    def _round(self, decision: WeightPlan, tensor: Tensor) -> Tensor:
         return nn.Parameter(decision.round(tensor), requires_grad=False)
 
     def finish(self, model: PreTrainedModel) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tsquant.model.display import InstanceMethod, remove_instance_method
-from tsquant.tensor.sharding import is_sharded
+from tsquant.tensor.distributed.dtensor import is_sharded
 
 
 def will_be_sharded(model: PreTrainedModel) -> bool:

@@ -22,8 +22,8 @@ from tsquant.integrations.transformers.parallel import update_saving
 from tsquant.model.conversion import dequantize_weights, has_quantized_weights, update_modules
 from tsquant.model.display import InstanceMethod, remove_instance_method
 from tsquant.model.storage import float_reasons
+from tsquant.tensor.distributed.dtensor import gather_state, local_tensor
 from tsquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
-from tsquant.tensor.sharding import gather_state, local_tensor
 
 
 @register_quantizer(METHOD)

@@ -12,8 +12,3 @@ def longest_input(model: Any, wanted: int) -> int:
     """`wanted` tokens, or as many as the model has positions for."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return min(wanted, limit) if limit and limit > 0 else wanted
-
-
-def declare_untied(config: Any) -> None:
-    """Or `tie_weights` would put the embedding in the place of a head of its own."""
-    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

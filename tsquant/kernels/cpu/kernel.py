@@ -150,7 +150,7 @@ class CpuKernel(Kernel):
     def search_scales(
         self, weight: Tensor, format: Format, importance: Tensor, targets: Sequence[float]
     ) -> Tensor:
-        """A fused form of the symmetric search in `tsquant.algorithms.search`."""
+        """A fused form of the symmetric search in `tsquant.algorithms.scale_search`."""
         levels = _whole_table(_floats(format.levels)).sort().values if format.levels else None
         layout = (levels, _descriptor(format, self._backend), *weight.shape)
         return ops.search(weight, importance[None], _floats(targets)[None], *layout)

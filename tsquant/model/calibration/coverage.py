@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tsquant.errors import warn
-from tsquant.model.weights import Weight
+from tsquant.weights import Weight
 
 # Of a float32. A repeated input may differ in these, since its place in a batch affects rounding.
 _NOISY_BITS = 8

@@ -6,20 +6,20 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from tsquant.algorithms.tuning import ScaleCorrections, is_tunable
-from tsquant.model.calibration.examples import Example
-from tsquant.model.calibration.objective import Objective
-from tsquant.model.calibration.running import (
+from tsquant.algorithms.scale_tuning import ScaleCorrections, is_tunable
+from tsquant.model.calibration.context import (
     Unfused,
     WideProducts,
     devices_of,
     reseed,
     substituting,
 )
+from tsquant.model.calibration.examples import Example
+from tsquant.model.calibration.objective import Objective
 from tsquant.model.conversion import Rounded
 from tsquant.model.progress import showing_progress
-from tsquant.model.weights import Weight
 from tsquant.tensor import QuantizedTensor
+from tsquant.weights import Weight
 
 _STEPS = 24
 _CHECK_EVERY = 12

@@ -11,20 +11,19 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from tsquant.algorithms import Moments, quantize_with_data
+from tsquant.algorithms import Hessian, quantize_gptq
+from tsquant.model.calibration.capture import Atlas, Use, watching
+from tsquant.model.calibration.context import devices_of, reseed
 from tsquant.model.calibration.coverage import Coverage
 from tsquant.model.calibration.examples import Example
-from tsquant.model.calibration.lanes import Lane, Pause, running_lanes
-from tsquant.model.calibration.running import devices_of, reseed
+from tsquant.model.calibration.paused_forward import Lane, Pause, running_lanes
 from tsquant.model.calibration.schedule import Schedule
-from tsquant.model.calibration.watching import Atlas, Use, watching
 from tsquant.model.conversion import Rounded
 from tsquant.model.progress import showing_progress
-from tsquant.model.roles import role_of
-from tsquant.model.selection import Decision
+from tsquant.model.selection import WeightPlan
 from tsquant.model.tables import number_ranges
-from tsquant.model.weights import Weight
 from tsquant.tensor import QuantizedTensor
+from tsquant.weights import Weight, role_of
 
 # Rows that differ by more than this are not the same tokens: a router has sent them other ways.
 _LARGEST_DRIFT = 0.9
@@ -45,12 +44,12 @@ def _note(weight: Weight, fallbacks: dict[int, str]) -> str | None:
 
 class _Rounding:
     def __init__(
-        self, model: nn.Module, decisions: Sequence[Decision], atlas: Atlas, schedule: Schedule
+        self, model: nn.Module, decisions: Sequence[WeightPlan], atlas: Atlas, schedule: Schedule
     ) -> None:
         self._model, self._atlas = model, atlas
         self._decisions = {decision.weight: decision for decision in decisions}
         self._stops = set(schedule.stops)
-        self._moments: dict[Weight, dict[int, Moments]] = {}
+        self._moments: dict[Weight, dict[int, Hessian]] = {}
         self.results: dict[Weight, Rounded] = {}
         self.coverage = Coverage()
 
@@ -82,14 +81,14 @@ class _Rounding:
             if originals is not None and not _are_aligned(rows, originals):
                 originals = None
             if expert not in moments:
-                moments[expert] = Moments(rows.shape[1])
+                moments[expert] = Hessian(rows.shape[1])
             moments[expert].add(rows, originals)
 
     def finish(self, weight: Weight) -> None:
         decision = self._decisions[weight]
         assert decision.format is not None
         values = decision.oriented(weight.value.detach())
-        components, format, fallbacks = quantize_with_data(
+        components, format, fallbacks = quantize_gptq(
             values, decision.format, self._moments.pop(weight, {}), bool(decision.target)
         )
         quantized = QuantizedTensor._from_components(
@@ -110,7 +109,7 @@ def _waits_at(lane: Lane, weight: Weight) -> bool:
 
 def round_in_order(
     model: nn.Module,
-    decisions: Sequence[Decision],
+    decisions: Sequence[WeightPlan],
     atlas: Atlas,
     schedule: Schedule,
     examples: Sequence[Example],

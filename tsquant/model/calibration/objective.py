@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from tsquant.model.calibration.examples import Example
-from tsquant.model.roles import role_of
-from tsquant.model.weights import find_weights
+from tsquant.weights import find_weights, role_of
 
 _MASKED_LOGIT = -1e9
 

@@ -6,18 +6,18 @@ from contextlib import contextmanager
 from torch import nn
 
 from tsquant.errors import warn
-from tsquant.model.budget import estimate_damages, spend
+from tsquant.model.budget import estimate_sensitivities, spend
+from tsquant.model.calibration.capture import Atlas
+from tsquant.model.calibration.context import calibrating
 from tsquant.model.calibration.distillation import distill
 from tsquant.model.calibration.examples import Example
 from tsquant.model.calibration.layerwise import round_in_order
 from tsquant.model.calibration.objective import NoGradient, Objective
-from tsquant.model.calibration.running import calibrating
 from tsquant.model.calibration.schedule import find_schedule, trace
 from tsquant.model.calibration.sensitivity import measure_curvatures
-from tsquant.model.calibration.watching import Atlas
 from tsquant.model.conversion import Rounded
-from tsquant.model.selection import Decision
-from tsquant.model.weights import Weight
+from tsquant.model.selection import WeightPlan
+from tsquant.weights import Weight
 
 # Sensitivity needs about this many examples, and no less than one in so many.
 _SENSITIVITY_EXAMPLES, _SENSITIVITY_EVERY = 8, 4
@@ -34,18 +34,18 @@ def _needing_gradients(consequence: str) -> Iterator[None]:
 
 
 def _allocate(
-    model: nn.Module, decisions: Sequence[Decision], examples: Sequence[Example], room: int
-) -> list[Decision]:
+    model: nn.Module, decisions: Sequence[WeightPlan], examples: Sequence[Example], room: int
+) -> list[WeightPlan]:
     sample = examples[:: min(_SENSITIVITY_EVERY, -(-len(examples) // _SENSITIVITY_EXAMPLES))]
     curvatures = {}
     if pending := [decision for decision in decisions if decision.is_open]:
         with _needing_gradients("the budget is spent as it would be without data"):
             curvatures = measure_curvatures(model, pending, sample)
-    return spend(room, decisions, estimate_damages(decisions, curvatures))
+    return spend(room, decisions, estimate_sensitivities(decisions, curvatures))
 
 
 def calibrate(
-    model: nn.Module, decisions: Sequence[Decision], examples: Sequence[Example], room: int | None
+    model: nn.Module, decisions: Sequence[WeightPlan], examples: Sequence[Example], room: int | None
 ) -> dict[Weight, Rounded]:
     """`room` is the bytes that a budget leaves for the open weights."""
     decisions = [decision for decision in decisions if decision.format]

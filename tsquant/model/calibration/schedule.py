@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from tsquant.model.calibration.capture import Atlas, Use, watching
 from tsquant.model.calibration.examples import Example
 from tsquant.model.calibration.objective import NoGradient, Objective
-from tsquant.model.calibration.watching import Atlas, Use, watching
-from tsquant.model.weights import Weight
+from tsquant.weights import Weight
 
 
 class Schedule(NamedTuple):

@@ -7,21 +7,21 @@ import torch
 from torch import Tensor, nn
 
 from tsquant.algorithms import Curvature
+from tsquant.model.calibration.context import Unfused, WideProducts, substituting
 from tsquant.model.calibration.examples import Example
 from tsquant.model.calibration.objective import Objective
-from tsquant.model.calibration.running import Unfused, WideProducts, substituting
 from tsquant.model.progress import showing_progress
-from tsquant.model.selection import Decision
-from tsquant.model.weights import Weight
+from tsquant.model.selection import WeightPlan
+from tsquant.weights import Weight
 
 
 def measure_curvatures(
-    model: nn.Module, decisions: Sequence[Decision], examples: Sequence[Example]
+    model: nn.Module, decisions: Sequence[WeightPlan], examples: Sequence[Example]
 ) -> dict[Weight, Curvature]:
     """From the sums of squared gradients along rows and columns. Leaves out what has none."""
     sums: dict[Weight, Curvature] = {}
 
-    def absorb(decision: Decision, parameter: Tensor) -> None:
+    def absorb(decision: WeightPlan, parameter: Tensor) -> None:
         assert parameter.grad is not None
         squares = decision.oriented(parameter.grad.to_dense()).float().square_()
         parameter.grad = None  # At once, or all gradients would exist together.

@@ -1,0 +1,169 @@
+"""Rounding to the nearest code under searched scales, which needs no data."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tsquant.algorithms.awq import balancing_scales
+from tsquant.algorithms.scale_search import Fit, search
+from tsquant.algorithms.statistics import Statistics, matrices_of, measure, row_blocks
+from tsquant.formats import Components, Format, component_specs, decode
+from tsquant.formats.bits import pack_bits
+from tsquant.formats.codec import encode_groups, group_parameters, split_groups
+from tsquant.formats.format import E4M3_MAX
+from tsquant.formats.scales import encode_scales
+
+_FLOAT16 = torch.finfo(torch.float16)
+_FLOAT16_STEP = 2.0**-24  # Between its subnormal values.
+_FLOAT32 = torch.finfo(torch.float32)
+_COARSE_INT8 = 8  # Below this, neighbouring int8 scales are far apart.
+
+# Takes the index of an expert, its matrix, the format and the matrix's statistics.
+Method = Callable[[int, Tensor, Format, Statistics], Components]
+
+
+def _fits_float16(format: Format, statistics: Statistics, is_rewrite: bool) -> bool:
+    peak = statistics.largest_peak if is_rewrite else statistics.smallest_peak
+    smallest_scale = (peak or math.inf) / format.largest_magnitude
+    return statistics.largest_peak <= _FLOAT16.max / 2 and smallest_scale >= 8 * _FLOAT16_STEP
+
+
+def require_scale_type(weight: Tensor, format: Format) -> None:
+    """Refuses a weight for which even a rewrite would have to give up float16 scales."""
+    for matrix in matrices_of(weight) if format.scale_type == "float16" else ():
+        if not _fits_float16(format, statistics := measure(matrix, format), is_rewrite=True):
+            raise ValueError(
+                f"the target needs float16 scales, which do not suit values that peak at "
+                f"{statistics.largest_peak:.3g}; use skip to leave this weight float"
+            )
+
+
+def _round_up_below(scale: Tensor, limit: float, step: float) -> Tensor:
+    """Small scales are coarse, and rounding one down would clip its group's peak."""
+    rounded_up = (scale.abs() / step).ceil().copysign(scale) * step
+    return torch.where(scale.abs() < limit, rounded_up, scale)
+
+
+def _store_fit(fit: Fit, format: Format, outer_scale: Tensor) -> Components:
+    if format.scale_type == "int8":
+        largest = fit.scale.abs()
+        if fit.zero is not None and format.zero_point == "float":
+            largest = largest.maximum(fit.zero.abs())
+        outer_scale = (largest.amax(-1, keepdim=True) / 127).clamp_(min=_FLOAT32.tiny)
+    scale = fit.scale / outer_scale
+    if format.scale_type == "float16":
+        scale = _round_up_below(scale, _FLOAT16.tiny, _FLOAT16_STEP)
+    elif format.scale_type == "int8":
+        scale = _round_up_below(scale, _COARSE_INT8, 1)
+    stored = {"scale": encode_scales(scale, format.scale_type)}
+    if fit.zero is not None:
+        stored["zero_point"] = (
+            fit.zero.to(torch.uint8)
+            if format.zero_point == "int"
+            else encode_scales(fit.zero / outer_scale, format.scale_type)
+        )
+    if format.outer_scale:
+        stored["outer_scale"] = outer_scale
+    return stored
+
+
+def _quantize_block(
+    block: Tensor, format: Format, importance: Tensor, outer_scale: Tensor
+) -> Components:
+    stored = _store_fit(search(block, format, importance, outer_scale), format, outer_scale)
+    # Codes are chosen against the scales as stored, so that they make up for the scales' rounding.
+    codes = encode_groups(split_groups(block, format), format, *group_parameters(stored, format))
+    stored["qdata"] = pack_bits(codes.flatten(-2)[:, : block.shape[1]], format.bits)
+    return stored
+
+
+def _unwritten(format: Format, like: Tensor) -> Components:
+    return {
+        name: torch.empty(spec.shape, dtype=spec.dtype, device=like.device)
+        for name, spec in component_specs(format, like.shape).items()
+    }
+
+
+def fits_dtype(components: Components, format: Format, columns: int, dtype: torch.dtype) -> bool:
+    return bool(decode(components, format, columns).to(dtype).isfinite().all())
+
+
+def is_near_limit(peak: float, dtype: torch.dtype) -> bool:
+    """At the very top of a dtype's range, rounding upwards can overflow it."""
+    return peak > min(torch.finfo(dtype).max, _FLOAT32.max) / 4
+
+
+def round_matrix(
+    matrix: Tensor, format: Format, peak: float, importance: Tensor, column_scale: Tensor
+) -> Components:
+    """Works on a few rows at a time, so that temporaries stay small.
+
+    `column_scale` counts only where the format has one.
+    """
+    components, columns = _unwritten(format, matrix), matrix.shape[1]
+    outer_scale = torch.ones(1, 1, dtype=torch.float32, device=matrix.device)
+    if format.outer_scale:
+        outer_scale *= peak / (format.largest_magnitude * E4M3_MAX)
+        outer_scale.clamp_(min=_FLOAT32.tiny)
+    shared = {}
+    if format.column_scale:
+        shared["column_scale"] = components["column_scale"].copy_(column_scale)
+        importance = importance * column_scale.square()
+    if format.permutation:
+        torch.arange(columns, out=components["permutation"][0])
+    for rows in row_blocks(matrix):
+        block = matrix[rows].float().contiguous()
+        bound, clipped = peak, block
+        while True:
+            evened = clipped / column_scale if format.column_scale else clipped
+            stored = _quantize_block(evened, format, importance, outer_scale)
+            if not is_near_limit(bound, matrix.dtype) or fits_dtype(
+                stored | shared, format, columns, matrix.dtype
+            ):
+                break
+            bound *= 0.98
+            clipped = block.clamp(-bound, bound)
+        for name, values in stored.items():
+            is_single = name == "outer_scale" and format.outer_scale == "tensor"
+            components[name][slice(None) if is_single else rows] = values
+    return components
+
+
+def round_without_data(matrix: Tensor, format: Format, statistics: Statistics) -> Components:
+    scales = balancing_scales(statistics)
+    return round_matrix(matrix, format, statistics.largest_peak, statistics.importance, scales)
+
+
+@torch.no_grad()
+def quantize_with(
+    method: Method, weight: Tensor, format: Format, is_rewrite: bool = False
+) -> tuple[Components, Format]:
+    """Quantizes `[experts,] out, in`.
+
+    The returned format has bfloat16 scales if float16 ones cannot hold the weight. A rewrite in
+    place cannot change the format, so there a few tiny groups make do with coarse scales.
+    """
+    if format.scale_type == "int8" and format.outer_scale != "row":
+        raise ValueError(f"{format!r} can be loaded, but weights cannot be rounded to it")
+    matrices = matrices_of(weight)
+    measured = [measure(matrix, format) for matrix in matrices]
+    if format.scale_type == "float16" and not all(
+        _fits_float16(format, m, is_rewrite) for m in measured
+    ):
+        format = replace(format, scale_type="bfloat16")
+    if weight.ndim == 2:
+        return method(0, weight, format, measured[0]), format
+    components = _unwritten(format, weight)
+    for index, (matrix, statistics) in enumerate(zip(matrices, measured, strict=True)):
+        for name, values in method(index, matrix, format, statistics).items():
+            components[name][index] = values
+    return components, format
+
+
+def quantize_rtn(
+    weight: Tensor, format: Format, is_rewrite: bool = False
+) -> tuple[Components, Format]:
+    return quantize_with(lambda _, *rest: round_without_data(*rest), weight, format, is_rewrite)

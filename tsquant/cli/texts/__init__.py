@@ -1,0 +1,165 @@
+"""From a text or JSON file to windows of tokens. Only the start of a large file is read."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+from torch import Tensor
+
+from tsquant.cli.texts.conversations import (
+    Conversation,
+    excerpt,
+    is_message,
+    join,
+    read_conversation,
+)
+from tsquant.cli.texts.records import read_records
+from tsquant.cli.texts.templates import render
+from tsquant.errors import naming, warn
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_MOST_CHARACTERS_PER_TOKEN = 32
+_MAX_EMPTY_RECORDS = 100_000
+_CHAT_KEYS = ("messages", "conversations", "conversation")
+# The keys of a request and of its answer.
+_PAIRS = (
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("prompt", "response"),
+    ("question", "answer"),
+    ("question", "response"),
+    ("input", "output"),
+)
+
+
+def _strings(record: dict[str, Any], *keys: str) -> list[str]:
+    values = ["" if record.get(key) is None else record[key] for key in dict.fromkeys(keys)]
+    for key, value in zip(dict.fromkeys(keys), values, strict=True):
+        if not isinstance(value, str):
+            raise ValueError(f'"{key}" is not a string: {excerpt(value)}')
+    return values
+
+
+def _exchange(record: dict[str, Any], request: str, answer: str) -> list[dict[str, str]]:
+    """The turns of a record in Alpaca's form, after any earlier ones under "history"."""
+    history = record.get("history") or []
+    if not (
+        isinstance(history, list) and all(isinstance(x, list) and len(x) == 2 for x in history)
+    ):
+        raise ValueError(f'"history" is not a list of pairs: {excerpt(history)}')
+    last = [join(_strings(record, request, "input", "context")), *_strings(record, answer)]
+    return [
+        {"role": role, "content": content}
+        for pair in (*history, last)
+        for role, content in zip(("user", "assistant"), pair, strict=True)
+        if content
+    ]
+
+
+def _document(record: object, has_template: bool) -> str | Conversation:
+    """What a record holds. That of an empty row is an empty string or conversation."""
+    if record is None or isinstance(record, str):
+        return record or ""
+    if isinstance(record, list):
+        return read_conversation(record)
+    if not isinstance(record, dict):
+        raise ValueError(f"expected a string or an object, but got {excerpt(record)}")
+    if isinstance(text := record.get("text"), str) and text.strip():
+        return text
+    tools = record.get("tools") or record.get("functions")
+    system = record.get("system") or record.get("system_prompt")
+    for key in _CHAT_KEYS:
+        if record.get(key):
+            return read_conversation(record[key], tools, system)
+    if record.keys() == {"prompt"} or record.keys() >= {"prompt", "completion"}:
+        halves = [record[key] for key in ("prompt", "completion") if record.get(key)]
+        if halves and all(isinstance(half, list) for half in halves):
+            return read_conversation([each for half in halves for each in half], tools, system)
+        return join(_strings(record, "system", "prompt", "completion"))
+    for request, answer in _PAIRS:
+        if request in record and answer in record:
+            chat = read_conversation(_exchange(record, request, answer), tools, system)
+            is_chat = has_template or chat.tools
+            return chat if is_chat else join(message["content"] for message in chat.messages)
+    if record.keys() & {"text", *_CHAT_KEYS} or not any(record.values()):
+        return join(_strings(record, "text"))
+    raise ValueError(
+        'expected a string, an object with "text" or "messages", or one with a pair such as '
+        f'"prompt" and "completion", but its keys are {excerpt(list(record))}'
+    )
+
+
+def _text_of(record: object, tokenizer: Any) -> tuple[str, set[str]]:
+    """The text of a record, and a sentence for each kind of thing that is left out of it."""
+    document = _document(record, bool(tokenizer.chat_template))
+    if isinstance(document, str):
+        return document, set()
+    omissions = {f"{kind} parts are left out, since only text is read" for kind in document.media}
+    if not document.messages:
+        return "", omissions
+    text, lacks_reasoning = render(document, tokenizer)
+    if lacks_reasoning:
+        omissions.add("the chat template leaves out the reasoning of some messages")
+    says_something = any(
+        key != "role" and value for message in document.messages for key, value in message.items()
+    )
+    return text if says_something else "", omissions
+
+
+def _documents(file: TextIO, tokenizer: Any, characters: int) -> Iterator[str]:
+    reported: set[str] = set()
+    empty = 0
+    for place, record in read_records(file, is_message):
+        with naming(place):
+            try:
+                text, omissions = _text_of(record, tokenizer)
+                text.encode()  # JSON can spell half of a character, which no tokenizer takes.
+            except UnicodeEncodeError as error:
+                raise ValueError(f"{text[error.start]!a} is not UTF-8 text") from None
+            except RecursionError:
+                raise ValueError("it is nested too deeply") from None
+            empty = 0 if text.strip() else empty + 1
+            if empty > _MAX_EMPTY_RECORDS:
+                raise ValueError(f"more than {_MAX_EMPTY_RECORDS:,} records in a row hold no text")
+        for omission in sorted(omissions - reported):
+            warn(f"{file.name}: {omission} (first on {place}).")
+        reported |= omissions
+        if not empty:
+            yield text[:characters]
+            if (characters := characters - len(text)) <= 0:
+                return
+
+
+def _read(path: Path, tokenizer: Any, characters: int) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            if path.suffix.lower() in _JSON_SUFFIXES:
+                text = "\n\n".join(_documents(file, tokenizer, characters))
+            else:
+                text = file.read(characters)
+    except UnicodeError:
+        raise ValueError("it is not UTF-8 text; save it as UTF-8") from None
+    if not text.strip():
+        raise ValueError("it holds no text")
+    return text
+
+
+def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """Those that the tokenizer puts before and after any text."""
+    bare, framed = (tokenizer("a", add_special_tokens=add).input_ids for add in (False, True))
+    start = framed.index(bare[0])
+    return framed[:start], framed[start + len(bare) :]
+
+
+def read_windows(path: Path, tokenizer: Any, count: int, length: int) -> Tensor:
+    """Up to `count` whole windows from the start of a file. A text shorter than one is one."""
+    before, after = _special_tokens(tokenizer)
+    width = max(1, length - len(before) - len(after))
+    with naming(str(path)):
+        text = _read(path, tokenizer, count * length * _MOST_CHARACTERS_PER_TOKEN)
+        ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        if len(ids) < 2:
+            raise ValueError("it holds fewer than 2 tokens")
+    starts = range(0, max(1, len(ids) - width + 1), width)[:count]
+    return torch.tensor([before + ids[start : start + width] + after for start in starts])

@@ -1,0 +1,116 @@
+"""Renders a conversation with a chat template, in a form of which the template loses nothing.
+
+Templates differ in what they take, and most print nothing, or a Python repr, for what they do not.
+So each form is first tried with a marker in place of every piece of text.
+"""
+
+import copy
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from tsquant.cli.texts.conversations import (
+    REASONING_KEYS,
+    Conversation,
+    Message,
+    as_json,
+    join,
+)
+
+_MARKER = "tsquant{}marker"
+# A marker inside a printed dict of arguments, or a printed part of a message.
+_GARBLED = re.compile(r"""\{'tsquant\d+marker': |["']text["'], ["']text["']: """)
+
+
+def _with_string_arguments(message: Message) -> Message:
+    message = copy.deepcopy(message)
+    for call in message.get("tool_calls", ()):
+        call["function"]["arguments"] = as_json(call["function"]["arguments"])
+    return message
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    calls = [as_json(call["function"]) for call in message.get("tool_calls", ())]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": join([message["content"], *calls])}
+
+
+def _with_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """Gives the user all that the assistant does not say, and merges neighbours of one role."""
+    turns = groupby(messages, lambda each: "assistant" if each["role"] == "assistant" else "user")
+    return [
+        {"role": role, "content": join(each["content"] for each in turn)} for role, turn in turns
+    ]
+
+
+def _forms(conversation: Conversation) -> Iterator[tuple[list[Message], Any]]:
+    """The messages and tools for a template, from the richest form to the one that all take."""
+    messages, tools = conversation.messages, conversation.tools
+    variants = [(messages, tools or None)]
+    if tools:
+        first, *rest = messages
+        listed = join([*map(as_json, tools), first["content"]])
+        variants.append(([first | {"content": listed}, *rest], None))
+    for rewrite in (
+        list,
+        lambda messages: list(map(_with_string_arguments, messages)),
+        lambda messages: list(map(_with_calls_as_text, messages)),
+        lambda messages: _alternating(list(map(_with_calls_as_text, messages))),
+    ):
+        for messages, given_tools in variants:
+            yield (rewritten := rewrite(messages)), given_tools
+            yield list(map(_with_parts, rewritten)), given_tools
+
+
+def _marked(conversation: Conversation) -> tuple[Conversation, dict[str, str]]:
+    """A copy that has markers for text, and the name of what each marker stands for."""
+    marked, names = copy.deepcopy(conversation), dict[str, str]()
+
+    def mark(name: str) -> str:
+        names[marker := _MARKER.format(len(names))] = name
+        return marker
+
+    for tool in marked.tools:
+        tool["function"]["name"] = mark("the tools")
+    for number, message in enumerate(marked.messages, 1):
+        if message["content"].strip():
+            message["content"] = mark(f"message {number}")
+        for call in message.get("tool_calls", ()):
+            name = f"a tool call in message {number}"
+            call["function"] |= {"name": mark(name), "arguments": {mark(name): mark(name)}}
+    return marked, names
+
+
+def _thoughts(message: Message) -> Iterator[str]:
+    yield from (message[key] for key in REASONING_KEYS if isinstance(message.get(key), str))
+    yield message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
+
+
+def render(conversation: Conversation, tokenizer: Any) -> tuple[str, bool]:
+    """Gives the text, and whether the template left out reasoning, as many do by design."""
+    if not tokenizer.chat_template:
+        raise ValueError("it holds messages, but the tokenizer has no chat template")
+    marked, names = _marked(conversation)
+    causes = []
+    for probe, form in zip(_forms(marked), _forms(conversation), strict=True):
+        try:
+            shown, text = (
+                tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+                for messages, tools in (probe, form)
+            )
+        except Exception as error:  # A template is a program, which can fail in any way.
+            causes.append(f"refuses it: {error}")
+            continue
+        if lost := [name for marker, name in names.items() if marker not in shown]:
+            causes.append(f"leaves out {lost[0]}")
+        elif _GARBLED.search(shown):
+            causes.append("prints Python objects in place of its text")
+        else:
+            thoughts = (each for message in conversation.messages for each in _thoughts(message))
+            return text, any(thought.strip() not in text for thought in thoughts)
+    raise ValueError(f"the chat template {causes[0]}")

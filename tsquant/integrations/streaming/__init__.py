@@ -1,6 +1,0 @@
-"""From one checkpoint to another, with only one weight or expert in memory at a time."""
-
-from tsquant.integrations.streaming.converting import convert_checkpoint
-from tsquant.integrations.streaming.rounding import quantize_checkpoint
-
-__all__ = ["convert_checkpoint", "quantize_checkpoint"]

@@ -1,0 +1,99 @@
+"""Text that a language model writes for its own calibration."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from tsquant.formats import FORMATS
+from tsquant.integrations.transformers.traits import is_causal, longest_input
+from tsquant.kernels import REFERENCE, find_kernel
+from tsquant.model.calibration.context import calibrating, substituting
+from tsquant.model.calibration.examples import NonFiniteError
+from tsquant.model.calibration.objective import draw
+from tsquant.model.progress import Advance, showing_progress
+from tsquant.model.selection import WeightPlan
+from tsquant.tensor import QuantizedTensor
+from tsquant.weights import Weight
+
+_LENGTH = 256
+_INPUT_SEQUENCES = 2
+_ROUND_SEQUENCES = 32
+# The other sequences start from a random token, which gives more varied text.
+_START_TOKEN_EVERY = 4
+# Of tokens: for each column of the widest layer, and the bounds on that.
+_TOKENS_PER_COLUMN = 16
+_TOKEN_RANGE = (1 << 12, 1 << 14)
+
+
+def calibration_shape(model: Any) -> tuple[int, int, int]:
+    """The inputs, the sequences in each and the tokens in each of those that suit a text model."""
+    length = longest_input(model, _LENGTH)
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    sides = (side for p in model.parameters() for side in p.shape if side != vocabulary)
+    least, most = _TOKEN_RANGE
+    tokens = min(max(_TOKENS_PER_COLUMN * max(sides), least), most)
+    sequences = _INPUT_SEQUENCES * _LENGTH // length
+    return tokens // (sequences * length), sequences, length
+
+
+def _fast_stand_ins(decisions: Sequence[WeightPlan]) -> dict[Weight, Tensor]:
+    """int8 writes the same kind of text, and sooner where it has a fused kernel."""
+    format = FORMATS["int8"]
+    stand_ins: dict[Weight, Tensor] = {}
+    for decision in decisions:
+        value = decision.weight.value
+        kernel = find_kernel(format, value.device, value.dtype)
+        if decision.format and kernel not in (None, REFERENCE):
+            stand_ins[decision.weight] = QuantizedTensor._from_float(
+                value, format, decision.transposed
+            )
+    return stand_ins
+
+
+def _write(model: Any, count: int, length: int, advance: Advance) -> Tensor:
+    config = model.config.get_text_config()
+    device = model.get_input_embeddings().weight.device
+    starts = torch.randint(config.vocab_size, (count, 1), device=device)
+    if getattr(config, "bos_token_id", None) in range(config.vocab_size):
+        starts[::_START_TOKEN_EVERY] = config.bos_token_id
+
+    def pick(ids: Tensor, logits: Tensor) -> Tensor:
+        if not logits.amax(-1).isfinite().all():
+            raise NonFiniteError("the model gives NaN or infinite logits, so it cannot write text")
+        advance(count)
+        return torch.zeros_like(logits).scatter_(1, draw(logits)[:, None], 1)
+
+    # The model's own settings would narrow the text, and end it early.
+    own_settings = model.generation_config
+    model.generation_config = transformers.GenerationConfig(max_length=length, use_cache=True)
+    try:
+        return model.generate(
+            starts,
+            attention_mask=torch.ones_like(starts),
+            logits_processor=transformers.LogitsProcessorList([pick]),
+        )
+    finally:
+        model.generation_config = own_settings
+
+
+def sample_inputs(model: nn.Module, decisions: Sequence[WeightPlan]) -> list[dict[str, Tensor]]:
+    # An adapter or the compiler may have wrapped it.
+    inner: Any = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
+    if inner is None or not is_causal(inner):
+        raise ValueError(
+            f"calibration='self' needs a causal language model, and this {type(model).__name__} "
+            "is not one; give an iterable of its inputs"
+        )
+    inputs, sequences, length = calibration_shape(inner)
+    rounds = torch.arange(inputs * sequences).split(_ROUND_SEQUENCES)
+    total = inputs * sequences * (length - 1)
+    with calibrating(model), showing_progress("Sampling text", total, is_logged=True) as advance:
+        # RWKV rescales its weights as it first runs, which has to reach the real ones.
+        inner(input_ids=torch.zeros(1, 1, dtype=torch.long, device=inner.device))
+        with substituting(_fast_stand_ins(decisions)):
+            text = torch.cat([_write(inner, len(each), length, advance) for each in rounds])
+    return [{"input_ids": ids} for ids in text.split(sequences)]

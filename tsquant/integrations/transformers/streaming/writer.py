@@ -1,0 +1,137 @@
+"""Takes a model's tensors one by one, and writes what `save_pretrained` would."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from tsquant.checkpoint import Manifest, hash_tensors, header_metadata, store
+from tsquant.checkpoint.shards import ShardWriter
+from tsquant.formats import Format
+from tsquant.integrations.transformers import TsQuantConfig
+from tsquant.integrations.transformers.streaming.reader import Source
+from tsquant.interop.huggingface import declare_untied
+from tsquant.model.report import Report, report_on_model
+from tsquant.model.storage import float_reasons
+from tsquant.tensor import QuantizedTensor
+
+
+class Result:
+    def __init__(self, source: Source, folder: Path) -> None:
+        self._source, self._folder, self._writer = source, folder, ShardWriter(folder)
+        self._groups = source.tie_groups()
+        self._never_saved = set(source.model._keys_to_ignore_on_save or ())
+        self._present: set[str] = set()
+        self._written_ties: dict[str, dict[str, str]] = {}  # The description and hashes of each.
+        self._quantized: dict[str, dict[str, Any]] = {}  # What the report says of each.
+        self.manifest = Manifest({}, {})
+
+    def _saved_names(self, name: str) -> list[str]:
+        return [each for each in self._groups[name] if each not in self._never_saved]
+
+    def _untie(self, name: str) -> None:
+        """As Transformers does, where a checkpoint has different values for the names of a tie."""
+        if self._source.ties.pop(name, None) is None:
+            first = self._groups[name][0]
+            raise ValueError(f"{name} and {first} are one tensor, but are stored with two values")
+        self._groups = self._source.tie_groups()
+        if not self._source.ties:
+            declare_untied(self._source.model.config)
+
+    def _store(self, name: str, value: Tensor) -> tuple[dict[str, Tensor], Manifest]:
+        if isinstance(self._source.state[name], nn.Parameter):
+            value = nn.Parameter(value, requires_grad=False)
+        return store({name: value}, {})
+
+    def _record(self, name: str, manifest: Manifest, value: Tensor, slices: int = 1) -> None:
+        self.manifest.plain.update(manifest.plain)
+        if isinstance(value, QuantizedTensor):
+            record = manifest.quantized[name]
+            shape = (slices * record.shape[0], *record.shape[1:])
+            self.manifest.quantized[name] = replace(record, shape=shape)
+            facts = {"nbytes": slices * value.nbytes, "format": value.format}
+            self._quantized[name] = facts | {"kernel": value.kernel, "reason": None}
+
+    def add(self, name: str, value: Tensor) -> None:
+        self._present.add(name)
+        if not (names := self._saved_names(name)):
+            return
+        tensors, manifest = self._store(names[0], value)
+        if len(names) > 1:
+            contents = header_metadata(manifest, hash_tensors(tensors))
+            if names[0] in self._written_ties:
+                if contents != self._written_ties[names[0]]:
+                    del tensors
+                    self._untie(name)
+                    self.add(name, value)
+                return
+            self._written_ties[names[0]] = contents
+        self._writer.add(tensors)
+        self._record(names[0], manifest, value)
+
+    def _add_if_alike(self, name: str, experts: Iterator[Tensor]) -> set[Format]:
+        """Returns their formats, and has written nothing if there are several."""
+        formats: set[Format] = set()
+        keys: list[str] = []
+        count = len(self._source.state[name])
+        for expert in experts:
+            if isinstance(expert, QuantizedTensor):
+                formats.add(expert.format)
+            if len(formats) > 1:
+                continue
+            tensors, manifest = self._store(name, expert)
+            if keys:
+                self._writer.extend(tensors)
+            else:
+                self._writer.add(tensors, count)
+                self._record(name, manifest, expert, count)
+                keys = list(tensors)
+            del tensors, expert
+        if len(formats) > 1:
+            self._writer.withdraw(keys)
+        return formats
+
+    def add_experts(
+        self, name: str, make: Callable[[Collection[Format]], Iterator[Tensor]]
+    ) -> None:
+        """Writes a stack, of which `make` gives one expert at a time, as a stack of one.
+
+        In the rare case that they differ, it is called again with their formats, to unify them.
+        """
+        self._present.add(name)
+        formats = self._add_if_alike(name, make(()))
+        if len(formats) > 1 and len(formats := self._add_if_alike(name, make(formats))) > 1:
+            listed = " and ".join(sorted(map(str, formats)))
+            raise ValueError(f"{name} is one tensor in the model, but its parts are {listed}")
+
+    def _whole_manifest(self) -> Manifest:
+        reasons, whole = float_reasons(self._source.model), Manifest({}, {})
+        for name in self._source.state:
+            aliases = tuple(self._saved_names(name)[1:])
+            if quantized := self.manifest.quantized.get(name):
+                whole.quantized[name] = replace(quantized, aliases=aliases)
+            elif plain := self.manifest.plain.get(name):
+                whole.plain[name] = replace(plain, aliases=aliases, reason=reasons.get(name))
+        return whole
+
+    def _report(self) -> Report:
+        report = report_on_model(self._source.model, self._source.ties)
+        rows = []
+        for row in report.rows:
+            names = self._saved_names(row.name) or [row.name]
+            rows.append(replace(row, **self._quantized.get(names[0], {})))
+        return replace(report, rows=tuple(rows))
+
+    def finish(self, config: TsQuantConfig) -> Report:
+        """The report is that of the model once it is loaded."""
+        self._source.require_complete(self._present)
+        self._writer.finish(self._whole_manifest())
+        model = self._source.model
+        model.config.quantization_config = config
+        model.config.architectures = [type(model).__name__]
+        model.config.save_pretrained(self._folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(self._folder)
+        return self._report()

@@ -1,0 +1,71 @@
+"""The 4-bit checkpoints of bitsandbytes: NF4 and FP4, with double quantization or without."""
+
+import json
+import math
+
+import torch
+from torch import Tensor
+
+from tsquant.checkpoint.lazy import LazyTensors
+from tsquant.formats import Format
+from tsquant.formats.validation import check_shape
+from tsquant.interop.reading import (
+    Converted,
+    Found,
+    Parts,
+    Place,
+    Settings,
+    claim_layers,
+    positive,
+    take,
+)
+from tsquant.interop.unpacking import ceil_div, dividing_size
+
+_STATES = {f"weight.quant_state.bitsandbytes__{name}": name for name in ("nf4", "fp4")}
+_OTHERS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
+
+
+def _state(tensor: Tensor) -> Settings:
+    try:
+        return dict(json.loads(tensor.numpy().tobytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"its quant_state is not a JSON object ({error})") from None
+
+
+def _block_scales(parts: Parts, state: Settings, count: int) -> Tensor:
+    if "nested_blocksize" not in state:
+        return take(parts, "weight.absmax", (count,), [torch.float32])
+    size, offset = positive(state, "nested_blocksize"), state.get("nested_offset")
+    if not isinstance(offset, int | float):
+        raise ValueError(f"its nested_offset is {offset!r}, and not a number")
+    codes = take(parts, "weight.absmax", (count,), [torch.uint8])
+    levels = take(parts, "weight.nested_quant_map", (256,), [torch.float32])
+    outer = take(parts, "weight.nested_absmax", (ceil_div(count, size),), [torch.float32])
+    return levels[codes.int()] * outer[torch.arange(count) // size] + offset
+
+
+def _convert(parts: Parts, place: Place) -> Converted:
+    marker = next(part for part in parts if part in _STATES)
+    state = _state(take(parts, marker, (None,), [torch.uint8]))
+    shape, block = check_shape(state.get("shape")), positive(state, "blocksize")
+    count = math.prod(shape)
+    # Blocks run on from one row into the next, so a group must divide the width as well.
+    size = dividing_size(math.gcd(block, shape[-1]))
+    # quant_storage may disguise the bytes as any type.
+    parts["weight"] = take(parts, "weight").reshape(-1).view(torch.uint8)
+    pairs = take(parts, "weight", (count // 2,)).view(*shape[:-1], -1)
+    scale = _block_scales(parts, state, ceil_div(count, block)).repeat_interleave(block // size)
+    levels = tuple(take(parts, "weight.quant_map", (16,), [torch.float32]).tolist())
+    components = {
+        "qdata": (pairs >> 4).bitwise_or_(pairs << 4),  # Its first code is the high nibble.
+        "scale": scale[: count // size].view(*shape[:-1], -1),
+    }
+    format = Format(_STATES[marker], "levels", 4, size, scale_type="float32", levels=levels)
+    return Converted(components, format, shape)
+
+
+def find_layers(tensors: LazyTensors, settings: Settings) -> Found:
+    if settings.get("load_in_8bit"):
+        raise ValueError("it is LLM.int8(), and only bitsandbytes' 4-bit layouts can be converted")
+    others = ["weight", *(f"weight.{part}" for part in _OTHERS)]
+    return Found(claim_layers(tensors, list(_STATES), others, _convert))

@@ -1,0 +1,1 @@
+"""compressed-tensors, the checkpoint format that vLLM and SGLang serve."""

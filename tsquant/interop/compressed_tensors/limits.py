@@ -1,0 +1,172 @@
+"""What compressed-tensors holds exactly."""
+
+import math
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from tsquant.formats import FORMATS, Format
+from tsquant.formats.format import ScaleType
+from tsquant.interop.huggingface import fusable_stacks
+from tsquant.interop.target import Obstacle, Target, patterns_of, skipping
+from tsquant.weights import Weight, role_of
+
+# vLLM and SGLang join each of these sets into one layer.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("query", "key", "value"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+_HALF_TYPES: dict[torch.dtype, ScaleType] = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
+_SERVED_GROUPS = (32, 64, 128)
+
+
+def has_float_scales(format: Format) -> bool:
+    return format.scale_type in ("float16", "bfloat16", "float32") and not format.outer_scale
+
+
+def standard_name(format: Format) -> str | None:
+    """For the formats with 8-bit scales, whose groups are a part of their definition."""
+    for name in ("mxfp4", "mxfp8", "nvfp4"):
+        standard = FORMATS[name]
+        same = replace(format, name=name, group_size=standard.group_size, activations="auto")
+        if same == standard:
+            return name
+    return None
+
+
+def _activation_obstacle(format: Format) -> Obstacle | None:
+    if (kind := format.activations) not in ("int8", "fp8"):
+        return None
+    layout = (format.element, format.bits, format.group_size, format.zero_point)
+    if layout == (FORMATS[kind].element, 8, "row", None) and has_float_scales(format):
+        return None
+    return Obstacle(
+        f"{kind} activations are served with symmetric {kind} weights and one scale for each row",
+        f"format={kind!r}, group_size='row', or else activations='auto'",
+    )
+
+
+def _suits_experts(format: Format) -> bool:
+    is_packed = format.element == "int" and not format.zero_point and format.activations != "int8"
+    is_fp8 = (format.element, format.group_size) == ("e4m3", "row")
+    return has_float_scales(format) and (is_packed or is_fp8)
+
+
+def _experts_scheme(format: Format) -> Hashable:
+    return format.element, format.bits, format.group_size, format.activations == "fp8"
+
+
+def _overriding(stacks: Collection[Weight], format: Format) -> str:
+    """The option that gives all experts one format, near this one."""
+    width = math.gcd(*(stack.value.shape[-1] for stack in stacks))
+    size = next((each for each in _SERVED_GROUPS if not width % each), "row")
+    choice = {"format": f"int{format.bits}", "group_size": size}
+    plain = choice | {"zero_point": None, "activations": "auto"}
+    return f"overrides={dict.fromkeys(patterns_of(*stacks), plain)!r}"
+
+
+def _shared_width(weight: Weight) -> int:
+    """What the groups of a weight must divide, and those of all that share its format."""
+    if weight.value.ndim == 2:
+        return weight.value.shape[-1]
+    stacks = weight.places[0].module.parameters(recurse=False)
+    return math.gcd(*(stack.shape[-1] for stack in stacks if stack.ndim == 3))
+
+
+class CompressedTensors(Target):
+    name = "compressed-tensors"
+    quantizes_embeddings = False
+
+    def check_model(self, model: nn.Module) -> None:
+        if any(type(module).__name__ == "Llama4TextExperts" for module in model.modules()):
+            raise ValueError(
+                "Llama 4 cannot be exported to compressed-tensors, whose readers expect its "
+                "experts in another form even if they are float"
+            )
+
+    def check_together(
+        self, model: nn.Module, formats: Mapping[Weight, Format], open: Collection[Weight] = ()
+    ) -> None:
+        stacks = {weight: format for weight, format in formats.items() if weight.value.ndim == 3}
+        fusable = fusable_stacks(model) if stacks else ()
+        if loose := [w for w in stacks if w.name not in fusable or role_of(w).transposed]:
+            reason = "it holds each expert as a layer, and Transformers cannot fuse this model's"
+            raise self.refusal(loose[0], stacks[loose[0]], Obstacle(reason, skipping(*loose)))
+        for weight, format in stacks.items():
+            first = next(iter(stacks))
+            if not _suits_experts(format):
+                reason = "Transformers reads experts only as packed symmetric integers, or row fp8"
+            elif (weight in open) != (first in open) or (
+                _experts_scheme(format) != _experts_scheme(stacks[first])
+            ):
+                reason = f"all experts have one format, and that of {first.name} differs"
+            else:
+                continue
+            raise self.refusal(weight, format, Obstacle(reason, _overriding(stacks, format)))
+
+    def obstacle(self, weight: Weight, format: Format) -> Obstacle | None:
+        return (
+            self._place_obstacle(weight)
+            or self.layout_obstacle(format)
+            or self._element_obstacle(format)
+            or self._group_obstacle(weight.value.shape[-1 - role_of(weight).transposed], format)
+            or _activation_obstacle(format)
+        )
+
+    def _place_obstacle(self, weight: Weight) -> Obstacle | None:
+        role = role_of(weight)
+        if role.is_embedding and (len(weight.places) > 1 or not role.is_head):
+            reason = "its readers expect float embeddings"
+            return Obstacle(reason, "embeddings=None")
+        if len(weight.places) > 1:
+            return Obstacle("it has no tied quantized weights", skipping(weight))
+        if weight.value.ndim == 3 and role.is_known:
+            return None  # Experts are checked together.
+        (place,) = weight.places
+        if not isinstance(place.module, nn.Linear) or place.leaf != "weight":
+            reason = f"it quantizes nn.Linear, and this is in a {type(place.module).__name__}"
+            return Obstacle(reason, skipping(weight))
+        return None
+
+    def _element_obstacle(self, format: Format) -> Obstacle | None:
+        if format.zero_point == "float":
+            return Obstacle("its zero points are integers", "zero_point='int'")
+        if standard_name(format) or (has_float_scales(format) and not format.levels):
+            return None
+        return Obstacle(f"it has no type that matches {format.name}", f"format='int{format.bits}'")
+
+    def _group_obstacle(self, columns: int, format: Format) -> Obstacle | None:
+        name, size = standard_name(format), format.group_size
+        if name and size != (standard := FORMATS[name].group_size):
+            return Obstacle(f"its {name} has groups of {standard}", f"group_size={standard}")
+        if size != "row" and columns % size:
+            fitting = next((each for each in (128, 64, 32, 16) if not columns % each), "row")
+            option = f"group_size={fitting!r}" + (f" and format='int{format.bits}'" if name else "")
+            return Obstacle(f"{columns} inputs are not whole groups of {size}", option)
+        return None
+
+    def fitted(self, weight: Weight, format: Format) -> Format:
+        # A reader casts scales to the model's dtype, and float32 holds every type.
+        if has_float_scales(format) and weight.value.dtype in _HALF_TYPES:
+            return replace(format, scale_type=_HALF_TYPES[weight.value.dtype])
+        return format
+
+    def ladder(self, weight: Weight) -> list[Format]:
+        """The widths and groups for which the engines have kernels."""
+        sizes = [size for size in _SERVED_GROUPS if not _shared_width(weight) % size]
+        formats = [
+            replace(FORMATS[name], group_size=size) for name in ("int4", "int8") for size in sizes
+        ]
+        formats += [replace(FORMATS[name], group_size="row") for name in ("int4", "int8")]
+        return [self.fitted(weight, format) for format in formats]
+
+    def bundle(self, weight: Weight) -> Hashable:
+        if weight.value.ndim == 3:
+            return "experts", _shared_width(weight)
+        parent, _, layer = weight.places[0].module_name.rpartition(".")
+        columns = weight.value.shape[-1]
+        return next(((parent, names, columns) for names in _FUSED if layer in names), weight)

@@ -1,0 +1,124 @@
+"""The `quantization_config`, which tells a reader the scheme of each layer."""
+
+import json
+import re
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from tsquant.errors import warn
+from tsquant.formats import Format
+from tsquant.interop import TARGETS
+from tsquant.interop.compressed_tensors.limits import standard_name
+from tsquant.tensor import QuantizedTensor
+from tsquant.weights import Place, find_weights, role_of
+
+TARGET = TARGETS["compressed-tensors"]
+# Transformers knows the experts' scheme by a pattern with this word.
+_EXPERTS = r"re:.*\.experts\.\d+\..*"
+_STANDARD_LAYOUTS = {
+    "mxfp4": "mxfp4-pack-quantized",
+    "mxfp8": "mxfp8-quantized",
+    "nvfp4": "nvfp4-pack-quantized",
+}
+
+
+def layout_of(format: Format) -> str:
+    if name := standard_name(format):
+        return _STANDARD_LAYOUTS[name]
+    if format.element == "e4m3":
+        return "float-quantized"
+    return "int-quantized" if format.activations == "int8" else "pack-quantized"
+
+
+def _scheme(format: Format) -> dict[str, Any]:
+    kind = {"num_bits": format.bits, "type": "int" if format.element == "int" else "float"}
+    weights = kind | {"symmetric": not format.zero_point, "dynamic": False, "strategy": "channel"}
+    if format.group_size != "row":
+        strategy = "tensor_group" if format.outer_scale else "group"
+        weights |= {"strategy": strategy, "group_size": format.group_size}
+    if standard_name(format):
+        is_power = format.scale_type == "e8m0"
+        weights["scale_dtype"] = str(torch.uint8 if is_power else torch.float8_e4m3fn)
+    inputs = None
+    if format.activations in ("int8", "fp8"):
+        inputs = kind | {"symmetric": True, "dynamic": True, "strategy": "token"}
+    return {"format": layout_of(format), "weights": weights, "input_activations": inputs}
+
+
+def _module_names(place: Place, keys: Mapping[str, str]) -> list[str]:
+    """Transformers goes by the present name, and engines by the original one."""
+    key = keys.get(place.name, place.name)
+    return list(dict.fromkeys((place.module_name, key.rpartition(".")[0])))
+
+
+def _groups(model: nn.Module, keys: Mapping[str, str]) -> list[dict[str, Any]]:
+    layers: dict[str, list[str]] = {}
+    experts: set[str] = set()
+    for weight in find_weights(model):
+        if isinstance(value := weight.value, QuantizedTensor):
+            scheme = json.dumps(_scheme(value.format))
+            if value.ndim == 3:
+                experts.add(scheme)
+            else:
+                layers.setdefault(scheme, []).extend(_module_names(weight.places[0], keys))
+    if len(schemes := layers.keys() | experts) == 1:
+        return [json.loads(schemes.pop()) | {"targets": ["Linear"]}]
+    targets = [*layers.items(), *((scheme, [_EXPERTS]) for scheme in experts)]
+    return [json.loads(scheme) | {"targets": names} for scheme, names in targets]
+
+
+def _float_layers(model: nn.Module, keys: Mapping[str, str]) -> list[str]:
+    """Not only `nn.Linear`: a router is one in an engine, whatever it is in Transformers."""
+    return [
+        name
+        for weight in find_weights(model)
+        if weight.value.ndim == 2 and not isinstance(weight.value, QuantizedTensor)
+        for place in weight.places
+        if place.leaf == "weight" and not isinstance(place.module, nn.Embedding)
+        for name in _module_names(place, keys)
+    ]
+
+
+def _float_experts(model: nn.Module) -> list[str]:
+    modules = {
+        weight.places[0].module_name: None
+        for weight in find_weights(model)
+        if weight.value.ndim == 3 and role_of(weight).is_known
+        if not isinstance(weight.value, QuantizedTensor)
+    }
+    return [rf"re:{re.escape(name)}(\..*)?$" for name in modules]
+
+
+def quantization_config(model: nn.Module, keys: Mapping[str, str]) -> dict[str, Any]:
+    """`keys` has the key of each matrix in the export, by its name in the model."""
+    groups = _groups(model, keys)
+    layouts = {group["format"] for group in groups}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": _float_layers(model, keys) + _float_experts(model),
+    }
+
+
+def warn_of_unlike_neighbours(model: nn.Module) -> None:
+    first: dict[Hashable, tuple[str, object]] = {}
+    for weight in find_weights(model):
+        value, traits = weight.value, None
+        if value.ndim != 2:
+            continue
+        if isinstance(value, QuantizedTensor):
+            outer = value._components()["outer_scale"].item() if value.format.outer_scale else None
+            traits = (_scheme(value.format), outer)
+        name, expected = first.setdefault(TARGET.bundle(weight), (weight.name, traits))
+        if traits != expected:
+            warn(
+                f"{name} and {weight.name} differ in format, or in nvfp4's tensor scale. "
+                "Transformers loads that, but vLLM and SGLang join the two into one layer. "
+                "To serve the model there, give both one format other than nvfp4."
+            )
+            return

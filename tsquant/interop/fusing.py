@@ -1,0 +1,75 @@
+"""Makes one weight from the rows of several, such as a stack of experts from their layers."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tsquant.formats import Format
+from tsquant.formats.codec import group_parameters
+from tsquant.interop.reading import Converted
+
+_SHARED_BY_ROWS = ("column_scale", "permutation")
+
+
+def _widen(weight: Converted, formats: Collection[Format]) -> Converted:
+    """The same values, in a layout that has all that those of `formats` have."""
+    components, format, (rows, columns) = dict(weight.components), weight.format, weight.shape
+    if len({(each.scale_type, bool(each.outer_scale)) for each in formats}) > 1:
+        scale, zero = group_parameters(components, format)
+        components["scale"] = scale[..., 0]
+        if zero is not None and format.zero_point == "float":
+            components["zero_point"] = zero[..., 0]
+        components.pop("outer_scale", None)
+        format = replace(format, scale_type="float32", outer_scale=None)
+    if format.outer_scale:
+        components["outer_scale"] = components["outer_scale"].expand(rows, 1)
+        format = replace(format, outer_scale="row")
+    is_symmetric = format.element == "int" and not format.zero_point
+    if is_symmetric and any(each.zero_point == "int" for each in formats):
+        shape = components["scale"].shape
+        components["zero_point"] = torch.full(shape, format.midpoint, dtype=torch.uint8)
+        format = replace(format, zero_point="int")
+    if not format.permutation and any(each.permutation for each in formats):
+        components["permutation"] = torch.arange(columns, dtype=torch.int32)[None]
+        format = replace(format, permutation=True)
+    return Converted(components, format, weight.shape)
+
+
+def _one_for_each_matrix(values: Tensor, owners: Tensor) -> Tensor | None:
+    """`values` has a row for each source, and `owners` the source of each row of the result."""
+    for matrix in owners.view(-1, owners.shape[-1]):
+        if (values[matrix.unique()] != values[matrix[0]]).any():
+            return None
+    return values[owners[..., :1]]
+
+
+def gather_rows(
+    name: str, sources: Sequence[Converted], rows: Tensor, beside: Collection[Format] = ()
+) -> Converted:
+    """`rows` has the shape `[experts,] out`, and counts through the rows of all the sources.
+
+    `beside` has the formats of other experts, with which the result is to share a stack.
+    """
+    formats = {*beside, *(source.format for source in sources)}
+    sources = [_widen(source, formats) for source in sources]
+    if len(layouts := {(source.format, source.shape[1]) for source in sources}) > 1:
+        listed = " and ".join(sorted(f"{format} over {n} inputs" for format, n in layouts))
+        raise ValueError(f"{name} is one tensor in the model, but its parts are {listed}")
+    ((format, columns),) = layouts
+    owners = torch.repeat_interleave(torch.tensor([source.shape[0] for source in sources]))[rows]
+    components = {}
+    for part in sources[0].components:
+        joined = torch.cat([source.components[part] for source in sources])
+        if part not in _SHARED_BY_ROWS:
+            components[part] = joined[rows]
+        elif (shared := _one_for_each_matrix(joined, owners)) is not None:
+            components[part] = shared
+        else:
+            raise ValueError(f"{name} is one tensor in the model, but its parts differ in {part}")
+    may_share = format.outer_scale and all(each.outer_scale != "row" for each in beside)
+    if may_share and (components["outer_scale"].diff(dim=-2) == 0).all():
+        components["outer_scale"] = components["outer_scale"][..., :1, :]
+        format = replace(format, outer_scale="tensor")
+    return Converted(components, format, (*rows.shape, columns))

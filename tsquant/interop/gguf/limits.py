@@ -1,0 +1,99 @@
+"""What GGUF's blocks of 32 weights hold exactly."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from tsquant.formats import FORMATS, Format
+from tsquant.interop.target import Obstacle, Target, skipping
+from tsquant.weights import Weight
+
+BLOCK = 32
+# From Transformers' model type to llama.cpp's architecture.
+ARCHITECTURES = {
+    "llama": "llama",
+    "mistral": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "smollm3": "smollm3",
+}
+_ROPE_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "partial_rotary_factor": 1}
+
+
+def _check_settings(config: Any) -> None:
+    name, rope = ARCHITECTURES[config.model_type], config.rope_parameters
+
+    def require(setting: str, value: object, *allowed: object) -> None:
+        if value not in allowed:
+            raise ValueError(
+                f"the model has {setting}={value!r}, and a GGUF file of {name} can have only "
+                f"{' or '.join(map(repr, allowed))}; export to 'compressed-tensors'"
+            )
+
+    require("hidden_act", config.hidden_act, "silu", "swish")
+    require("is_causal", getattr(config, "is_causal", True), True)
+    scalings = ["default", "linear", "yarn"] + ["llama3"] * (name == "llama")
+    require("rope_type", rope["rope_type"], *scalings)
+    require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1)
+    for key in rope.keys() - _ROPE_KEYS if rope["rope_type"] == "yarn" else ():
+        require(key, rope[key], _YARN_DEFAULTS.get(key), None)
+    if name == "qwen2":
+        even_share = config.hidden_size // config.num_attention_heads
+        require("head_dim", getattr(config, "head_dim", None) or even_share, even_share)
+    if name == "smollm3":
+        layers = range(config.num_hidden_layers)
+        actual = [config.no_rope_layers[layer] for layer in layers]
+        require("no_rope_layers", actual, [int(layer % 4 != 3) for layer in layers])
+
+
+def block_type(format: Format) -> str | None:
+    """The smallest type that has all the format's elements."""
+    if format.scale_type == "e8m0":
+        return (
+            "MXFP4" if format.levels == FORMATS["mxfp4"].levels and not format.outer_scale else None
+        )
+    if format.element != "int":
+        return "IQ4_NL" if format.levels == FORMATS["lut4"].levels else None
+    if format.zero_point == "float":
+        return "Q4_1" if format.bits <= 4 else "Q5_1" if format.bits == 5 else None
+    # A code less its zero point takes one more bit.
+    needed = format.bits + (format.zero_point == "int")
+    return next((f"Q{bits}_0" for bits in (4, 5, 8) if needed <= bits), None)
+
+
+class Gguf(Target):
+    name = "gguf"
+    quantizes_embeddings = True
+
+    def check_model(self, model: nn.Module) -> None:
+        kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
+        if kind not in ARCHITECTURES:
+            raise ValueError(
+                f"gguf is written for the model types {', '.join(ARCHITECTURES)}, and this is "
+                f"{kind}; 'compressed-tensors' takes the nn.Linear layers of other models"
+            )
+        _check_settings(model.config)
+
+    def obstacle(self, weight: Weight, format: Format) -> Obstacle | None:
+        if (columns := weight.value.shape[-1]) % BLOCK:
+            reason = f"its {columns} inputs do not fill blocks of {BLOCK}"
+            return Obstacle(reason, skipping(weight))
+        if obstacle := self.layout_obstacle(format):
+            return obstacle
+        if block_type(format) is None:
+            if format.zero_point:
+                reason = f"none of its types has a zero point beside {format.bits} bits"
+                return Obstacle(reason, "zero_point=None")
+            nearest = "int8" if format.bits == 8 else "lut4"
+            return Obstacle(f"no type of block matches {format.name}", f"format={nearest!r}")
+        if format.group_size != "row" and format.group_size % BLOCK:
+            return Obstacle(f"each block of {BLOCK} has one scale", f"group_size={BLOCK}")
+        if format.activations in ("int8", "fp8"):
+            return Obstacle("llama.cpp does not round whole tokens", "activations='auto'")
+        return None
+
+    def ladder(self, weight: Weight) -> list[Format]:
+        offset = [replace(FORMATS[name], zero_point="float") for name in ("int4", "int5")]
+        return [FORMATS["lut4"], FORMATS["mxfp4"], *offset, FORMATS["int5"], FORMATS["int8"]]

@@ -1,0 +1,1 @@
+"""The checkpoints of AutoGPTQ and GPTQModel."""

@@ -1,0 +1,88 @@
+"""GPTQ checkpoints, as AutoGPTQ, GPTQModel and Optimum write them."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tsquant.checkpoint.lazy import LazyTensors
+from tsquant.errors import warn
+from tsquant.interop.gptq.zero_points import read_zeros
+from tsquant.interop.reading import (
+    Converted,
+    Found,
+    Parts,
+    Place,
+    Settings,
+    claim_layers,
+    positive,
+    take,
+)
+from tsquant.interop.unpacking import (
+    INDEX_DTYPES,
+    SCALE_DTYPES,
+    WORD_BITS,
+    as_stream,
+    ceil_div,
+    even_groups,
+    integer_weight,
+    word_count,
+)
+
+_BITS = (2, 3, 4, 8)
+_LAYOUTS = ("gptq", "gptq_v2")
+
+
+def _layout(settings: Settings) -> str:
+    if settings.get("is_marlin_format"):
+        return "marlin"
+    return str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+
+
+def _groups(parts: Parts, settings: Settings, words: int) -> Tensor:
+    if "g_idx" in parts:
+        return take(parts, "g_idx", (None,), INDEX_DTYPES)
+    if settings.get("desc_act"):
+        raise ValueError("its g_idx is missing, which desc_act needs")
+    columns = words * WORD_BITS // positive(settings, "bits")
+    size = columns if settings.get("group_size") == -1 else positive(settings, "group_size")
+    take(parts, "scales", (ceil_div(columns, size), None))
+    return even_groups(columns, size)
+
+
+def _bits(settings: Settings, words: int, columns: int) -> int:
+    """`dynamic` lets each layer have its own, which then only the shapes tell."""
+    for bits in (settings["bits"], *(_BITS if settings.get("dynamic") else ())):
+        if word_count(columns, bits) == words:
+            return bits
+    raise ValueError(f"its qweight has {words} words for {columns} inputs, which bits does not fit")
+
+
+def _convert(settings: Settings, parts: Parts, place: Place) -> Converted:
+    if "Embedding" in place.classes:
+        raise ValueError("its groups run across tokens, and an embedding's must run along a row")
+    words, rows = take(parts, "qweight", (None, None), [torch.int32]).shape
+    scale = take(parts, "scales", (None, rows), SCALE_DTYPES)
+    groups = _groups(parts, settings, words)
+    bits = _bits(settings, words, len(groups))
+    zero_words = take(parts, "qzeros", (len(scale), word_count(rows, bits)), [torch.int32])
+    zero = read_zeros(zero_words, bits, rows, _layout(settings), settings, place)
+    stream = as_stream(parts.pop("qweight").T, bits, len(groups))
+    return integer_weight(stream, bits, scale.T, zero.T, groups)
+
+
+def find_layers(tensors: LazyTensors, settings: Settings) -> Found:
+    if (layout := _layout(settings)) not in _LAYOUTS:
+        raise ValueError(f"its GPTQ layout is {layout!r}, and not {' or '.join(_LAYOUTS)}")
+    if positive(settings, "bits") not in _BITS:
+        raise ValueError(f"it has {settings['bits']} bits, and GPTQ converts at 2, 3, 4 or 8")
+    if settings.get("rotation") or settings.get("adapter"):
+        raise ValueError("it needs a rotation or an adapter at run time, which no weight holds")
+    if rounding := settings.get("activation"):
+        mode = rounding.get("mode") if isinstance(rounding, dict) else rounding
+        warn(
+            f"the source rounds its activations to {mode!r}, within layers and between them. The "
+            "weights convert exactly, and the result runs without that rounding."
+        )
+    others = ("qzeros", "scales", "g_idx")
+    return Found(claim_layers(tensors, ["qweight"], others, partial(_convert, settings)))

@@ -1,0 +1,51 @@
+"""Experts, which a model holds as one stack, and most checkpoints as one layer each."""
+
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
+
+# Their float checkpoints hold stacks, so Transformers has no rule for the layers that quantizers
+# cut them into. Both have the gate's outputs before those of the up projection.
+_CUT_BY_QUANTIZERS = ("llama4_text", "qwen3_vl_moe_text")
+
+
+def stacks_experts(converter: WeightConverter) -> bool:
+    """Whether it stacks its inputs, and then treats each slice of the stack by itself."""
+    first, *rest = converter.operations
+    return (type(first) is MergeModulelist and first.dim == 0) and all(
+        (type(op) is Concatenate and op.dim > 0)
+        or (type(op) is Transpose and min(op.dim0, op.dim1) > 0 and not op.check_dims)
+        for op in rest
+    )
+
+
+def fusable_stacks(model: nn.Module) -> set[str]:
+    """The names of the weights that Transformers makes from a layer for each expert."""
+    if not isinstance(model, PreTrainedModel):
+        return set()
+    converters = [c for c in get_model_conversion_mapping(model) if isinstance(c, WeightConverter)]
+    undoing = [each.reverse_transform() for each in converters if stacks_experts(each)]
+    stacks = (name for name, parameter in model.named_parameters() if parameter.ndim == 3)
+    return {name for name in stacks if any(undo.rename_source_key(name)[1] for undo in undoing)}
+
+
+def missing_converters(model: Any) -> list[WeightConverter]:
+    kind = model.config.get_text_config().model_type
+    if kind not in _CUT_BY_QUANTIZERS:
+        return []
+    turn = [Transpose(1, 2)] if kind == "llama4_text" else []
+    halves = ["experts.*.gate_proj.weight", "experts.*.up_proj.weight"]
+    return [
+        WeightConverter(halves, "experts.gate_up_proj", [MergeModulelist(), Concatenate(1), *turn]),
+        WeightConverter(
+            "experts.*.down_proj.weight", "experts.down_proj", [MergeModulelist(), *turn]
+        ),
+    ]
+
+
+def declare_untied(config: Any) -> None:
+    """Or `tie_weights` would put the embedding in the place of a head of its own."""
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

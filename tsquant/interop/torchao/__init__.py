@@ -1,0 +1,1 @@
+"""torchao's quantized tensors, in memory and in safetensors files."""

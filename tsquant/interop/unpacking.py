@@ -1,0 +1,99 @@
+"""From other libraries' words, groups and zero points to the stored layout, all exactly."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tsquant.formats import Components, Format, GroupSize
+from tsquant.formats.bits import pack_bits, row_bytes, unpack_bits
+from tsquant.formats.format import ScaleType
+from tsquant.interop.reading import Converted
+
+WORD_BITS = 32
+SCALE_TYPES: dict[torch.dtype, ScaleType] = {
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    torch.float32: "float32",
+}
+SCALE_DTYPES = tuple(SCALE_TYPES)
+INDEX_DTYPES = (torch.int32, torch.int64)
+_GROUP_SIZES = range(256, 0, -16)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def word_count(codes: int, bits: int) -> int:
+    return ceil_div(codes * bits, WORD_BITS)
+
+
+def as_stream(words: Tensor, bits: int, count: int) -> Tensor:
+    """Rows of words that are filled from the low bits up are rows of the stored layout."""
+    octets = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
+    stream = octets[:, : row_bytes(count, bits)]
+    if spare := -count * bits % 8:
+        stream = stream.clone()
+        stream[:, -1] &= 0xFF >> spare
+    return stream
+
+
+def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
+    return unpack_bits(as_stream(words, bits, count), bits, count)
+
+
+def even_groups(columns: int, group_size: int) -> Tensor:
+    """The group of each column."""
+    return torch.arange(columns) // group_size
+
+
+def dividing_size(step: int) -> int:
+    """The largest group that never crosses a multiple of `step`."""
+    for size in _GROUP_SIZES:
+        if step % size == 0:
+            return size
+    raise ValueError(f"its scale changes every {step} inputs, which must be a multiple of 16")
+
+
+def _group_size(sorted_groups: Tensor) -> GroupSize:
+    edges = sorted_groups.diff().nonzero().flatten() + 1
+    if not len(edges):
+        return "row"
+    step = edges[0]
+    while (rest := edges % step).any():
+        step = step.gcd(rest.amax())
+    return dividing_size(int(step))
+
+
+def regroup(format: Format, components: Components, groups: Tensor) -> Converted:
+    """`components` has a scale for each of the source's groups, and `groups` each column's.
+
+    Columns are sorted where their groups are scattered. A group that is too wide for the layout
+    becomes several with the same scale.
+    """
+    (rows, count), columns = components["scale"].shape, len(groups)
+    if groups.amin() < 0 or groups.amax() >= count:
+        raise ValueError(f"its inputs name groups outside the {count} that have a scale")
+    if (groups.diff() < 0).any():
+        groups, order = groups.sort(stable=True)
+        codes = unpack_bits(components["qdata"], format.bits, columns)[:, order]
+        components["qdata"] = pack_bits(codes, format.bits)
+        components["permutation"] = order[None].int()
+    size = _group_size(groups)
+    format = replace(format, group_size=size, permutation="permutation" in components)
+    firsts = groups[:: format.group_width(columns)].long()
+    for name in components.keys() & {"scale", "zero_point"}:
+        components[name] = components[name][:, firsts]
+    return Converted(components, format, (rows, columns))
+
+
+def integer_weight(
+    stream: Tensor, bits: int, scale: Tensor, zero: Tensor | None, groups: Tensor
+) -> Converted:
+    """For `(code - zero) * scale`. Zero points that are all in the middle take no room."""
+    format = Format(f"int{bits}", "int", bits, scale_type=SCALE_TYPES[scale.dtype])
+    components = {"qdata": stream, "scale": scale}
+    if zero is not None and (zero != format.midpoint).any():
+        format, components["zero_point"] = replace(format, zero_point="int"), zero
+    return regroup(format, components, groups)

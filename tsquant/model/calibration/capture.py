@@ -1,0 +1,154 @@
+"""Sees what each weight is multiplied with, whatever the module that does it.
+
+An operand is traced to its weight by its address, so transposes, slices and single experts count.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tsquant.model.calibration.context import Unfused, WideProducts, is_plain
+from tsquant.model.selection import WeightPlan
+from tsquant.weights import Weight
+
+# The positions of the two factors.
+_FACTORS = {
+    "aten::mm": (0, 1),
+    "aten::bmm": (0, 1),
+    "aten::addmm": (1, 2),
+    "aten::baddbmm": (1, 2),
+    "aten::_grouped_mm": (0, 1),
+    "transformers::grouped_mm_fallback": (0, 1),
+}
+_COPIES = ("aten::index.Tensor", "aten::_to_copy", "aten::clone")
+
+
+class Use(NamedTuple):
+    weight: Weight
+    inputs: dict[int, Tensor]  # `[rows, in]` for each expert, or under 0.
+    # All of one matrix is used as it is, so that another can take its place.
+    is_whole: bool
+
+
+# May answer a whole use with the `out, in` matrix to multiply by instead.
+Observer = Callable[[Use], Tensor | None]
+
+
+class _Region(NamedTuple):
+    weight: Weight
+    values: Tensor  # `[experts,] out, in`
+    experts: Sequence[int] | None = None  # For a copy: which it holds.
+
+    def holds(self, tensor: Tensor) -> bool:
+        values = self.values
+        last = sum(
+            (size - 1) * step for size, step in zip(values.shape, values.stride(), strict=True)
+        )
+        is_alike = tensor.device == values.device and tensor.dtype == values.dtype
+        return is_alike and 0 <= tensor.data_ptr() - values.data_ptr() <= last * values.itemsize
+
+    def experts_in(self, view: Tensor) -> list[int]:
+        """For each matrix of a view."""
+        count, step = (len(view), view.stride(0)) if view.ndim == 3 else (1, 0)
+        if self.values.ndim == 2:
+            return [self.experts[0] if self.experts else 0] * count
+        first = (view.data_ptr() - self.values.data_ptr()) // view.itemsize
+        stride, total = self.values.stride(0), len(self.values)
+        indices = [(first + index * step) // stride % total for index in range(count)]
+        return [self.experts[index] for index in indices] if self.experts else indices
+
+
+class Atlas:
+    """Finds the weight that a tensor is a view of."""
+
+    def __init__(self, decisions: Sequence[WeightPlan]) -> None:
+        regions = (_Region(d.weight, d.oriented(d.weight.value.detach())) for d in decisions)
+        self._regions = sorted(regions, key=lambda region: region.values.data_ptr())
+        self._starts = [region.values.data_ptr() for region in self._regions]
+
+    def find(self, tensor: Tensor) -> _Region | None:
+        region = self._regions[bisect_right(self._starts, tensor.data_ptr()) - 1]
+        return region if region.holds(tensor) else None
+
+
+class _Watcher(WideProducts):
+    def __init__(self, atlas: Atlas, observer: Observer) -> None:
+        super().__init__()
+        self._atlas, self._observer = atlas, observer
+        self._copy: _Region | None = None  # The latest cast of a weight, or choice of experts.
+
+    def _find(self, tensor: Any) -> _Region | None:
+        if not (is_plain(tensor) and tensor.layout == torch.strided and tensor.ndim in (2, 3)):
+            return None
+        return self._copy if self._copy and self._copy.holds(tensor) else self._atlas.find(tensor)
+
+    def _follow_copy(self, name: str, args: Sequence[Any], copy: Tensor) -> None:
+        source, region = args[0], self._find(args[0])
+        if region is None or copy.ndim != source.ndim or not copy.numel():
+            return
+        experts = region.experts_in(source)
+        if name == "aten::index.Tensor":
+            if source.ndim == 2 or len(args[1]) != 1:
+                return
+            experts = torch.tensor(experts, device="cpu")[args[1][0].cpu()].tolist()
+        for oriented, values in ((source, copy), (source.mT, copy.mT)):
+            if _ends_in_inputs(oriented, region):
+                self._copy = _Region(region.weight, values, experts)
+                return
+
+    def _follow_product(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+        left, right = _FACTORS[name]
+        for position, other in ((right, left), (left, right)):
+            if not (region := self._find(args[position])) or not is_plain(args[other]):
+                continue
+            matrices, inputs = args[position], args[other]
+            matrices, inputs = (matrices.mT, inputs) if position == right else (matrices, inputs.mT)
+            if not _ends_in_inputs(matrices, region) or inputs.shape[-1] != matrices.shape[-1]:
+                continue
+            experts = region.experts_in(matrices)
+            if matrices.ndim == inputs.ndim:
+                pieces = inputs.unbind() if inputs.ndim == 3 else (inputs,)
+            elif inputs.ndim == 2:
+                ends = args[2] if len(args) > 2 else kwargs["offs"]
+                pieces = [inputs[a:b] for a, b in pairwise([0, *ends.tolist()])]
+            else:
+                continue
+            is_whole = region.experts is None and region.values.shape == matrices.shape[-2:]
+            use = Use(region.weight, _by_expert(experts, pieces), is_whole)
+            self._copy = None
+            if (substitute := self._observer(use)) is not None:
+                substitute = substitute.mT if position == right else substitute
+                args[position] = substitute.expand(args[position].shape)
+            return
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, args = func.name(), list(args)
+        if name in _FACTORS:
+            self._follow_product(name, args, kwargs or {})
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if name in _COPIES:
+            self._follow_copy(name, args, result)
+        return result
+
+
+def _ends_in_inputs(view: Tensor, region: _Region) -> bool:
+    """Whether the last axis of the view is the weight's whole axis of inputs."""
+    return (view.shape[-1], view.stride(-1)) == (region.values.shape[-1], region.values.stride(-1))
+
+
+def _by_expert(experts: Sequence[int], pieces: Sequence[Tensor]) -> dict[int, Tensor]:
+    grouped: dict[int, list[Tensor]] = {}
+    for expert, piece in zip(experts, pieces, strict=True):
+        grouped.setdefault(expert, []).append(piece)
+    return {e: torch.cat(each) if len(each) > 1 else each[0] for e, each in grouped.items()}
+
+
+@contextmanager
+def watching(atlas: Atlas, observer: Observer) -> Iterator[None]:
+    with torch.no_grad(), Unfused(), _Watcher(atlas, observer):
+        yield

@@ -1,0 +1,86 @@
+"""The conditions under which a model runs during calibration. All are undone afterwards."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tsquant.weights import Weight
+
+_aten = torch.ops.aten
+_PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
+
+
+def is_plain(value: object) -> bool:
+    return type(value) in (Tensor, nn.Parameter)
+
+
+class WideProducts(TorchDispatchMode):
+    """Multiplies 16-bit floats in float32, since most CPUs are many times slower at them."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PRODUCTS and all(map(is_plain, args)):
+            dtype = args[0].dtype
+            is_narrow = dtype in (torch.bfloat16, torch.float16)
+            if is_narrow and all(each.is_cpu and each.dtype == dtype for each in args):
+                return func(*(each.float() for each in args), **kwargs or {}).to(dtype)
+        return func(*args, **kwargs or {})
+
+
+class Unfused(TorchFunctionMode):
+    """Its mere presence keeps torch's attention layers off the fast paths that hide products."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **kwargs or {})
+
+
+def reseed(model_devices: set[torch.device], seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    for device in model_devices - {torch.device("cpu")}:
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+def devices_of(model: nn.Module) -> set[torch.device]:
+    return {parameter.device for parameter in model.parameters()}
+
+
+@contextmanager
+def calibrating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, with no cache of keys and values, and random numbers of its own."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+            config: Any = vars(module).get("config")
+            if getattr(config, "use_cache", None) is True:
+                stack.callback(setattr, config, "use_cache", True)
+                config.use_cache = False
+        devices = devices_of(model)
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for device in devices - {torch.device("cpu")}:
+            library = torch.get_device_module(device)
+            stack.callback(library.set_rng_state, library.get_rng_state(device), device)
+        reseed(devices, 0)
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        for kind in {device.type for device in devices}:
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+@contextmanager
+def substituting(values: Mapping[Weight, Tensor]) -> Iterator[None]:
+    """Puts other parameters in the place of some weights for a while."""
+    with ExitStack() as stack:
+        for weight, value in values.items():
+            for place in weight.places:
+                slots: Any = place.module._parameters
+                stack.callback(slots.__setitem__, place.leaf, slots[place.leaf])
+                slots[place.leaf] = value
+        yield

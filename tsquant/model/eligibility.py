@@ -1,0 +1,88 @@
+"""What a parameter does in its model. Other libraries' layers are known by their attributes."""
+
+import re
+from itertools import pairwise
+
+from torch import nn
+
+from tsquant.tensor import QuantizedTensor
+from tsquant.tensor.quantized import FLOAT_DTYPES
+from tsquant.weights import CONVOLUTIONS, Place, Weight, role_at, role_of
+
+# Below this, padding outweighs the saving, and such layers (class heads, gates) are sensitive.
+_SMALLEST_SIDE = 16
+_ADAPTER_NAME = re.compile(r"(^|\.)(lora_\w+|adapters?|modules_to_save|prompt_encoder)(\.|$)")
+_ROUTER_NAME = re.compile(r"(^|[._])router(_gate)?(\.|$)")
+
+
+def is_in_end_block(weight: Weight) -> bool:
+    for (_, parent), (_, child) in pairwise(weight.places[0].lineage):
+        if isinstance(parent, nn.ModuleList | nn.Sequential) and len(parent) > 3:
+            return child is parent[0] or child is parent[-1]
+    return False
+
+
+def why_impossible(weight: Weight) -> str | None:
+    """What no option can overrule."""
+    value = weight.value
+    if value.ndim < 2:
+        return "not a matrix"
+    if any(isinstance(place.module, CONVOLUTIONS) for place in weight.places):
+        return "convolution"
+    if value.ndim > 3 or not value.numel():
+        return "not a matrix"
+    if value.dtype not in FLOAT_DTYPES:
+        return f"has dtype {value.dtype}"
+    if type(value) not in (nn.Parameter, QuantizedTensor):
+        return f"is a {type(value).__name__}"
+    if value.is_sparse:
+        return "sparse"
+    if any(getattr(place.module, "max_norm", None) is not None for place in weight.places):
+        return "max_norm rewrites it"
+    if len({role.transposed for role in map(role_at, weight.places) if role.is_known}) > 1:
+        return "tied to its own transpose"
+    return None
+
+
+def _is_adapter(place: Place) -> bool:
+    return bool(_ADAPTER_NAME.search(place.name)) or any(
+        child.rpartition(".")[2] in getattr(parent, "adapter_layer_names", ())
+        for (_, parent), (child, _) in pairwise(place.lineage)
+    )
+
+
+def _is_router(place: Place) -> bool:
+    return bool(_ROUTER_NAME.search(place.name)) or any(
+        child.rpartition(".")[2] == "gate" and hasattr(parent, "experts")
+        for (_, parent), (child, _) in pairwise(place.lineage)
+    )
+
+
+def _is_kept_in_float32(place: Place) -> bool:
+    return any(
+        f".{kept}." in f".{place.name}."
+        for _, ancestor in place.lineage
+        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+        for kept in getattr(ancestor, attribute, None) or ()
+    )
+
+
+def _is_never_saved(place: Place) -> bool:
+    return any(
+        place.name.removeprefix(f"{name}.") in (getattr(owner, "_keys_to_ignore_on_save", ()) or ())
+        for name, owner in place.lineage
+    )
+
+
+def why_not_by_default(weight: Weight) -> str | None:
+    for reason, applies in (
+        ("adapter", _is_adapter),
+        ("router", _is_router),
+        ("the model keeps it in float32", _is_kept_in_float32),
+        ("the model computes it anew on loading", _is_never_saved),
+    ):
+        if any(map(applies, weight.places)):
+            return reason
+    if not role_of(weight).is_known:
+        return f"unknown use in {type(weight.places[0].module).__name__}"
+    return "tiny" if min(weight.value.shape[-2:]) < _SMALLEST_SIDE else None

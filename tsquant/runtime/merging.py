@@ -1,0 +1,67 @@
+"""Rewrites a traced graph, so that projections of one input take one call, in any format."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from tsquant.kernels.cpu import ops
+from tsquant.runtime.state import operand_name
+
+_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+_OPERANDS = 4
+
+
+def _source(node: Any) -> Node:
+    """Each F.linear flattens its input anew."""
+    return _source(node.args[0]) if node.target in _RESHAPES else node
+
+
+def _writes(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _groups(graph: Graph, weights: Mapping[Node, str]) -> list[list[Node]]:
+    groups: list[list[Node]] = []
+    latest: dict[tuple[Any, ...], list[Node]] = {}
+    for node in graph.nodes:
+        if _writes(node):
+            latest.clear()
+        if node.target is not ops.linear or node.args[1] not in weights:
+            continue
+        input, _, bias, *_, columns = node.args
+        key = (_source(input), input.meta["val"].ndim, columns)
+        # A group runs where its first member did, and a computed bias may not exist there.
+        can_join = bias is None or bias.op == "placeholder"
+        if not (can_join and 0 < len(latest.get(key, ())) < len(ops.linears)):
+            latest[key] = []
+            groups.append(latest[key])
+        latest[key].append(node)
+    return groups
+
+
+def merge_projections(graph: Graph, inputs: Mapping[str, Node]) -> None:
+    """`inputs` are the placeholders of a `BlockState`'s tensors."""
+    weights: dict[Any, str] = {
+        node: name.removesuffix("/panels")
+        for name, node in inputs.items()
+        if name.endswith("/panels")
+    }
+    for group in _groups(graph, weights):
+        arguments = [group[0].args[0], group[0].args[-1]]
+        for node in group:
+            _, _, bias, *_, rows, _ = node.args
+            operands = (
+                inputs.get(operand_name(weights[node.args[1]], i)) for i in range(_OPERANDS)
+            )
+            arguments += [*operands, bias, rows]
+        with graph.inserting_before(group[0]):
+            call = graph.call_function(ops.linears[len(group) - 1], tuple(arguments))
+            for index, node in enumerate(group):
+                is_single = len(group) == 1
+                node.replace_all_uses_with(
+                    call if is_single else graph.call_function(operator.getitem, (call, index))
+                )
+    graph.eliminate_dead_code()

@@ -1,0 +1,1 @@
+"""Quantized weights across processes: DTensor, FSDP, collectives and distributed checkpoints."""

@@ -1,0 +1,76 @@
+"""Scatters and broadcasts quantized weights as their packed bytes, so that nothing is rounded."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tsquant.formats.slicing import Piece, join
+from tsquant.tensor.dispatch import implements
+from tsquant.tensor.distributed.splitting import PADS
+from tsquant.tensor.ops.fallback import overwrite
+from tsquant.tensor.quantized import RECEIVED, QuantizedTensor
+
+
+def _finish(result: tuple[Any, Any]) -> Any:
+    """Waits for a collective, and returns its handle."""
+    if (work := dist.Work.unbox(result[1])) is not None:
+        work.wait()
+    return result[1]
+
+
+def _padded(shard: Tensor) -> QuantizedTensor:
+    """Returns a shard in quantized form, with the padding that `F.pad` has added to it."""
+    if isinstance(shard, QuantizedTensor):
+        return shard
+    unpadded = vars(shard)[PADS]
+    whole = join([Piece((0,) * shard.ndim, unpadded._stored())], shard.shape)
+    return unpadded._from_stored(whole, shard.dtype)
+
+
+@implements("c10d::scatter_")
+def _scatter(outputs: list[Tensor], inputs: list[list[Tensor]], *args: Any) -> Any:
+    """Sends each rank the parts of its shard. All ranks must have packed for the same layout."""
+    receiver = outputs[0]
+    if not isinstance(receiver, QuantizedTensor) or not receiver._is_shard:
+        return NotImplemented
+    shards = [[_padded(shard) for shard in each] for each in inputs]
+    for name, part in receiver._parts.items():
+        parts = [[shard._parts[name].contiguous() for shard in each] for each in shards]
+        handle = _finish(torch.ops.c10d.scatter_.default([part], parts, *args))
+    vars(receiver)[RECEIVED] = True
+    return outputs, handle
+
+
+@implements("c10d::broadcast_")
+def _broadcast(tensors: list[Tensor], boxed_group: Any, root: int, *args: Any) -> Any:
+    """Broadcasts the floats, and then the packed parts if the other ranks are quantized too.
+
+    A rank may receive into a plain tensor, which runs none of this code and needs floats. So the
+    quantized ranks sign in at the group's store, and the root tells them there what follows.
+    """
+    weight = tensors[0]
+    if len(tensors) > 1 or not isinstance(weight, QuantizedTensor):
+        return NotImplemented
+
+    def send(tensor: Tensor) -> Any:
+        return _finish(torch.ops.c10d.broadcast_.default([tensor], boxed_group, root, *args))
+
+    group: Any = dist.ProcessGroup.unbox(boxed_group)
+    call = f"tsquant/{group._get_sequence_number_for_group()}"
+    store, ranks = dist.PrefixStore(call, group.get_group_store()), [*map(str, range(group.size()))]
+    shapes = [part.shape for part in weight._parts.values()]
+    store.set(ranks[group.rank()], repr((weight.format, weight._spec.transposed, shapes)))
+    handle = send(floats := weight._dequantize())
+    if group.rank() == root:
+        # The ranks that the root has sent to have arrived. If one is quantized, all must be.
+        others_signed_in = any(store.check([rank]) for rank in ranks if rank != ranks[root])
+        are_alike = others_signed_in and len({store.get(rank) for rank in ranks}) == 1
+        store.set("parts follow", "yes" if are_alike else "no")
+    if store.check([ranks[root]]) and store.get("parts follow") == b"yes":
+        for part in weight._parts.values():
+            handle = send(part)
+    elif group.rank() != root:
+        overwrite(weight, floats, "a broadcast of floats")
+    return tensors, handle

@@ -1,0 +1,179 @@
+"""A DTensor whose local tensors are quantized: cutting a rank's shard, and gathering the whole."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate, product
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tsquant.errors import naming
+from tsquant.formats import Format
+from tsquant.formats.slicing import Piece, Stored, cut, format_for_cuts, join, regroup
+from tsquant.tensor.quantized import QuantizedTensor
+
+# For each axis, the runs of it that one rank holds. A strided shard has several.
+Runs = list[list[range]]
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, and any other tensor itself."""
+    # By its attribute, because some builds of torch cannot import the class.
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return local_tensor(tensor) is not tensor
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return isinstance(local_tensor(tensor), QuantizedTensor)
+
+
+def has_shards(model: nn.Module) -> bool:
+    return any(map(is_sharded, model.parameters()))
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass, FSDP's root holds gathered copies, and a change to those is lost."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if hasattr(module, "_get_fsdp_state"):
+            cast(Any, module).reshard()
+
+
+def refuse_shards(model: nn.Module, action: str) -> None:
+    reshard(model)
+    if isinstance(model, nn.Module) and has_shards(model):
+        raise ValueError(
+            f"{action} needs whole weights, and this model is sharded over several processes. "
+            "Call it before sharding, or save the model and load it in one process."
+        )
+
+
+def _chunk(runs: list[range], count: int, index: int) -> list[range]:
+    """As `torch.chunk` would cut the runs, laid end to end."""
+    size = -(-sum(map(len, runs)) // count)
+    starts = accumulate(map(len, runs), initial=-index * size)
+    kept = (run[max(-at, 0) : max(size - at, 0)] for run, at in zip(runs, starts, strict=False))
+    return [run for run in kept if run]
+
+
+def _runs(sharded: Any, coordinate: Sequence[int]) -> Runs:
+    runs = [[range(size)] for size in sharded.shape]
+    counts = sharded.device_mesh.shape
+    for placement, count, index in zip(sharded.placements, counts, coordinate, strict=True):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            # A strided shard takes its share of each block, such as gate and up.
+            factor = getattr(placement, "split_factor", 1)
+            blocks = [_chunk(runs[dim], factor, block) for block in range(factor)]
+            runs[dim] = [run for block in blocks for run in _chunk(block, count, index)]
+    return runs
+
+
+def _blocks(runs: Runs) -> list[tuple[tuple[range, ...], tuple[range, ...]]]:
+    """Each rectangle of a shard: where it lies in the whole, and where in the shard."""
+    local = [
+        [
+            range(end - len(run), end)
+            for run, end in zip(axis, accumulate(map(len, axis)), strict=True)
+        ]
+        for axis in runs
+    ]
+    return list(zip(product(*runs), product(*local), strict=True))
+
+
+def _starts(region: Sequence[range]) -> tuple[int, ...]:
+    return tuple(span.start for span in region)
+
+
+def format_of_shards(format: Format, columns: Sequence[int], has_empty_shard: bool) -> Format:
+    """Takes the first input of every rank's shard, so that all ranks raise or none does."""
+    if has_empty_shard:
+        raise ValueError("a process would get none of it. Use fewer, or leave it float with `skip`")
+    try:
+        return format_for_cuts(format, columns)
+    except ValueError as error:
+        remedy = "without a permutation" if format.permutation else "with group_size='row'"
+        raise ValueError(
+            f"{error}. Use another number of processes, do not shard this layer, or quantize it "
+            f"{remedy}"
+        ) from None
+
+
+def float_shard(whole: Tensor, sharded: Any) -> Tensor:
+    """This rank's part of `whole`, for a DTensor like `sharded`."""
+    for dim, axis in enumerate(_runs(sharded, sharded.device_mesh.get_coordinate())):
+        if axis != [range(whole.shape[dim])]:
+            kept = [whole.narrow(dim, run.start, len(run)) for run in axis or [range(0)]]
+            whole = torch.cat(kept, dim)
+    return whole
+
+
+def quantized_shard(
+    whole: Stored, sharded: Any, dtype: torch.dtype, device: torch.device
+) -> QuantizedTensor:
+    """Reads only this rank's part of `whole`, which may be a mapped file."""
+    mesh = sharded.device_mesh
+    everyone = [_runs(sharded, coordinate) for coordinate in product(*map(range, mesh.shape))]
+    columns = [run.start for runs in everyone for run in runs[whole.input_axis]]
+    format = format_of_shards(whole.format, columns, not all(map(all, everyone)))
+    runs = _runs(sharded, mesh.get_coordinate())
+    pieces = [Piece(_starts(here), cut(whole, there, format)) for there, here in _blocks(runs)]
+    shard = join(pieces, [sum(map(len, axis)) for axis in runs])
+    packed = QuantizedTensor._from_stored(shard.to(device), dtype)
+    return packed._alias(whole_group_size=whole.format.group_size)
+
+
+def _gather_quantized(sharded: Any) -> QuantizedTensor | None:
+    mesh, local = sharded.device_mesh, sharded._local_tensor
+    coordinate = mesh.get_coordinate()
+    split = [dim for dim, placement in enumerate(sharded.placements) if hasattr(placement, "dim")]
+    if any(index for dim, index in enumerate(coordinate) if dim not in split):
+        return None  # A replica.
+    shard, pieces = local._stored().to("cpu"), []
+    for there, here in _blocks(_runs(sharded, coordinate)):
+        piece = cut(shard, here, shard.format)
+        # A pickle would hold all of the memory that a view lies in.
+        compact = {name: part.clone() for name, part in piece.components.items()}
+        pieces.append(Piece(_starts(there), piece._replace(components=compact)))
+    for dim in split:
+        received: Any = None if coordinate[dim] else [None] * mesh.size(dim)
+        dist.gather_object(pieces, received, group=mesh.get_group(dim), group_dst=0)
+        if received is None:
+            return None
+        pieces = [piece for each in received for piece in each]
+    whole = join(pieces, sharded.shape)
+    if size := local._spec.whole_group_size:
+        whole = regroup(whole, replace(whole.format, group_size=size)) or whole
+    return QuantizedTensor._for_storing(whole, sharded.dtype)
+
+
+def _gather_float(sharded: Any) -> Tensor | None:
+    whole = sharded.detach().full_tensor()
+    return None if any(sharded.device_mesh.get_coordinate()) else whole.cpu()
+
+
+def gather_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Every rank must call this. The first of the mesh gets whole tensors, the others nothing."""
+    wholes: dict[int, Tensor | None] = {}
+    errors = []
+    for name, tensor in state.items():
+        if id(tensor) in wholes or not is_sharded(tensor):
+            continue
+        try:
+            with naming(name):
+                whole = (_gather_quantized if is_quantized(tensor) else _gather_float)(tensor)
+        except ValueError as error:
+            errors.append(error)  # The other ranks would wait for this one at the next weight.
+            continue
+        if whole is not None and isinstance(tensor, nn.Parameter):
+            whole = nn.Parameter(whole, requires_grad=False)
+        wholes[id(tensor)] = whole
+    if errors:
+        raise errors[0]
+    found = {key: whole for key, whole in wholes.items() if whole is not None}
+    if len(found) < len(wholes):
+        return {}
+    return {name: found.get(id(tensor), tensor) for name, tensor in state.items()}

@@ -1,0 +1,111 @@
+"""FSDP's all-gather of a quantized weight, which moves its bytes and never floats."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tsquant.formats import Format, component_specs, stored_nbytes
+from tsquant.formats.slicing import DISAGREEMENT, Piece, Stored, join
+from tsquant.kernels.cpu.descriptor import PANEL_ROWS
+
+if TYPE_CHECKING:
+    from tsquant.tensor.quantized import QuantizedTensor, Spec
+
+
+class Plan(NamedTuple):
+    spec: "Spec"  # Of the shard as it was sent. One that is offloaded rests on another kernel.
+    shape: tuple[int, ...]
+    count: int  # type: ignore[assignment]
+
+    @property
+    def shard_length(self) -> int:
+        return -(-self.shape[0] // self.count)
+
+    @property
+    def is_even(self) -> bool:
+        return self.shape[0] % self.count == 0
+
+    @property
+    def joins_as_packed(self) -> bool:
+        """Packed shards, laid end to end, are the packed whole: no kernel has taller panels."""
+        has_whole_panels = not self.spec.transposed and self.shard_length % PANEL_ROWS == 0
+        # With one rank, FSDP passes on only the first of several inputs.
+        return self.count > 1 and self.is_even and (self.spec.stacked or has_whole_panels)
+
+
+class _Padded(NamedTuple):
+    """FSDP demands that what an uneven shard sends has the shape of the padded float shard."""
+
+    data: Tensor
+    shape: torch.Size
+
+    def size(self) -> torch.Size:
+        return self.shape
+
+    def view(self, *shape: int) -> Tensor:
+        return self.data.view(*shape)
+
+
+def inputs_of(shard: "QuantizedTensor", count: int, shape: Sequence[int]) -> tuple[Any, Plan]:
+    plan = Plan(shard._spec, tuple(shape), count)
+    if plan.joins_as_packed:
+        return tuple(part.contiguous() for part in shard._parts.values()), plan
+    stored, largest = shard._stored(), (plan.shard_length, *shape[1:])
+    names = component_specs(stored.format, stored.oriented(largest))
+    data = torch.cat([stored.components[name].flatten().view(torch.uint8) for name in names])
+    length = stored_nbytes(stored.format, stored.oriented(largest))
+    if plan.is_even:
+        return (data,), plan
+    length += -length % math.prod(shape[1:])
+    return (_Padded(F.pad(data, (0, length - len(data))), torch.Size(largest)),), plan
+
+
+def _shared_parts(format: Format) -> set[str]:
+    """Those of which each shard of a matrix's rows has the whole."""
+    specs = component_specs(format, (1, 1))
+    return {"levels", *(name for name, spec in specs.items() if spec.axes[0] is None)}
+
+
+def _joined_parts(outputs: Sequence[Tensor], plan: Plan) -> dict[str, Tensor]:
+    parts = dict(zip(plan.spec.part_names, outputs, strict=True))
+    for name in () if plan.spec.stacked else parts.keys() & _shared_parts(plan.spec.format):
+        copies = parts[name].unflatten(0, (plan.count, -1))
+        if name != "levels" and (copies != copies[0]).any():
+            raise ValueError(DISAGREEMENT.format(name))
+        parts[name] = copies[0]
+    return parts
+
+
+def _joined_components(data: Tensor, plan: Plan) -> Stored:
+    pieces = []
+    for rank, rest in enumerate(data.view(plan.count, -1)):
+        start = rank * plan.shard_length
+        shape = (min(plan.shard_length, plan.shape[0] - start), *plan.shape[1:])
+        shard = Stored({}, plan.spec.format, shape, plan.spec.transposed)
+        for name, spec in component_specs(shard.format, shard.oriented(shape)).items():
+            size = math.prod(spec.shape) * spec.dtype.itemsize
+            part, rest = rest[:size], rest[size:]
+            aligned = part.clone() if spec.dtype.itemsize > 1 else part
+            shard.components[name] = aligned.view(spec.dtype).view(spec.shape)
+        pieces.append(Piece((start, *[0] * len(shape[1:])), shard))
+    return join(pieces, plan.shape)
+
+
+def whole_of(
+    shard: "QuantizedTensor", outputs: Sequence[Tensor], plan: Plan, dtype: torch.dtype, out: Any
+) -> Any:
+    """The weight, and the memory of its own that FSDP is to free. Later calls refill `out`."""
+    if plan.joins_as_packed:
+        # Views of FSDP's own buffers, which it frees and refills in place.
+        rows = plan.spec.rows if plan.spec.stacked else plan.shape[0]
+        spec = plan.spec._replace(rows=rows, dtype=dtype, read_only=True, whole_group_size=None)
+        return shard._wrap(_joined_parts(outputs, plan), spec, plan.shape), ()
+    with torch.inference_mode(False):  # A training step may be the one to refill it.
+        whole = shard._from_stored(_joined_components(outputs[0], plan), dtype)
+    if out is not None:
+        getattr(out, "_local_tensor", out)._take_parts(whole)
+    return whole._alias(read_only=True, name=plan.spec.name), tuple(whole._parts.values())

@@ -1,0 +1,1 @@
+"""The handlers of torch's ops and functions on a quantized weight."""

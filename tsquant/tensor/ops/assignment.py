@@ -1,0 +1,94 @@
+"""Makes `Module.to`, `Module.to_empty` and `parameter.data = weight` safe for quantized weights.
+
+`Module.to` converts each parameter, and asks `torch._has_compatible_shallow_copy_type` whether it
+may assign the result to `.data`. For a subclass that the compiler can trace, it then ignores the
+answer and swaps the two objects. A swap fails if anything holds a weak reference to the weight, as
+a compiled model does, or a view of it. So the result hides that it is traceable, for that check.
+"""
+
+import weakref
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tsquant.tensor.dispatch import implements, overrides
+from tsquant.tensor.ops.copies import float_factory
+from tsquant.tensor.ops.fallback import ReadOnlyCopy
+from tsquant.tensor.quantized import STANDS_FOR, QuantizedTensor
+
+_CAN_ASSIGN = "aten::_has_compatible_shallow_copy_type"
+_IS_EMPTY = "_tsquant_is_empty"
+
+
+class _Untraceable(QuantizedTensor):
+    """Denies being traceable once, and then turns back into an ordinary `QuantizedTensor`."""
+
+    @property
+    def __tensor_flatten__(self) -> NoReturn:
+        self.__class__ = QuantizedTensor  # type: ignore[assignment]
+        raise AttributeError("__tensor_flatten__")
+
+
+def _modules_assign_data() -> bool:
+    """Returns False if `torch.__future__` tells `Module.to` to swap or replace every parameter."""
+    return not (
+        torch.__future__.get_swap_module_params_on_conversion()
+        or torch.__future__.get_overwrite_module_params_on_conversion()
+    )
+
+
+@implements("aten::empty_like")
+def _empty_like(weight: QuantizedTensor, **options: Any) -> Tensor:
+    """Returns floats, like the other factories, except where it can only be moving the weight.
+
+    `Module.to_empty` calls this with a device, and so does a model that wants a buffer. If both
+    are possible, the floats carry a mark by which `_can_assign` recognizes them.
+    """
+    device = options.get("device")
+    if not device or options.get("dtype") or weight.ndim != len(weight._stored_shape):
+        return float_factory("empty_like", weight, **options)
+    if weight.is_meta or device.type == "meta" or weight._is_shard or not _modules_assign_data():
+        return weight._zeros(device)
+    floats = float_factory("empty_like", weight, **options)
+    vars(floats)[_IS_EMPTY] = True
+    return floats
+
+
+@overrides(torch._has_compatible_shallow_copy_type)
+def _can_assign(parameter: Tensor, converted: Tensor) -> bool:
+    """Tells `Module.to` whether to assign `converted` to `parameter.data`, or to replace it."""
+    if not isinstance(parameter, QuantizedTensor):
+        return False
+    if vars(converted).pop(_IS_EMPTY, False):
+        vars(converted)[STANDS_FOR] = parameter._zeros(converted.device)
+        return True
+    if not isinstance(converted, QuantizedTensor):
+        return False
+    # torch cannot assign to or from the meta device. There a swap is best, because it keeps ties.
+    is_assignable = parameter.is_meta == converted.is_meta
+    can_swap = not weakref.getweakrefs(parameter) and parameter._use_count() == 1  # type: ignore[attr-defined]
+    if _modules_assign_data() and (is_assignable or not can_swap):
+        converted.__class__ = _Untraceable
+    return is_assignable
+
+
+def _refuse_assignment_to_floats(keys: Any, target: Tensor, value: Tensor) -> bool:
+    """Stops `target.data = value` before it leaves a float tensor with no memory behind it.
+
+    torch asks neither tensor's class about this assignment, and the next read would crash the
+    process. Only tensor subclasses reach this check, and all others get torch's own answer.
+    """
+    if isinstance(value, QuantizedTensor | ReadOnlyCopy) and not isinstance(target, type(value)):
+        raise TypeError(
+            "the .data of a float tensor cannot be a quantized weight or a view of one, because "
+            "torch keeps the tensor's class. Replace the parameter, as in "
+            "layer.weight = nn.Parameter(quantized, requires_grad=False), or assign "
+            "quantized.dequantize()."
+        )
+    return _torchs_answer.call_boxed(keys, target, value)
+
+
+_torchs_answer = torch.library.get_kernel(_CAN_ASSIGN, "PythonTLSSnapshot")
+_library = torch.library.Library("aten", "IMPL")
+_library.impl(_CAN_ASSIGN, _refuse_assignment_to_floats, "PythonTLSSnapshot", with_keyset=True)

@@ -1,0 +1,224 @@
+"""Matrix products and lookups: the ops that reach fused kernels."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tsquant.kernels import Packed
+from tsquant.tensor.dispatch import HANDLERS, implements
+from tsquant.tensor.ops.fallback import dequantized
+from tsquant.tensor.ops.views import swap_last_axes
+from tsquant.tensor.quantized import SELECTION, QuantizedTensor
+
+
+def _check_operands(input: Tensor, weight: QuantizedTensor) -> None:
+    if input.dtype != weight.dtype:
+        raise RuntimeError(
+            f"the input has dtype {input.dtype}, but the quantized weight has {weight.dtype}"
+        )
+    if input.device != weight.device:
+        raise RuntimeError(
+            f"the input is on {input.device}, but the quantized weight is on {weight.device}"
+        )
+    if input.shape[-1:] != weight.shape[-2:-1]:
+        raise RuntimeError(
+            f"shapes {tuple(input.shape)} and {tuple(weight.shape)} cannot be multiplied"
+        )
+
+
+def _all_experts(weight: QuantizedTensor) -> Packed:
+    parts, spec = weight._parts, weight._spec
+    parts.pop(SELECTION, None)
+    return Packed(parts, spec.format, spec.rows, spec.columns)
+
+
+def _batched_product(input: Tensor, weight: QuantizedTensor) -> Tensor:
+    """Entry b of `input` goes to expert b, or to the expert that the selection names."""
+    batch, rows, _ = input.shape
+    experts = _all_experts(weight)
+    selection = weight._parts.get(SELECTION)
+    if selection is None:
+        ends = torch.arange(1, batch + 1, device=input.device) * rows
+        output = weight._kernel.grouped_linear(input.flatten(0, 1), experts, ends)
+        return output.unflatten(0, (batch, rows))
+    # Sorted, each expert's weights are read once.
+    chosen, order = selection.sort()
+    count = next(iter(experts.parts.values())).shape[0]
+    ends = torch.searchsorted(chosen, torch.arange(count, device=input.device), right=True) * rows
+    output = weight._kernel.grouped_linear(input[order].flatten(0, 1), experts, ends)
+    return output.unflatten(0, (batch, rows))[order.argsort()]
+
+
+def _in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _product_across_groups(input: Tensor, weight: QuantizedTensor) -> Tensor:
+    """The input's gradient needs this."""
+    if not _in_backward_pass():
+        return input @ dequantized(weight, "a product that sums over a weight's output axis")
+    if weight._spec.stacked:
+        return input @ weight._dequantize()
+    return weight._kernel.input_gradient(input, weight._packed)
+
+
+def _product(input: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight + bias`, where `bias` has one value for each output."""
+    input = dequantized(input, "a product of two quantized tensors")
+    _check_operands(input, weight)
+    if not weight._spec.transposed:
+        output = _product_across_groups(input, weight)
+    elif weight._spec.stacked:
+        output = _batched_product(input, weight)
+    else:
+        return weight._kernel.linear(weight._packed)(input, bias)
+    return output if bias is None else output + bias
+
+
+@implements("aten::mm", "aten::bmm")
+def _mm(left: Tensor, right: Tensor) -> Tensor:
+    if left.shape[:-2] != right.shape[:-2]:
+        raise RuntimeError(
+            f"shapes {tuple(left.shape)} and {tuple(right.shape)} cannot be multiplied"
+        )
+    if isinstance(right, QuantizedTensor):
+        return _product(left, right)
+    assert isinstance(left, QuantizedTensor)
+    return _product(right.mT, swap_last_axes(left)).mT.contiguous()
+
+
+@implements("aten::mv")
+def _mv(matrix: Tensor, vector: Tensor) -> Tensor:
+    return _mm(matrix, vector[:, None])[:, 0]
+
+
+@implements("aten::addmm", "aten::baddbmm", "aten::addmv")
+def _addmm(
+    addend: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Any:
+    if isinstance(addend, QuantizedTensor):
+        return NotImplemented
+    is_bias = addend.shape == right.shape[-1:] and beta == 1 and alpha == 1
+    if is_bias and isinstance(right, QuantizedTensor) and right.ndim == 2:
+        return _product(left, right, addend)
+    output = (_mv if right.ndim == 1 else _mm)(left, right)
+    if alpha != 1:
+        output *= alpha
+    return output if beta == 0 else output.add_(addend, alpha=beta)
+
+
+def _with_out_dtype(product: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Runs a product in the dtype that its last argument names. The weight is not copied."""
+    *operands, dtype = args
+    cast = [
+        x._alias(dtype=dtype) if isinstance(x, QuantizedTensor) else x.to(dtype) for x in operands
+    ]
+    return product(*cast, **kwargs)
+
+
+def _into_out(product: Callable[..., Any], *args: Any, out: Tensor, **kwargs: Any) -> Any:
+    """Runs the `out=` form of a product or a lookup."""
+    if isinstance(out, QuantizedTensor) or (result := product(*args, **kwargs)) is NotImplemented:
+        return NotImplemented
+    if result.dtype != out.dtype:
+        raise RuntimeError(f"the result has dtype {result.dtype}, but out has {out.dtype}")
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+
+
+@implements("aten::addmm_", "aten::baddbmm_", "aten::addmv_")
+def _addmm_(addend: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
+    if addend.shape != (shape := (*left.shape[:-1], *right.shape[left.ndim - 1 :])):
+        raise RuntimeError(f"a product of shape {shape} cannot be added to {tuple(addend.shape)}")
+    return _into_out(_addmm, addend, left, right, out=addend, **factors)
+
+
+# The composite ops arrive whole in inference mode. Elsewhere torch has already split them up.
+@implements("aten::linear")
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not isinstance(weight, QuantizedTensor) or weight.ndim != 2:
+        return NotImplemented
+    if bias is None or bias.shape == weight.shape[:1]:
+        return _product(input, swap_last_axes(weight), bias)
+    return _product(input, swap_last_axes(weight)) + bias
+
+
+@implements("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+def _grouped_mm(
+    input: Tensor,
+    weight: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    is_usual = input.ndim == 2 and bias is None and out_dtype in (None, input.dtype)
+    if (
+        not (is_usual and isinstance(weight, QuantizedTensor) and weight._spec.stacked)
+        or offs is None
+    ):
+        return NotImplemented
+    _check_operands(input, weight)
+    if weight._spec.transposed:
+        return weight._kernel.grouped_linear(input, weight._packed, offs)
+    if not _in_backward_pass():
+        return NotImplemented
+    # The input's gradient: only the experts that have rows are decoded, one at a time.
+    if torch.compiler.is_compiling():
+        return torch._grouped_mm(input, weight._dequantize(), offs)
+    output = input.new_zeros(input.shape[0], weight.shape[-1])
+    packed, start = weight._packed, 0
+    for index, end in enumerate(offs.tolist()):
+        if start < end:
+            output[start:end] = weight._kernel.input_gradient(
+                input[start:end], packed.expert(index)
+            )
+        start = end
+    return output
+
+
+def _is_table(weight: Tensor, indices: Any) -> bool:
+    return (
+        isinstance(weight, QuantizedTensor)
+        and weight.ndim == 2
+        and not weight._spec.transposed
+        and isinstance(indices, Tensor)
+        and indices.dtype in (torch.int64, torch.int32)
+    )
+
+
+@implements("aten::embedding")
+def _embedding(weight: QuantizedTensor, indices: Tensor, *gradient_options: Any) -> Any:
+    if not _is_table(weight, indices):
+        return NotImplemented
+    return weight._kernel.lookup(indices, weight._packed, weight.dtype)
+
+
+@implements("aten::index_select")
+def _index_select(weight: QuantizedTensor, dim: int, indices: Tensor) -> Any:
+    return _embedding(weight, indices.flatten()) if dim % weight.ndim == 0 else NotImplemented
+
+
+@implements("aten::index.Tensor")
+def _index(weight: Tensor, indices: list[Tensor | None]) -> Any:
+    chosen = indices[0]
+    if not isinstance(weight, QuantizedTensor) or len(indices) > 1 or chosen is None:
+        return NotImplemented
+    picks_experts = weight._spec.stacked and chosen.ndim == 1 and chosen.dtype == torch.int64
+    if not picks_experts and not _is_table(weight, chosen):
+        return NotImplemented
+    parts = weight._parts
+    # Indexing a range checks the indices and resolves negative ones, exactly as torch does.
+    chosen = parts.get(SELECTION, torch.arange(weight.shape[0], device=weight.device))[chosen]
+    if not picks_experts:
+        return _embedding(weight, chosen)
+    spec = weight._spec._replace(read_only=True)
+    return weight._wrap(parts | {SELECTION: chosen}, spec, (*chosen.shape, *weight.shape[1:]))
+
+
+for _op in ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "linear", "index_select"):
+    implements(f"aten::{_op}.out")(partial(_into_out, HANDLERS[f"aten::{_op}"]))
+for _op in ("mm", "bmm", "addmm", "baddbmm"):
+    _in_dtype = implements(f"aten::{_op}.dtype")(partial(_with_out_dtype, HANDLERS[f"aten::{_op}"]))
+    implements(f"aten::{_op}.dtype_out")(partial(_into_out, _in_dtype))

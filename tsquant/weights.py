@@ -1,0 +1,156 @@
+"""A model's parameters, with every place in which each one is used."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tsquant.tensor import QuantizedTensor
+
+_REASONS = "_tsquant_float_reasons"
+_ATTENTION_LEAVES = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+CONVOLUTIONS = nn.modules.conv._ConvNd
+
+
+class Place(NamedTuple):
+    name: str
+    # From the model down to the parameter's own module, each with its name.
+    lineage: tuple[tuple[str, nn.Module], ...]
+    leaf: str
+
+    @property
+    def module(self) -> nn.Module:
+        return self.lineage[-1][1]
+
+    @property
+    def module_name(self) -> str:
+        return self.lineage[-1][0]
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """Holds no tensor, so that a float weight is freed as soon as it is replaced."""
+
+    places: tuple[Place, ...]
+
+    @property
+    def name(self) -> str:
+        return self.places[0].name
+
+    @property
+    def value(self) -> Tensor:
+        return getattr(self.places[0].module, self.places[0].leaf)
+
+    def assign(self, value: Tensor, requires_grad: bool) -> None:
+        parameter = nn.Parameter(value, requires_grad)
+        # Libraries mark parameters, and Transformers initialises an unmarked one again.
+        marks = getattr(self.value, "_foreign_attributes", lambda: vars(self.value))()
+        vars(parameter).update({k: v for k, v in marks.items() if k != "_is_param"})
+        for place in self.places:
+            setattr(place.module, place.leaf, parameter)
+
+    @property
+    def noted_reason(self) -> str | None:
+        """Why it was left float or uncalibrated, where the model alone would not tell."""
+        return vars(self.places[0].module).get(_REASONS, {}).get(self.places[0].leaf)
+
+    def note_reason(self, reason: str | None) -> None:
+        for place in self.places:
+            reasons = vars(place.module).setdefault(_REASONS, {})
+            reasons[place.leaf] = reason
+            if not reason:
+                del reasons[place.leaf]
+            if not reasons:
+                del vars(place.module)[_REASONS]
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for tied tensors, even where each has its own Python object."""
+    is_known = type(tensor) in (Tensor, nn.Parameter, QuantizedTensor)
+    if not is_known or tensor.is_meta or tensor.layout != torch.strided or not tensor.numel():
+        return id(tensor)
+    memory = tensor._first_part if isinstance(tensor, QuantizedTensor) else tensor
+    return tensor.device, memory.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _places(*lineage: tuple[str, nn.Module]) -> Iterator[Place]:
+    name, module = lineage[-1]
+    prefix = f"{name}." if name else ""
+    for leaf, parameter in module._parameters.items():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise ValueError(f"{prefix}{leaf} is lazy and has no values yet; run the model once")
+        if parameter is not None:
+            yield Place(prefix + leaf, lineage, leaf)
+    for child_name, child in module._modules.items():
+        if child is not None and all(child is not ancestor for _, ancestor in lineage):
+            yield from _places(*lineage, (prefix + child_name, child))
+
+
+def find_weights(model: nn.Module, pending_ties: Mapping[str, str] | None = None) -> list[Weight]:
+    """`pending_ties` maps a name to the one whose parameter it is going to share."""
+    if not isinstance(model, nn.Module):
+        hint = "; use tsquant.quantize for one tensor" if isinstance(model, Tensor) else ""
+        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}{hint}")
+    places = {place.name: place for place in _places(("", model))}
+    groups: dict[Hashable, list[Place]] = {}
+    for name, place in places.items():
+        source = places.get((pending_ties or {}).get(name, name), place)
+        groups.setdefault(identity(getattr(source.module, source.leaf)), []).append(place)
+    return [Weight(tuple(group)) for group in groups.values()]
+
+
+class Role(NamedTuple):
+    # Used in a product or a lookup that a fused kernel serves.
+    is_known: bool = False
+    # An embedding or the output head.
+    is_embedding: bool = False
+    # Its inputs run along the axis before the last.
+    transposed: bool = False
+    is_head: bool = False
+
+
+def _is_output_head(place: Place) -> bool:
+    def output_head(module: nn.Module) -> object:
+        try:
+            return module.get_output_embeddings()  # type: ignore[operator]
+        except (AttributeError, NotImplementedError):
+            return None
+
+    return place.module_name.rpartition(".")[2] == "lm_head" or any(
+        output_head(ancestor) is place.module for _, ancestor in place.lineage
+    )
+
+
+def _are_experts_transposed(module: nn.Module) -> bool:
+    if hasattr(module, "is_transposed"):
+        return bool(module.is_transposed)
+    up, down = (module._parameters.get(leaf) for leaf in ("gate_up_proj", "down_proj"))
+    if up is not None and down is not None:
+        return up.shape[-1] == 2 * down.shape[-2]
+    sides = (getattr(module, "in_features", None), getattr(module, "out_features", None))
+    return None not in sides and any(w.shape[1:] == sides for w in module.parameters(recurse=False))
+
+
+def role_at(place: Place) -> Role:
+    module, rank = place.module, getattr(place.module, place.leaf).ndim
+    if rank == 3 and not isinstance(module, CONVOLUTIONS) and "bias" not in place.leaf:
+        is_expert = "expert" in f"{type(module).__name__} {place.name}".lower()
+        return Role(is_expert, transposed=is_expert and _are_experts_transposed(module))
+    if isinstance(module, nn.MultiheadAttention):
+        return Role(place.leaf in _ATTENTION_LEAVES)
+    if rank != 2 or place.leaf != "weight":
+        return Role()
+    if isinstance(module, nn.Embedding):
+        return Role(True, is_embedding=True)
+    if any(cls.__name__ == "Conv1D" for cls in type(module).__mro__) and hasattr(module, "nf"):
+        return Role(True, transposed=True)
+    if not isinstance(module, nn.Linear):
+        return Role()
+    is_head = _is_output_head(place)
+    return Role(True, is_embedding=is_head, is_head=is_head)
+
+
+def role_of(weight: Weight) -> Role:
+    return Role(*map(any, zip(*map(role_at, weight.places), strict=True)))
