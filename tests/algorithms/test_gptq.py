@@ -5,7 +5,7 @@ from samples import LAYOUTS, VARIANTS, compact, correlated_inputs
 
 from tsquant.algorithms import Hessian, awq, gptq, quantize_gptq, quantize_rtn
 from tsquant.formats import FORMATS, decode, named_format
-from tsquant.formats.validation import check_components
+from tsquant.formats.validation import check_weight
 
 WIDTH = 200
 EVERY_FORMAT = LAYOUTS | {
@@ -17,13 +17,13 @@ EVERY_FORMAT = LAYOUTS | {
 def calibrated(weight, format, inputs, originals=None):
     moments = Hessian(weight.shape[1])
     moments.add(inputs, originals)
-    components, format, fallbacks = quantize_gptq(weight, format, {0: moments})
-    check_components(components, format, weight.shape)
-    return decode(components, format, weight.shape[1]), fallbacks
+    stored, fallbacks = quantize_gptq(weight, format, {0: moments})
+    check_weight(stored)
+    return decode(stored.components, stored.format, weight.shape[1]), fallbacks
 
 
 def data_free(weight, format):
-    return decode(*quantize_rtn(weight, format), weight.shape[1])
+    return decode(*quantize_rtn(weight, format)[:2], weight.shape[1])
 
 
 def output_error(values, weight, inputs):

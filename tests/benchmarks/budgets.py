@@ -12,6 +12,7 @@ from quality import Yardstick
 
 import tsquant
 from tsquant import api
+from tsquant.algorithms import awq, gptq
 from tsquant.model.calibration import layerwise, pipeline
 from tsquant.model.calibration.context import substituting
 

@@ -10,7 +10,7 @@ from layers import LARGE_SHAPES
 from tsquant import QuantizedTensor
 from tsquant.algorithms import quantize_rtn
 from tsquant.cli.timing import RotatingLinear, median_seconds
-from tsquant.formats import FORMATS
+from tsquant.formats import FORMATS, StoredWeight
 from tsquant.formats.table import LUT3
 from tsquant.kernels.cpu import take_last_product
 
@@ -25,10 +25,12 @@ EXTRAS = {
 
 
 def rotating(values, format):
-    components, format = quantize_rtn(values, format)
+    components, format, *_ = quantize_rtn(values, format)
     if format.permutation:
         components["permutation"][0] = torch.randperm(values.shape[1])
-    weight = QuantizedTensor._from_components(components, format, values.shape, values.dtype)
+    weight = QuantizedTensor._from_stored(
+        StoredWeight(components, format, values.shape), values.dtype
+    )
     return RotatingLinear(weight)
 
 

@@ -13,7 +13,7 @@ from samples import VARIANTS, random_weight
 
 import tsquant
 from tsquant.algorithms import quantize_rtn
-from tsquant.formats import FORMATS, decode, named_format, stored_nbytes
+from tsquant.formats import FORMATS, StoredWeight, decode, named_format, stored_nbytes
 from tsquant.kernels import KERNELS
 from tsquant.kernels.reference import round_activations
 
@@ -46,7 +46,7 @@ def tolerance(weight):
 def test_packing_and_decoding_are_exact(kernel, variant, shape):
     options = dict(VARIANTS[variant])
     format = named_format(options.pop("format"), **options)
-    components, format = quantize_rtn(torch.randn(shape), format)
+    components, format, *_ = quantize_rtn(torch.randn(shape), format)
     packed = KERNELS[kernel].pack(components, format, *shape)
     torch.testing.assert_close(KERNELS[kernel].unpack(packed), components, rtol=0, atol=0)
     indices = torch.randint(shape[0], (2, 5))
@@ -58,7 +58,7 @@ def test_packing_and_decoding_are_exact(kernel, variant, shape):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_code_decodes_exactly(kernel, name):
-    components, format = quantize_rtn(torch.randn(16, 512), FORMATS[name])
+    components, format, *_ = quantize_rtn(torch.randn(16, 512), FORMATS[name])
     codes = torch.randint_like(components["qdata"], 256)
     components["qdata"] = codes - (codes % 128 == 127).byte() * (format.element == "e4m3")
     packed = KERNELS[kernel].pack(components, format, 16, 512)
@@ -78,7 +78,7 @@ def test_products(kernel, variant, dtype):
     bias = torch.randn(75, dtype=dtype) / 4
     for activations in ("auto", "float", "int8", "fp8"):
         format = replace(plain.format, activations=activations)
-        weight = plain._from_components(plain._components(), format, plain.shape, dtype)
+        weight = plain._from_stored(StoredWeight(plain._components(), format, plain.shape), dtype)
         for rows in TRITON_ROW_COUNTS if kernel == "triton" else ROW_COUNTS:
             input = torch.randn(rows, 333, dtype=dtype)
             output = F.linear(input, weight, bias)
@@ -99,7 +99,7 @@ def test_any_shape_and_group_size(name, format_name, group_size, sizes, activati
     torch.manual_seed(0)
     rows, *shape = sizes
     format = named_format(format_name, group_size=group_size, activations=activations)
-    components, format = quantize_rtn(torch.randn(shape), format)
+    components, format, *_ = quantize_rtn(torch.randn(shape), format)
     input, values = torch.randn(rows, shape[1]), decode(components, format, shape[1])
     output = KERNELS[name].linear(KERNELS[name].pack(components, format, *shape))(input, None)
     # Measured against the operands, because a single output may cancel to nearly nothing.

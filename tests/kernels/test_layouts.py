@@ -11,7 +11,7 @@ from samples import LAYOUTS, VARIANTS, random_weight, uneven_values
 
 from tsquant import QuantizedTensor
 from tsquant.algorithms import quantize_rtn
-from tsquant.formats import decode
+from tsquant.formats import StoredWeight, decode
 from tsquant.kernels import packed_nbytes
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
@@ -20,10 +20,10 @@ either_order = pytest.mark.parametrize("is_permuted", [False, True], ids=["in-or
 
 def build(layout, shape, is_permuted, dtype=torch.float32, **changes):
     format = replace(LAYOUTS[layout], permutation=is_permuted, **changes)
-    components, format = quantize_rtn(uneven_values(*shape), format)
+    components, format, *_ = quantize_rtn(uneven_values(*shape), format)
     if is_permuted:
         components["permutation"] = torch.rand(components["permutation"].shape).argsort().int()
-    weight = QuantizedTensor._from_components(components, format, shape, dtype)
+    weight = QuantizedTensor._from_stored(StoredWeight(components, format, shape), dtype)
     return weight, components, decode(components, format, shape[-1])
 
 

@@ -9,7 +9,7 @@ from samples import LAYOUTS, VARIANTS
 import tsquant
 from tsquant import QuantizedTensor
 from tsquant.algorithms import quantize_rtn
-from tsquant.formats import Format
+from tsquant.formats import Format, StoredWeight
 from tsquant.kernels import FORCING_VARIABLE, KERNELS
 from tsquant.kernels.cpu import ops, take_last_product
 
@@ -85,9 +85,11 @@ def test_every_format(native, name):
         else:
             fields = LAYOUTS[name.removeprefix("layout ")].to_dict() | {"permutation": True}
             order = torch.randperm(300)
-            components, format = quantize_rtn(values[:, order], Format.from_dict(fields))
+            components, format, *_ = quantize_rtn(values[:, order], Format.from_dict(fields))
             components["permutation"] = order[None].int()
-            weight = QuantizedTensor._from_components(components, format, (rows, 300), values.dtype)
+            weight = QuantizedTensor._from_stored(
+                StoredWeight(components, format, (rows, 300)), values.dtype
+            )
         assert all(path.startswith(native) for path in assert_promise(weight, sizes, pattern))
 
 

@@ -18,7 +18,7 @@ from tsquant.algorithms.rtn import (
     round_without_data,
 )
 from tsquant.algorithms.statistics import Statistics
-from tsquant.formats import Components, Format
+from tsquant.formats import Components, Format, StoredWeight
 from tsquant.formats.bits import pack_bits
 from tsquant.formats.codec import decode_groups, group_parameters
 from tsquant.formats.stored import take_rows
@@ -101,7 +101,7 @@ def _round_with_data(
 
 def quantize_gptq(
     weight: Tensor, format: Format, moments: Mapping[int, Hessian], keeps_scale_type: bool = False
-) -> tuple[Components, Format, dict[int, str]]:
+) -> tuple[StoredWeight, dict[int, str]]:
     """`moments` is by expert, or has the key 0. Also says which were rounded without, and why."""
     fallbacks: dict[int, str] = {}
 
@@ -113,4 +113,4 @@ def quantize_gptq(
             fallbacks[index] = str(cause)
             return round_without_data(matrix, format, statistics)
 
-    return *quantize_with(method, weight, format, keeps_scale_type), fallbacks
+    return quantize_with(method, weight, format, keeps_scale_type), fallbacks

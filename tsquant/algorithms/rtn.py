@@ -10,7 +10,7 @@ from torch import Tensor
 from tsquant.algorithms.awq import balancing_scales
 from tsquant.algorithms.scale_search import Fit, search
 from tsquant.algorithms.statistics import Statistics, matrices_of, measure, row_blocks
-from tsquant.formats import Components, Format, component_specs, decode
+from tsquant.formats import Components, Format, StoredWeight, decode
 from tsquant.formats.bits import pack_bits
 from tsquant.formats.codec import encode_groups, group_parameters, split_groups
 from tsquant.formats.format import E4M3_MAX
@@ -80,13 +80,6 @@ def _quantize_block(
     return stored
 
 
-def _unwritten(format: Format, like: Tensor) -> Components:
-    return {
-        name: torch.empty(spec.shape, dtype=spec.dtype, device=like.device)
-        for name, spec in component_specs(format, like.shape).items()
-    }
-
-
 def fits_dtype(components: Components, format: Format, columns: int, dtype: torch.dtype) -> bool:
     return bool(decode(components, format, columns).to(dtype).isfinite().all())
 
@@ -103,7 +96,8 @@ def round_matrix(
 
     `column_scale` counts only where the format has one.
     """
-    components, columns = _unwritten(format, matrix), matrix.shape[1]
+    components = StoredWeight.zeros(format, matrix.shape, matrix.device).components
+    columns = matrix.shape[1]
     outer_scale = torch.ones(1, 1, dtype=torch.float32, device=matrix.device)
     if format.outer_scale:
         outer_scale *= peak / (format.largest_magnitude * E4M3_MAX)
@@ -140,7 +134,7 @@ def round_without_data(matrix: Tensor, format: Format, statistics: Statistics) -
 @torch.no_grad()
 def quantize_with(
     method: Method, weight: Tensor, format: Format, is_rewrite: bool = False
-) -> tuple[Components, Format]:
+) -> StoredWeight:
     """Quantizes `[experts,] out, in`.
 
     The returned format has bfloat16 scales if float16 ones cannot hold the weight. A rewrite in
@@ -155,15 +149,13 @@ def quantize_with(
     ):
         format = replace(format, scale_type="bfloat16")
     if weight.ndim == 2:
-        return method(0, weight, format, measured[0]), format
-    components = _unwritten(format, weight)
+        return StoredWeight(method(0, weight, format, measured[0]), format, tuple(weight.shape))
+    stack = StoredWeight.zeros(format, weight.shape, weight.device)
     for index, (matrix, statistics) in enumerate(zip(matrices, measured, strict=True)):
         for name, values in method(index, matrix, format, statistics).items():
-            components[name][index] = values
-    return components, format
+            stack.components[name][index] = values
+    return stack
 
 
-def quantize_rtn(
-    weight: Tensor, format: Format, is_rewrite: bool = False
-) -> tuple[Components, Format]:
+def quantize_rtn(weight: Tensor, format: Format, is_rewrite: bool = False) -> StoredWeight:
     return quantize_with(lambda _, *rest: round_without_data(*rest), weight, format, is_rewrite)

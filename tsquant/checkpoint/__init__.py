@@ -4,7 +4,7 @@ from tsquant.checkpoint.atomic import write_file
 from tsquant.checkpoint.files import Checkpoint, checkpoint_files, open_checkpoint
 from tsquant.checkpoint.hashes import hash_tensors, header_metadata, verify
 from tsquant.checkpoint.manifest import Manifest, component_key
-from tsquant.checkpoint.state import rebuild, store
+from tsquant.checkpoint.state import store
 
 __all__ = [
     "Checkpoint",
@@ -14,7 +14,6 @@ __all__ = [
     "hash_tensors",
     "header_metadata",
     "open_checkpoint",
-    "rebuild",
     "store",
     "verify",
     "write_file",

@@ -9,9 +9,9 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from tsquant.errors import naming
-from tsquant.formats import Format, component_specs
-from tsquant.formats.validation import check_shape
+from tsquant.errors import CheckpointError, naming
+from tsquant.formats import Components, Format, StoredWeight, component_specs
+from tsquant.formats.validation import check_shape, check_weight
 from tsquant.tensor.quantized import FLOAT_DTYPES
 
 METADATA_KEY = "tsquant"
@@ -61,6 +61,13 @@ class QuantizedRecord:
     def component_keys(self, name: str) -> dict[str, str]:
         parts = component_specs(self.format, self.shape)
         return {part: component_key(name, part) for part in parts}
+
+    def read(self, name: str, components: Components) -> StoredWeight:
+        """Returns the weight that these components make, or raises if they are damaged."""
+        weight = StoredWeight(components, self.format, self.outer_shape, self.transposed)
+        with naming(repr(name), CheckpointError):
+            check_weight(weight)
+        return weight
 
     def _sharding(self) -> dict[str, Any]:
         """For readers that cut components without knowing the formats."""

@@ -6,9 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from tsquant.checkpoint.manifest import Kind, Manifest, PlainRecord, QuantizedRecord
-from tsquant.errors import CheckpointError, naming
-from tsquant.formats import Components
-from tsquant.formats.validation import check_components
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import identity
 
@@ -61,13 +58,3 @@ def store(
             # Its wrong shape makes a load without tsquant fail, and not give a random layer.
             tensors[name] = torch.empty(0, dtype=torch.int8, device="cpu")
     return tensors, manifest
-
-
-def rebuild(
-    name: str, record: QuantizedRecord, components: Components, dtype: torch.dtype
-) -> QuantizedTensor:
-    with naming(repr(name), CheckpointError):
-        check_components(components, record.format, record.shape)
-    return QuantizedTensor._from_components(
-        components, record.format, record.shape, dtype, record.transposed
-    )

@@ -2,7 +2,7 @@
 
 from tsquant.formats.codec import decode
 from tsquant.formats.format import Activations, Format, GroupSize, ZeroPoint
-from tsquant.formats.stored import Components, component_specs, stored_nbytes
+from tsquant.formats.stored import Components, StoredWeight, component_specs, stored_nbytes
 from tsquant.formats.table import FORMATS, named_format
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Components",
     "Format",
     "GroupSize",
+    "StoredWeight",
     "ZeroPoint",
     "component_specs",
     "decode",

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tsquant.formats import Components, Format, component_specs
 from tsquant.formats.bits import pack_bits, row_bytes, unpack_bits
-
-Item = TypeVar("Item")
+from tsquant.formats.format import Format
+from tsquant.formats.stored import StoredWeight, component_specs
 
 _SMALLEST_GROUP = 16
 _PER_GROUP = ("scale", "zero_point")
@@ -21,29 +20,9 @@ DISAGREEMENT = (
 )
 
 
-class Stored(NamedTuple):
-    """A weight in the stored layout. Shapes and positions are as the model sees them."""
-
-    components: Components
-    format: Format
-    shape: tuple[int, ...]
-    transposed: bool
-
-    def oriented(self, values: Sequence[Item]) -> tuple[Item, ...]:
-        """From the model's order of axes to `[experts,] out, in`."""
-        return (*values[:-2], values[-1], values[-2]) if self.transposed else tuple(values)
-
-    @property
-    def input_axis(self) -> int:
-        return len(self.shape) - 1 - self.transposed
-
-    def to(self, device: torch.device | str) -> "Stored":
-        return self._replace(components={n: c.to(device) for n, c in self.components.items()})
-
-
 class Piece(NamedTuple):
     offsets: tuple[int, ...]
-    weight: Stored
+    weight: StoredWeight
 
 
 def format_for_cuts(format: Format, columns: Iterable[int]) -> Format:
@@ -69,7 +48,7 @@ def _cut_codes(qdata: Tensor, bits: int, kept: range, columns: int) -> Tensor:
     return pack_bits(unpack_bits(stream, bits, skipped + len(kept))[..., skipped:], bits)
 
 
-def cut(whole: Stored, region: Sequence[range], format: Format) -> Stored:
+def cut(whole: StoredWeight, region: Sequence[range], format: Format) -> StoredWeight:
     """`format` is from `format_for_cuts`. The result may share memory with `whole`."""
     *leading, kept = whole.oriented(region)
     shape, old = whole.oriented(whole.shape), whole.format
@@ -89,14 +68,14 @@ def cut(whole: Stored, region: Sequence[range], format: Format) -> Stored:
         elif spec.axes[-1]:
             part = part[..., kept.start : kept.stop]
         components[name] = part
-    return Stored(components, format, tuple(map(len, region)), whole.transposed)
+    return StoredWeight(components, format, tuple(map(len, region)), whole.transposed)
 
 
-def _split_groups(weight: Stored, format: Format) -> Stored:
+def _split_groups(weight: StoredWeight, format: Format) -> StoredWeight:
     return weight if weight.format == format else cut(weight, [*map(range, weight.shape)], format)
 
 
-def regroup(weight: Stored, format: Format) -> Stored | None:
+def regroup(weight: StoredWeight, format: Format) -> StoredWeight | None:
     """The same values in `format`, if that differs in no more than its groups, and holds them."""
     old, new = weight.format.group_size, format.group_size
     if replace(weight.format, group_size=new, activations=format.activations) != format:
@@ -113,14 +92,6 @@ def regroup(weight: Stored, format: Format) -> Stored | None:
     return result if all(again[name].equal(fine.components[name]) for name in merged) else None
 
 
-def _blank(like: Stored, shape: Sequence[int], device: torch.device) -> Stored:
-    components = {
-        name: torch.zeros(spec.shape, dtype=spec.dtype, device=device)
-        for name, spec in component_specs(like.format, like.oriented(shape)).items()
-    }
-    return like._replace(components=components, shape=tuple(shape))
-
-
 def _common_format(pieces: Sequence[Piece]) -> Format:
     first = pieces[0].weight
     formats = {piece.weight.format for piece in pieces}
@@ -132,12 +103,12 @@ def _common_format(pieces: Sequence[Piece]) -> Format:
     return format_for_cuts(common, (piece.offsets[first.input_axis] for piece in pieces))
 
 
-def join(pieces: Sequence[Piece], shape: Sequence[int]) -> Stored:
+def join(pieces: Sequence[Piece], shape: Sequence[int]) -> StoredWeight:
     """The inverse of `cut`. What no piece covers is padding, with no meaning."""
     first, format = pieces[0].weight, _common_format(pieces)
     if len(pieces) == 1 and first.shape == tuple(shape):
         return first
-    whole = _blank(first._replace(format=format), shape, first.components["qdata"].device)
+    whole = StoredWeight.zeros(format, shape, first.device, first.transposed)
     joined, stored_shape = whole.components, whole.oriented(shape)
     # Where two pieces would share a byte, each code gets its own for the time being.
     bits = 8 if any(piece.offsets[first.input_axis] % 8 for piece in pieces) else format.bits

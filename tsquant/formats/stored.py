@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from tsquant.formats.format import Format
 from tsquant.formats.scales import STORAGE_DTYPES
 
 Components = dict[str, Tensor]
+Item = TypeVar("Item")
 
 
 class ComponentSpec(NamedTuple):
@@ -61,3 +62,50 @@ def take_rows(components: Components, format: Format, rows: slice | Tensor) -> C
         name: tensor[rows] if specs[name].axes[0] == "out" else tensor
         for name, tensor in components.items()
     }
+
+
+class StoredWeight(NamedTuple):
+    """A quantized weight in the stored layout. Every reader, writer and algorithm passes this.
+
+    `shape` is the shape that the model sees. The components always run over `[experts,] out, in`,
+    so `transposed` says whether the model has the last two axes the other way round.
+    """
+
+    components: Components
+    format: Format
+    shape: tuple[int, ...]
+    transposed: bool = False
+
+    @classmethod
+    def zeros(
+        cls, format: Format, shape: Sequence[int], device: torch.device, transposed: bool = False
+    ) -> "StoredWeight":
+        """Returns a weight whose components are all zero bytes."""
+        weight = cls({}, format, tuple(shape), transposed)
+        for name, spec in component_specs(format, weight.matrix_shape).items():
+            weight.components[name] = torch.zeros(spec.shape, dtype=spec.dtype, device=device)
+        return weight
+
+    def oriented(self, values: Sequence[Item]) -> tuple[Item, ...]:
+        """Reorders one value for each axis from the model's order to `[experts,] out, in`."""
+        return (*values[:-2], values[-1], values[-2]) if self.transposed else tuple(values)
+
+    @property
+    def matrix_shape(self) -> tuple[int, ...]:
+        return self.oriented(self.shape)
+
+    @property
+    def input_axis(self) -> int:
+        return len(self.shape) - 1 - self.transposed
+
+    @property
+    def device(self) -> torch.device:
+        return self.components["qdata"].device
+
+    def with_transposed(self, transposed: bool) -> "StoredWeight":
+        """Returns the same matrices as a model sees them that does or does not transpose them."""
+        result = self._replace(transposed=transposed)
+        return result._replace(shape=result.oriented(self.matrix_shape))
+
+    def to(self, device: torch.device | str) -> "StoredWeight":
+        return self._replace(components={n: c.to(device) for n, c in self.components.items()})

@@ -7,7 +7,7 @@ import torch
 
 from tsquant.formats.format import Format
 from tsquant.formats.scales import decode_scales
-from tsquant.formats.stored import Components, component_specs
+from tsquant.formats.stored import StoredWeight, component_specs
 
 MAX_SIDE = 1 << 28
 MAX_ELEMENTS = 1 << 40
@@ -44,7 +44,9 @@ def check_signatures(found: Mapping[str, Signature], format: Format, shape: Sequ
             )
 
 
-def check_components(components: Components, format: Format, shape: Sequence[int]) -> None:
+def check_weight(weight: StoredWeight) -> None:
+    """Raises a ValueError unless the components have the right shapes and valid values."""
+    components, format, shape = weight.components, weight.format, check_shape(weight.matrix_shape)
     check_signatures({n: (tuple(c.shape), c.dtype) for n, c in components.items()}, format, shape)
     if components["qdata"].is_meta:
         return

@@ -13,13 +13,12 @@ from tsquant.interop.compressed_tensors.limits import CompressedTensors
 from tsquant.interop.fusing import gather_rows
 from tsquant.interop.gguf.limits import Gguf
 from tsquant.interop.gptq import reader as gptq
-from tsquant.interop.reading import Converted, Found, Layer, Place, Settings
+from tsquant.interop.reading import Found, Layer, Place, Settings
 from tsquant.interop.target import Obstacle, Target
 from tsquant.interop.torchao import reader as torchao
 
 __all__ = [
     "TARGETS",
-    "Converted",
     "Layer",
     "Obstacle",
     "Place",

@@ -6,17 +6,9 @@ import torch
 from torch import Tensor
 
 from tsquant.checkpoint.lazy import LazyTensors
+from tsquant.formats import StoredWeight
 from tsquant.formats.bits import pack_bits
-from tsquant.interop.reading import (
-    Converted,
-    Found,
-    Parts,
-    Place,
-    Settings,
-    claim_layers,
-    positive,
-    take,
-)
+from tsquant.interop.reading import Found, Parts, Place, Settings, claim_layers, positive, take
 from tsquant.interop.unpacking import (
     SCALE_DTYPES,
     ceil_div,
@@ -37,7 +29,7 @@ def _unpack(words: Tensor) -> Tensor:
     return codes.unflatten(1, (-1, len(_NIBBLES)))[..., _NIBBLES].flatten(1).T
 
 
-def _convert(settings: Settings, parts: Parts, place: Place) -> Converted:
+def _convert(settings: Settings, parts: Parts, place: Place) -> StoredWeight:
     packed = take(parts, "qweight", (None, None), [torch.int32])
     columns, words = packed.shape
     size = columns if settings.get("group_size") == -1 else positive(settings, "group_size")

@@ -7,18 +7,9 @@ import torch
 from torch import Tensor
 
 from tsquant.checkpoint.lazy import LazyTensors
-from tsquant.formats import Format
+from tsquant.formats import Format, StoredWeight
 from tsquant.formats.validation import check_shape
-from tsquant.interop.reading import (
-    Converted,
-    Found,
-    Parts,
-    Place,
-    Settings,
-    claim_layers,
-    positive,
-    take,
-)
+from tsquant.interop.reading import Found, Parts, Place, Settings, claim_layers, positive, take
 from tsquant.interop.unpacking import ceil_div, dividing_size
 
 _STATES = {f"weight.quant_state.bitsandbytes__{name}": name for name in ("nf4", "fp4")}
@@ -44,7 +35,7 @@ def _block_scales(parts: Parts, state: Settings, count: int) -> Tensor:
     return levels[codes.int()] * outer[torch.arange(count) // size] + offset
 
 
-def _convert(parts: Parts, place: Place) -> Converted:
+def _convert(parts: Parts, place: Place) -> StoredWeight:
     marker = next(part for part in parts if part in _STATES)
     state = _state(take(parts, marker, (None,), [torch.uint8]))
     shape, block = check_shape(state.get("shape")), positive(state, "blocksize")
@@ -61,7 +52,7 @@ def _convert(parts: Parts, place: Place) -> Converted:
         "scale": scale[: count // size].view(*shape[:-1], -1),
     }
     format = Format(_STATES[marker], "levels", 4, size, scale_type="float32", levels=levels)
-    return Converted(components, format, shape)
+    return StoredWeight(components, format, shape)
 
 
 def find_layers(tensors: LazyTensors, settings: Settings) -> Found:

@@ -6,14 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tsquant.formats import Format
+from tsquant.formats import Format, StoredWeight
 from tsquant.formats.codec import group_parameters
-from tsquant.interop.reading import Converted
 
 _SHARED_BY_ROWS = ("column_scale", "permutation")
 
 
-def _widen(weight: Converted, formats: Collection[Format]) -> Converted:
+def _widen(weight: StoredWeight, formats: Collection[Format]) -> StoredWeight:
     """The same values, in a layout that has all that those of `formats` have."""
     components, format, (rows, columns) = dict(weight.components), weight.format, weight.shape
     if len({(each.scale_type, bool(each.outer_scale)) for each in formats}) > 1:
@@ -34,7 +33,7 @@ def _widen(weight: Converted, formats: Collection[Format]) -> Converted:
     if not format.permutation and any(each.permutation for each in formats):
         components["permutation"] = torch.arange(columns, dtype=torch.int32)[None]
         format = replace(format, permutation=True)
-    return Converted(components, format, weight.shape)
+    return StoredWeight(components, format, weight.shape)
 
 
 def _one_for_each_matrix(values: Tensor, owners: Tensor) -> Tensor | None:
@@ -46,8 +45,8 @@ def _one_for_each_matrix(values: Tensor, owners: Tensor) -> Tensor | None:
 
 
 def gather_rows(
-    name: str, sources: Sequence[Converted], rows: Tensor, beside: Collection[Format] = ()
-) -> Converted:
+    name: str, sources: Sequence[StoredWeight], rows: Tensor, beside: Collection[Format] = ()
+) -> StoredWeight:
     """`rows` has the shape `[experts,] out`, and counts through the rows of all the sources.
 
     `beside` has the formats of other experts, with which the result is to share a stack.
@@ -72,4 +71,4 @@ def gather_rows(
     if may_share and (components["outer_scale"].diff(dim=-2) == 0).all():
         components["outer_scale"] = components["outer_scale"][..., :1, :]
         format = replace(format, outer_scale="tensor")
-    return Converted(components, format, (*rows.shape, columns))
+    return StoredWeight(components, format, (*rows.shape, columns))

@@ -8,16 +8,10 @@ import torch
 from torch import Tensor
 
 from tsquant.checkpoint.lazy import LazyTensors
-from tsquant.formats import Components, Format
+from tsquant.formats import StoredWeight
 
 Settings = Mapping[str, Any]
 Parts = dict[str, Tensor]
-
-
-class Converted(NamedTuple):
-    components: Components
-    format: Format
-    shape: tuple[int, ...]  # `[experts,] out, in`
 
 
 class Place(NamedTuple):
@@ -36,7 +30,7 @@ class Place(NamedTuple):
 
 class Layer(NamedTuple):
     keys: dict[str, str]  # For each of its parts, the key in the checkpoint.
-    convert: Callable[[Parts, Place], Converted]
+    convert: Callable[[Parts, Place], StoredWeight]
     # Most libraries turn a Conv1D into a linear layer, and so store its transpose.
     has_model_shape: bool = False
 
@@ -50,7 +44,7 @@ def claim_layers(
     tensors: LazyTensors,
     markers: Sequence[str],
     others: Sequence[str],
-    convert: Callable[[Parts, Place], Converted],
+    convert: Callable[[Parts, Place], StoredWeight],
 ) -> dict[str, Layer]:
     """A layer for each module that has one of the `markers`, with the parts that it has."""
     suffixes = [f".{marker}" for marker in markers]

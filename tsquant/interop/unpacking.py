@@ -5,10 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tsquant.formats import Components, Format, GroupSize
+from tsquant.formats import Components, Format, GroupSize, StoredWeight
 from tsquant.formats.bits import pack_bits, row_bytes, unpack_bits
 from tsquant.formats.format import ScaleType
-from tsquant.interop.reading import Converted
 
 WORD_BITS = 32
 SCALE_TYPES: dict[torch.dtype, ScaleType] = {
@@ -66,7 +65,7 @@ def _group_size(sorted_groups: Tensor) -> GroupSize:
     return dividing_size(int(step))
 
 
-def regroup(format: Format, components: Components, groups: Tensor) -> Converted:
+def regroup(format: Format, components: Components, groups: Tensor) -> StoredWeight:
     """`components` has a scale for each of the source's groups, and `groups` each column's.
 
     Columns are sorted where their groups are scattered. A group that is too wide for the layout
@@ -85,12 +84,12 @@ def regroup(format: Format, components: Components, groups: Tensor) -> Converted
     firsts = groups[:: format.group_width(columns)].long()
     for name in components.keys() & {"scale", "zero_point"}:
         components[name] = components[name][:, firsts]
-    return Converted(components, format, (rows, columns))
+    return StoredWeight(components, format, (rows, columns))
 
 
 def integer_weight(
     stream: Tensor, bits: int, scale: Tensor, zero: Tensor | None, groups: Tensor
-) -> Converted:
+) -> StoredWeight:
     """For `(code - zero) * scale`. Zero points that are all in the middle take no room."""
     format = Format(f"int{bits}", "int", bits, scale_type=SCALE_TYPES[scale.dtype])
     components = {"qdata": stream, "scale": scale}

@@ -15,7 +15,6 @@ from tsquant.checkpoint import (
     hash_tensors,
     header_metadata,
     open_checkpoint,
-    rebuild,
     store,
     write_file,
 )
@@ -86,7 +85,7 @@ def _load_tensor(checkpoint: Checkpoint, name: str, like: Tensor) -> Tensor:
         keys = record.component_keys(name)
         components = {part: checkpoint.tensors[key].to(device) for part, key in keys.items()}
         dtype = like.dtype if like.is_floating_point() else record.dtype
-        tensor: Tensor = rebuild(name, record, components, dtype)
+        tensor: Tensor = QuantizedTensor._from_stored(record.read(name, components), dtype)
     else:
         # A copy, so that the model does not depend on the file.
         tensor = checkpoint.tensors[name].to(device, like.dtype, copy=True)

@@ -1,11 +1,11 @@
 """Runs a kernel's single-matrix methods over a matrix or a stack of experts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from tsquant.formats import Components, Format
+from tsquant.formats import Components, StoredWeight
 from tsquant.kernels import Kernel, Packed
 
 
@@ -25,9 +25,10 @@ def _for_each_matrix(
     return results
 
 
-def pack(kernel: Kernel, components: Components, format: Format, shape: Sequence[int]) -> Packed:
-    stored = Packed(components, format, shape[-2], shape[-1])
-    parts = _for_each_matrix(kernel, lambda m: kernel.pack(*m).parts, stored, len(shape) == 3)
+def pack(kernel: Kernel, weight: StoredWeight) -> Packed:
+    *experts, rows, columns = weight.matrix_shape
+    stored = Packed(weight.components, weight.format, rows, columns)
+    parts = _for_each_matrix(kernel, lambda m: kernel.pack(*m).parts, stored, bool(experts))
     return stored._replace(parts=parts)
 
 

@@ -13,10 +13,9 @@ from torch.compiler import is_compiling
 
 from tsquant.algorithms import quantize_rtn
 from tsquant.errors import CheckpointError, naming, warn, warn_once
-from tsquant.formats import Components, Format, GroupSize, component_specs
-from tsquant.formats.slicing import Stored
-from tsquant.formats.validation import check_components, check_shape
-from tsquant.kernels import KERNELS, REFERENCE, Kernel, Packed, choose_kernel
+from tsquant.formats import Components, Format, GroupSize, StoredWeight
+from tsquant.formats.validation import check_shape, check_weight
+from tsquant.kernels import KERNELS, Kernel, Packed, choose_kernel
 from tsquant.tensor import packing
 from tsquant.tensor.dispatch import dispatch
 from tsquant.tensor.distributed import fsdp
@@ -129,35 +128,15 @@ class QuantizedTensor(Tensor):
         return self
 
     @classmethod
-    def _from_components(
-        cls,
-        components: Components,
-        format: Format,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        transposed: bool = False,
+    def _from_stored(
+        cls, weight: StoredWeight, dtype: torch.dtype, kernel: Kernel | None = None
     ) -> Self:
-        """Packs trusted components. `shape` is `[experts,] out, in`, whatever `transposed` says."""
-        *experts, rows, columns = shape
-        kernel = choose_kernel(format, components["qdata"].device, dtype)
-        parts = packing.pack(kernel, components, format, shape).parts
-        spec = Spec(format, kernel.name, dtype, rows, columns, (), transposed, bool(experts))
-        return cls._wrap(parts, spec, (*experts, columns, rows) if transposed else shape)
-
-    @classmethod
-    def _from_stored(cls, weight: Stored, dtype: torch.dtype) -> Self:
-        shape = weight.oriented(weight.shape)
-        return cls._from_components(
-            weight.components, weight.format, shape, dtype, weight.transposed
-        )
-
-    @classmethod
-    def _for_storing(cls, weight: Stored, dtype: torch.dtype) -> Self:
-        """Packs nothing, since the reference kernel's layout is the stored one."""
-        *experts, rows, columns = weight.oriented(weight.shape)
+        """Packs a weight that has been checked, by default for the fastest kernel on its device."""
+        kernel = kernel or choose_kernel(weight.format, weight.device, dtype)
+        *experts, rows, columns = weight.matrix_shape
         layout = (rows, columns, (), weight.transposed, bool(experts))
-        spec = Spec(weight.format, REFERENCE.name, dtype, *layout)
-        return cls._wrap(weight.components, spec, weight.shape)
+        spec = Spec(weight.format, kernel.name, dtype, *layout)
+        return cls._wrap(packing.pack(kernel, weight).parts, spec, weight.shape)
 
     @classmethod
     def _from_float(
@@ -168,8 +147,8 @@ class QuantizedTensor(Tensor):
             raise ValueError(f"only floating-point weights can be quantized, not {weight.dtype}")
         check_shape(tuple(weight.shape))
         oriented = weight.detach().mT if transposed else weight.detach()
-        components, format = quantize_rtn(oriented, format, is_rewrite)
-        return cls._from_components(components, format, oriented.shape, weight.dtype, transposed)
+        stored = quantize_rtn(oriented, format, is_rewrite).with_transposed(transposed)
+        return cls._from_stored(stored, weight.dtype)
 
     @property
     def format(self) -> Format:
@@ -210,12 +189,9 @@ class QuantizedTensor(Tensor):
 
     def _zeros(self, device: torch.device) -> Self:
         """Returns a weight of zeros in this one's format and shape."""
-        spec, shape = self._spec, self._stored_shape
-        components = {
-            name: torch.zeros(each.shape, dtype=each.dtype, device=device)
-            for name, each in component_specs(spec.format, shape).items()
-        }
-        zeros = self._from_components(components, spec.format, shape, spec.dtype, spec.transposed)
+        spec = self._spec
+        stored = StoredWeight.zeros(spec.format, self.shape, device, spec.transposed)
+        zeros = self._from_stored(stored, spec.dtype)
         return zeros._alias(whole_group_size=spec.whole_group_size, name=spec.name)
 
     @property
@@ -244,15 +220,16 @@ class QuantizedTensor(Tensor):
     def _components(self) -> Components:
         return packing.unpack(self._kernel, self._packed, self._spec.stacked)
 
-    def _stored(self) -> Stored:
-        return Stored(self._components(), self.format, tuple(self.shape), self._spec.transposed)
+    def _stored(self) -> StoredWeight:
+        """Unpacks the weight. Axes that only repeat one matrix are left out."""
+        stored = StoredWeight(self._components(), self.format, self._stored_shape)
+        return stored.with_transposed(self._spec.transposed)
 
     def _take_parts(self, source: "QuantizedTensor") -> None:
         """Overwrites every alias of this tensor with one of the same format and shape."""
         packed = source._packed
         if source._kernel is not self._kernel:
-            components = source._stored().to(self.device).components
-            packed = packing.pack(self._kernel, components, self.format, self._stored_shape)
+            packed = packing.pack(self._kernel, source._stored().to(self.device))
         for name, part in self._parts.items():
             part.copy_(packed.parts[name])
 
@@ -415,9 +392,11 @@ def _rebuild_v1(
 ) -> Tensor:
     """Pickles name this function, so its path and arguments stay as they are."""
     with naming("a pickled QuantizedTensor", CheckpointError):
-        format, stored_shape = Format.from_dict(format_fields), check_shape(stored_shape)
-        check_components(components, format, stored_shape)
-    weight = QuantizedTensor._from_components(components, format, stored_shape, dtype, transposed)
+        stored = StoredWeight(
+            components, Format.from_dict(format_fields), check_shape(stored_shape)
+        )
+        check_weight(stored)
+    weight = QuantizedTensor._from_stored(stored.with_transposed(transposed), dtype)
     if weight.shape != tuple(shape):
         weight = weight.expand(*shape).detach()  # type: ignore[assignment]
     vars(weight).update(attributes | vars(weight))

@@ -9,7 +9,7 @@ from samples import logits, random_weight, tiny_llama, token_ids
 from torch._dynamo.utils import counters
 
 import tsquant
-from tsquant.formats import FORMATS
+from tsquant.formats import FORMATS, StoredWeight
 
 pytestmark = needs_cuda
 
@@ -64,7 +64,9 @@ def test_a_weight_past_two_to_the_31_bytes():
     components = {n: part.new_zeros(rows, part.shape[1]) for n, part in last._components().items()}
     for name, part in last._components().items():
         components[name][-128:] = part
-    weight = last._from_components(components, FORMATS["int8"], (rows, 8192), torch.float16)
+    weight = last._from_stored(
+        StoredWeight(components, FORMATS["int8"], (rows, 8192)), torch.float16
+    )
     assert F.embedding(torch.tensor([rows - 1]), weight).equal(last.dequantize()[-1:])
     for tokens in (1, 16, 300):
         input = torch.randn(tokens, 8192).half()

@@ -11,7 +11,7 @@ from samples import LAYOUTS, VARIANTS, random_weight, uneven_values
 
 from tsquant import QuantizedTensor
 from tsquant.algorithms import quantize_rtn
-from tsquant.formats import decode
+from tsquant.formats import StoredWeight, decode
 from tsquant.kernels import KERNELS, REFERENCE
 from tsquant.kernels.triton import take_last_path
 from tsquant.kernels.triton.support import gpu_of
@@ -26,9 +26,9 @@ def expected_product(input, weight, bias=None):
 
 def permuted_weight(layout, *shape, **changes):
     format = replace(LAYOUTS[layout], permutation=True, **changes)
-    components, format = quantize_rtn(uneven_values(*shape), format)
+    components, format, *_ = quantize_rtn(uneven_values(*shape), format)
     components["permutation"] = torch.rand(components["permutation"].shape).argsort().int()
-    return QuantizedTensor._from_components(components, format, shape, torch.float16)
+    return QuantizedTensor._from_stored(StoredWeight(components, format, shape), torch.float16)
 
 
 @pytest.mark.parametrize(
@@ -108,8 +108,10 @@ def test_an_unaligned_input_after_an_aligned_one():
 
 def test_sums_are_kept_in_float32():
     """In float16, a sum of ones would stop at 2048."""
-    components, format = quantize_rtn(torch.ones(16, 8192), LAYOUTS["fp8-columns"])
-    weight = QuantizedTensor._from_components(components, format, (16, 8192), torch.float16)
+    components, format, *_ = quantize_rtn(torch.ones(16, 8192), LAYOUTS["fp8-columns"])
+    weight = QuantizedTensor._from_stored(
+        StoredWeight(components, format, (16, 8192)), torch.float16
+    )
     for tokens in (1, 2):
         assert_near(
             F.linear(torch.ones(tokens, 8192).half(), weight), torch.full((tokens, 16), 8192), 1e-3

@@ -26,10 +26,10 @@ def _converted(tensor: Any) -> QuantizedTensor:
         raise ValueError(f"torchao's {kind} cannot be converted from ROCm's layout")
     lists = (prefix + each for each in _FIELD_LISTS for prefix in ("", "optional_"))
     fields = {name: getattr(tensor, name) for each in lists for name in getattr(tensor, each, ())}
-    components, format, shape = convert(kind, fields)
-    if shape != tensor.shape:
+    stored = convert(kind, fields)
+    if stored.shape != tensor.shape:
         raise ValueError(f"this {kind} is a transposed view; pass the weight that it came from")
-    return QuantizedTensor._from_components(components, format, shape, tensor.dtype)
+    return QuantizedTensor._from_stored(stored, tensor.dtype)
 
 
 def _split_ties(model: nn.Module, selection: Selection) -> Iterator[Change]:

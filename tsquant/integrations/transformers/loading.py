@@ -10,11 +10,9 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import ConversionOps, WeightConverter, build_glob_alternation
 
-from tsquant.checkpoint import Manifest, component_key, rebuild
+from tsquant.checkpoint import Manifest, component_key
 from tsquant.errors import CheckpointError, naming
-from tsquant.formats import component_specs, stored_nbytes
-from tsquant.formats.slicing import Stored
-from tsquant.formats.validation import check_components
+from tsquant.formats import StoredWeight, component_specs, stored_nbytes
 from tsquant.integrations.transformers.parallel import (
     device_of_shards,
     hide_shards,
@@ -78,7 +76,7 @@ class LoadingOp(ConversionOps):
     def _slot(self, name: str) -> Tensor | None:
         return sharded_slot(self._filled, name) if name in self.skeleton else None
 
-    def _own_shard(self, name: str, whole: Tensor | Stored, dtype: torch.dtype) -> Tensor:
+    def _own_shard(self, name: str, whole: Tensor | StoredWeight, dtype: torch.dtype) -> Tensor:
         slot, device = self._slot(name), device_of_shards(self._filled)
         assert slot is not None
         assert device is not None
@@ -252,16 +250,12 @@ class Deserialize(LoadingOp):
         if record := self._manifest.quantized.get(stored):
             parts = component_specs(record.format, record.shape)
             components = {part: inputs[_pattern(leaf, part)] for part in parts}
-            whole = Stored(components, record.format, record.outer_shape, record.transposed)
-            if slot is None:
-                tensor = rebuild(
-                    stored, record, whole.to(device or tensor.device).components, dtype
-                )
-                return nn.Parameter(tensor, requires_grad=False)
-            # All of it, so that every rank raises and none waits for the others.
-            with naming(repr(stored), CheckpointError):
-                check_components(components, record.format, record.shape)
-            return self._own_shard(name, whole, dtype)
+            # Every rank checks all of it, so that none waits for another that has raised.
+            whole = record.read(stored, components)
+            if slot is not None:
+                return self._own_shard(name, whole, dtype)
+            tensor = QuantizedTensor._from_stored(whole.to(device or tensor.device), dtype)
+            return nn.Parameter(tensor, requires_grad=False)
         if slot is not None:
             return self._own_shard(name, tensor, dtype)
         if tensor.is_floating_point():

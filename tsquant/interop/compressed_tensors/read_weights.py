@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tsquant.formats import FORMATS, Format
+from tsquant.formats import FORMATS, Format, StoredWeight
 from tsquant.formats.bits import pack_bits
-from tsquant.interop.reading import Converted, Parts, Settings, positive, take
+from tsquant.interop.reading import Parts, Settings, positive, take
 from tsquant.interop.unpacking import (
     INDEX_DTYPES,
     SCALE_DTYPES,
@@ -86,7 +86,7 @@ def _unsigned(values: Tensor, bits: int, name: str) -> Tensor:
     return values.view(torch.uint8) + midpoint
 
 
-def _integers(parts: Parts, arguments: Settings, bits: int) -> Converted:
+def _integers(parts: Parts, arguments: Settings, bits: int) -> StoredWeight:
     has_gaps = False
     if "weight_packed" in parts:
         rows, columns = take(parts, "weight_shape", (2,), INDEX_DTYPES).tolist()
@@ -128,7 +128,7 @@ def _under_global_scale(scale: Tensor, divisor: Tensor) -> tuple[Format, Parts]:
     return wide, {"scale": scale.float() / divisor}
 
 
-def _floats(parts: Parts, arguments: Settings, bits: int) -> Converted:
+def _floats(parts: Parts, arguments: Settings, bits: int) -> StoredWeight:
     if bits == 8:
         stream = take(parts, "weight", (None, None), [torch.float8_e4m3fn]).view(torch.uint8)
     else:
@@ -152,7 +152,7 @@ def _floats(parts: Parts, arguments: Settings, bits: int) -> Converted:
     return regroup(format, components | {"qdata": stream}, _groups(parts, arguments, shape))
 
 
-def convert_weight(parts: Parts, arguments: Settings) -> Converted:
+def convert_weight(parts: Parts, arguments: Settings) -> StoredWeight:
     kind, bits = arguments.get("type"), positive(arguments, "num_bits")
     if "weight" in parts and parts["weight"].dtype in SCALE_DTYPES:
         raise ValueError("it has scales but is still float; save it with save_compressed=True")

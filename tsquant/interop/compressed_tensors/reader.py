@@ -4,16 +4,10 @@ from dataclasses import replace
 from functools import partial
 
 from tsquant.checkpoint.lazy import LazyTensors
+from tsquant.formats import StoredWeight
 from tsquant.interop.compressed_tensors import read_config
 from tsquant.interop.compressed_tensors.read_weights import convert_weight
-from tsquant.interop.reading import (
-    Converted,
-    Found,
-    Parts,
-    Place,
-    Settings,
-    claim_layers,
-)
+from tsquant.interop.reading import Found, Parts, Place, Settings, claim_layers
 
 _MARKERS = ("weight_scale", "weight_packed")
 _OTHERS = ("weight", "weight_shape", "weight_zero_point", "weight_g_idx", "weight_global_scale")
@@ -25,7 +19,7 @@ _RUN_TIME_SUFFIXES = tuple(
 )
 
 
-def _convert(settings: Settings, parts: Parts, place: Place) -> Converted:
+def _convert(settings: Settings, parts: Parts, place: Place) -> StoredWeight:
     scheme = read_config.scheme_of(settings, place)
     weight = convert_weight(parts, scheme["weights"])
     return weight._replace(

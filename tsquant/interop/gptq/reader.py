@@ -7,17 +7,9 @@ from torch import Tensor
 
 from tsquant.checkpoint.lazy import LazyTensors
 from tsquant.errors import warn
+from tsquant.formats import StoredWeight
 from tsquant.interop.gptq.zero_points import read_zeros
-from tsquant.interop.reading import (
-    Converted,
-    Found,
-    Parts,
-    Place,
-    Settings,
-    claim_layers,
-    positive,
-    take,
-)
+from tsquant.interop.reading import Found, Parts, Place, Settings, claim_layers, positive, take
 from tsquant.interop.unpacking import (
     INDEX_DTYPES,
     SCALE_DTYPES,
@@ -58,7 +50,7 @@ def _bits(settings: Settings, words: int, columns: int) -> int:
     raise ValueError(f"its qweight has {words} words for {columns} inputs, which bits does not fit")
 
 
-def _convert(settings: Settings, parts: Parts, place: Place) -> Converted:
+def _convert(settings: Settings, parts: Parts, place: Place) -> StoredWeight:
     if "Embedding" in place.classes:
         raise ValueError("its groups run across tokens, and an embedding's must run along a row")
     words, rows = take(parts, "qweight", (None, None), [torch.int32]).shape

@@ -6,12 +6,13 @@ from functools import partial
 
 from tsquant.checkpoint import component_key
 from tsquant.checkpoint.lazy import LazyTensors
-from tsquant.interop.reading import Converted, Found, Layer, Parts, Place, Settings
+from tsquant.formats import StoredWeight
+from tsquant.interop.reading import Found, Layer, Parts, Place, Settings
 from tsquant.interop.torchao.tensors import convert
 
 
-def _convert(class_name: str, attributes: Settings, parts: Parts, place: Place) -> Converted:
-    return Converted(*convert(class_name, {**attributes, **parts}))
+def _convert(class_name: str, attributes: Settings, parts: Parts, place: Place) -> StoredWeight:
+    return convert(class_name, {**attributes, **parts})
 
 
 def _described_layers(tensors: LazyTensors, model_name: Callable[[str], str]) -> dict[str, Layer]:

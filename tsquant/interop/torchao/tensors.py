@@ -3,23 +3,17 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tsquant.errors import warn_once
-from tsquant.formats import FORMATS, Components, Format
+from tsquant.formats import FORMATS, Components, Format, StoredWeight
 from tsquant.formats.bits import pack_bits, unpack_bits
-from tsquant.formats.validation import check_components, check_shape
+from tsquant.formats.validation import check_weight
 from tsquant.interop.torchao.activations import Fields, activations_of
 from tsquant.interop.torchao.values import plain
-
-
-class Converted(NamedTuple):
-    components: Components
-    format: Format
-    shape: tuple[int, ...]
 
 
 def _regrouped(
@@ -42,7 +36,7 @@ def _regrouped(
     return parts, replace(FORMATS[name], group_size=group_size, scale_type=scale_type)
 
 
-def _integers(fields: Fields) -> Converted:
+def _integers(fields: Fields) -> StoredWeight:
     bits = int(fields.get("target_dtype", "int8").removeprefix("int"))
     if bits == 1:
         raise ValueError("it has 1 bit, and tsquant's integers have 2 to 8")
@@ -54,22 +48,22 @@ def _integers(fields: Fields) -> Converted:
         parts["zero_point"] = (zeros.short() + middle).byte()
     parts, format = _regrouped(f"int{bits}", shape, fields["block_size"], **parts)
     format = replace(format, zero_point="int" if "zero_point" in parts else None)
-    return Converted(
+    return StoredWeight(
         parts | {"qdata": pack_bits((signed.short() + middle).byte(), bits)}, format, shape
     )
 
 
-def _float8(fields: Fields) -> Converted:
+def _float8(fields: Fields) -> StoredWeight:
     codes, scale = fields["qdata"], fields["scale"].float()
     if codes.dtype != torch.float8_e4m3fn:
         raise ValueError(f"its elements are {codes.dtype}, and tsquant has only float8_e4m3fn")
     counts = [1] * (codes.ndim - scale.ndim) + list(scale.shape)
     block = [side // count for side, count in zip(codes.shape, counts, strict=True)]
     parts, format = _regrouped("fp8", codes.shape, fields.get("block_size") or block, scale=scale)
-    return Converted(parts | {"qdata": codes.view(torch.uint8)}, format, tuple(codes.shape))
+    return StoredWeight(parts | {"qdata": codes.view(torch.uint8)}, format, tuple(codes.shape))
 
 
-def _with_offsets(fields: Fields, codes: Tensor, scale: Tensor, middle: Tensor) -> Converted:
+def _with_offsets(fields: Fields, codes: Tensor, scale: Tensor, middle: Tensor) -> StoredWeight:
     """Of padded codes from 0 to 15, where `middle` is the value of 8."""
     *_, rows, columns = shape = tuple(fields["shape"])
     groups = -(-columns // fields["block_size"][-1])
@@ -79,7 +73,7 @@ def _with_offsets(fields: Fields, codes: Tensor, scale: Tensor, middle: Tensor) 
         "int4", shape, fields["block_size"], scale=scale, zero_point=middle - 8 * scale
     )
     qdata = pack_bits(codes[..., :rows, :columns], 4)
-    return Converted(parts | {"qdata": qdata}, replace(format, zero_point="float"), shape)
+    return StoredWeight(parts | {"qdata": qdata}, replace(format, zero_point="float"), shape)
 
 
 def _nibbles(words: Tensor) -> Tensor:
@@ -87,12 +81,12 @@ def _nibbles(words: Tensor) -> Tensor:
     return unpack_bits(stream, 4, 2 * stream.shape[-1])
 
 
-def _int4(fields: Fields) -> Converted:
+def _int4(fields: Fields) -> StoredWeight:
     codes = _nibbles(fields["qdata"]) ^ 8  # They are signed.
     return _with_offsets(fields, codes, fields["scale"], fields["zero_point"])
 
 
-def _int4_tiles(fields: Fields) -> Converted:
+def _int4_tiles(fields: Fields) -> StoredWeight:
     """In the order of an NVIDIA warp's registers: four lanes share a row of 32 columns."""
     *experts, row_tiles, column_tiles, _, words = fields["qdata"].shape
     codes = _nibbles(fields["qdata"]).view(-1, column_tiles, 8, 4, words, 2, 4)
@@ -100,7 +94,7 @@ def _int4_tiles(fields: Fields) -> Converted:
     return _with_offsets(fields, codes, *fields["scale_and_zero"].unbind(-1))
 
 
-def _microscaled(fields: Fields, name: str) -> Converted:
+def _microscaled(fields: Fields, name: str) -> StoredWeight:
     codes, scale = (fields[key].view(torch.uint8) for key in ("qdata", "scale"))
     format = replace(FORMATS[name], group_size=fields["block_size"], outer_scale=None)
     *lines, columns = shape = (*codes.shape[:-1], codes.shape[-1] * 8 // format.bits)
@@ -114,17 +108,17 @@ def _microscaled(fields: Fields, name: str) -> Converted:
         parts["outer_scale"] = outer.float().reshape(-1, 1).expand(math.prod(lines[:-1]), 1)
         parts["outer_scale"] = parts["outer_scale"].reshape(*lines[:-1], 1, 1)
         format = replace(format, outer_scale="tensor")
-    return Converted(parts, format, shape)
+    return StoredWeight(parts, format, shape)
 
 
-def _mx(fields: Fields) -> Converted:
+def _mx(fields: Fields) -> StoredWeight:
     names = {"float8_e4m3fn": "mxfp8", "float4_e2m1fn_x2": "mxfp4"}
     if (element := fields["elem_dtype"]) not in names:
         raise ValueError(f"its elements are {element}, and tsquant has only {' and '.join(names)}")
     return _microscaled(fields, names[element])
 
 
-CONVERTERS: dict[str, Callable[[Fields], Converted]] = {
+CONVERTERS: dict[str, Callable[[Fields], StoredWeight]] = {
     "Int8Tensor": _integers,
     "IntxUnpackedToInt8Tensor": _integers,
     "Float8Tensor": _float8,
@@ -155,7 +149,7 @@ def _warn_of_unknown(class_name: str, fields: Fields) -> None:
             )
 
 
-def convert(class_name: str, fields: Fields) -> Converted:
+def convert(class_name: str, fields: Fields) -> StoredWeight:
     """`fields` has the tensor's plain tensors, and its attributes, live or as torchao's JSON."""
     if class_name not in CONVERTERS:
         raise ValueError(
@@ -163,7 +157,7 @@ def convert(class_name: str, fields: Fields) -> Converted:
         )
     fields = {name: plain(value) for name, value in fields.items()}
     try:
-        components, format, shape = CONVERTERS[class_name](fields)
+        components, format, shape, _ = CONVERTERS[class_name](fields)
         if (factors := fields.get("act_pre_scale")) is not None:
             components["column_scale"] = factors.float().expand(*shape[:-2], 1, shape[-1])
     except (KeyError, IndexError, RuntimeError) as error:
@@ -174,5 +168,5 @@ def convert(class_name: str, fields: Fields) -> Converted:
     activations = activations_of(class_name, fields)
     format = replace(format, column_scale=factors is not None, activations=activations)
     components = {name: part.contiguous() for name, part in components.items()}
-    check_components(components, format, check_shape(shape))
-    return Converted(components, format, shape)
+    check_weight(weight := StoredWeight(components, format, shape))
+    return weight

@@ -73,10 +73,9 @@ class _Student:
     def apply_corrections(self) -> None:
         for weight, corrections in self.corrections.items():
             old = self.weights[weight]
-            components = old._components() | corrections.components()
-            self.weights[weight] = old._from_components(
-                components, old.format, old._stored_shape, old.dtype, old._spec.transposed
-            )
+            stored = old._stored()
+            stored.components.update(corrections.components())
+            self.weights[weight] = old._from_stored(stored, old.dtype)
 
 
 def _optimizer(student: _Student) -> torch.optim.Optimizer:

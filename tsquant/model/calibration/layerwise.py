@@ -88,12 +88,11 @@ class _Rounding:
         decision = self._decisions[weight]
         assert decision.format is not None
         values = decision.oriented(weight.value.detach())
-        components, format, fallbacks = quantize_gptq(
+        stored, fallbacks = quantize_gptq(
             values, decision.format, self._moments.pop(weight, {}), bool(decision.target)
         )
-        quantized = QuantizedTensor._from_components(
-            components, format, values.shape, values.dtype, decision.transposed
-        )
+        stored = stored.with_transposed(decision.transposed)
+        quantized = QuantizedTensor._from_stored(stored, values.dtype)
         self.results[weight] = Rounded(quantized, _note(weight, fallbacks))
 
 

@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from tsquant.errors import naming
-from tsquant.formats import Format
-from tsquant.formats.slicing import Piece, Stored, cut, format_for_cuts, join, regroup
+from tsquant.formats import Format, StoredWeight
+from tsquant.formats.slicing import Piece, cut, format_for_cuts, join, regroup
+from tsquant.kernels import REFERENCE
 from tsquant.tensor.quantized import QuantizedTensor
 
 # For each axis, the runs of it that one rank holds. A strided shard has several.
@@ -112,7 +113,7 @@ def float_shard(whole: Tensor, sharded: Any) -> Tensor:
 
 
 def quantized_shard(
-    whole: Stored, sharded: Any, dtype: torch.dtype, device: torch.device
+    whole: StoredWeight, sharded: Any, dtype: torch.dtype, device: torch.device
 ) -> QuantizedTensor:
     """Reads only this rank's part of `whole`, which may be a mapped file."""
     mesh = sharded.device_mesh
@@ -147,7 +148,7 @@ def _gather_quantized(sharded: Any) -> QuantizedTensor | None:
     whole = join(pieces, sharded.shape)
     if size := local._spec.whole_group_size:
         whole = regroup(whole, replace(whole.format, group_size=size)) or whole
-    return QuantizedTensor._for_storing(whole, sharded.dtype)
+    return QuantizedTensor._from_stored(whole, sharded.dtype, REFERENCE)  # It is only saved.
 
 
 def _gather_float(sharded: Any) -> Tensor | None:

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tsquant.formats import Format, component_specs, stored_nbytes
-from tsquant.formats.slicing import DISAGREEMENT, Piece, Stored, join
+from tsquant.formats import Format, StoredWeight, component_specs, stored_nbytes
+from tsquant.formats.slicing import DISAGREEMENT, Piece, join
 from tsquant.kernels.cpu.descriptor import PANEL_ROWS
 
 if TYPE_CHECKING:
@@ -80,12 +80,12 @@ def _joined_parts(outputs: Sequence[Tensor], plan: Plan) -> dict[str, Tensor]:
     return parts
 
 
-def _joined_components(data: Tensor, plan: Plan) -> Stored:
+def _joined_components(data: Tensor, plan: Plan) -> StoredWeight:
     pieces = []
     for rank, rest in enumerate(data.view(plan.count, -1)):
         start = rank * plan.shard_length
         shape = (min(plan.shard_length, plan.shape[0] - start), *plan.shape[1:])
-        shard = Stored({}, plan.spec.format, shape, plan.spec.transposed)
+        shard = StoredWeight({}, plan.spec.format, shape, plan.spec.transposed)
         for name, spec in component_specs(shard.format, shard.oriented(shape)).items():
             size = math.prod(spec.shape) * spec.dtype.itemsize
             part, rest = rest[:size], rest[size:]

@@ -38,8 +38,7 @@ def _copy(
             for name, part in weight._packed.parts.items()
         }
     else:
-        components = {name: part.to(device) for name, part in weight._components().items()}
-        parts = packing.pack(kernel, components, weight.format, weight._stored_shape).parts
+        parts = packing.pack(kernel, weight._stored().to(device)).parts
     spec = weight._spec._replace(kernel=kernel.name, dtype=dtype, read_only=False)
     return weight._wrap(parts, spec, weight.shape, _strides_of_copy(weight, memory_format))
 

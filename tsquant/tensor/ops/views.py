@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tsquant.formats import component_specs
+from tsquant.formats import StoredWeight, component_specs
 from tsquant.formats.slicing import cut, format_for_cuts
 from tsquant.tensor.dispatch import implements
 from tsquant.tensor.ops.fallback import ReadOnlyCopy
@@ -195,5 +195,6 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
             joined[name] = pieces[0][name]
         else:
             return NotImplemented
-    result = first._from_components(joined, format, shape, spec.dtype, spec.transposed)
+    stored = StoredWeight(joined, format, shape).with_transposed(spec.transposed)
+    result = first._from_stored(stored, spec.dtype)
     return result._alias(whole_group_size=spec.whole_group_size, name=spec.name)

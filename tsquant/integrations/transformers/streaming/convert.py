@@ -9,15 +9,15 @@ from torch import nn
 
 from tsquant.checkpoint import Manifest
 from tsquant.errors import naming
-from tsquant.formats import FORMATS, Activations, Format
-from tsquant.formats.validation import check_components, check_shape
+from tsquant.formats import FORMATS, Activations, Format, StoredWeight
+from tsquant.formats.validation import check_weight
 from tsquant.integrations.transformers import TsQuantConfig
 from tsquant.integrations.transformers.streaming.quantize import by_name, pass_floats
 from tsquant.integrations.transformers.streaming.reader import Source, open_source
 from tsquant.integrations.transformers.streaming.rearrange import rearrange
 from tsquant.integrations.transformers.streaming.routes import Route, Routes, renamer
 from tsquant.integrations.transformers.streaming.writer import Result
-from tsquant.interop import Converted, Layer, Place, find_layers
+from tsquant.interop import Layer, Place, find_layers
 from tsquant.model.options import Choice, Options
 from tsquant.model.report import Report
 from tsquant.model.selection import WeightPlan, select
@@ -49,7 +49,7 @@ def _check_unused(source: Source, routes: Routes, layers: Collection[str]) -> No
     source.warn_of_unused(foreign)
 
 
-def _read(source: Source, key: str, layer: Layer, route: Route) -> Converted:
+def _read(source: Source, key: str, layer: Layer, route: Route) -> StoredWeight:
     # Experts are linear layers in a checkpoint, and bare parameters in the model.
     module = source.model.get_submodule(_owner(route.name))
     kind = nn.Linear if route.converter else type(module)
@@ -57,7 +57,7 @@ def _read(source: Source, key: str, layer: Layer, route: Route) -> Converted:
     with naming(key):
         parts = {part: source.tensors.read(stored) for part, stored in layer.keys.items()}
         weight = layer.convert(parts, place)
-        check_components(weight.components, weight.format, check_shape(weight.shape))
+        check_weight(weight)
     return weight
 
 
@@ -71,26 +71,26 @@ class _Converter:
 
     def _converted(
         self, route: Route, beside: Collection[Format]
-    ) -> Iterator[tuple[str, Converted, bool]]:
+    ) -> Iterator[tuple[str, StoredWeight]]:
         weights = {key: _read(self._source, key, self._layers[key], route) for key in route.keys}
         if route.converter:
             yield from rearrange(self._source.model, route, weights, beside)
         else:
             key, weight = weights.popitem()
             turns = route.name in self._transposed and not self._layers[key].has_model_shape
-            yield route.name, weight, turns
+            yield route.name, weight.with_transposed(turns)
 
     def _weights(
         self, route: Route, beside: Collection[Format] = ()
     ) -> Iterator[tuple[str, QuantizedTensor]]:
-        for name, (components, format, shape), transposed in self._converted(route, beside):
-            outer_shape = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
-            self._source.require_shape(name, outer_shape, route.slices)
+        for name, stored in self._converted(route, beside):
+            self._source.require_shape(name, stored.shape, route.slices)
             if self._activations != "auto":
-                format = replace(format, activations=self._activations)
-            dtype = self._source.state[name].dtype
-            weight = QuantizedTensor._from_components(components, format, shape, dtype, transposed)
-            components.clear()
+                stored = stored._replace(
+                    format=replace(stored.format, activations=self._activations)
+                )
+            weight = QuantizedTensor._from_stored(stored, self._source.state[name].dtype)
+            stored.components.clear()
             yield name, weight
 
     def pass_quantized(self, route: Route, result: Result) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tsquant.formats import Format
+from tsquant.formats import Format, StoredWeight
 from tsquant.integrations.transformers.streaming.routes import Route
-from tsquant.interop import Converted, gather_rows
+from tsquant.interop import gather_rows
 
 _WIDTH = 3  # Two columns would survive being cut in half and interleaved.
 
@@ -25,9 +25,9 @@ def _whole_rows(marks: Tensor) -> Tensor | None:
 
 
 def rearrange(
-    model: Any, route: Route, weights: Mapping[str, Converted], beside: Collection[Format]
-) -> Iterator[tuple[str, Converted, bool]]:
-    """Gives each of the model's weights with its name, and whether it is transposed."""
+    model: Any, route: Route, weights: Mapping[str, StoredWeight], beside: Collection[Format]
+) -> Iterator[tuple[str, StoredWeight]]:
+    """Gives each of the model's weights with its name."""
     refusal = f"{route.name} is made from its stored parts in a way that would round them again"
     if any(len(weight.shape) != 2 for weight in weights.values()):
         raise ValueError(refusal)
@@ -39,4 +39,5 @@ def rearrange(
         transposed = rows is None
         if rows is None and (rows := _whole_rows(marks.transpose(-1, -2))) is None:
             raise ValueError(refusal)
-        yield name, gather_rows(name, list(weights.values()), rows, beside), transposed
+        weight = gather_rows(name, list(weights.values()), rows, beside)
+        yield name, weight.with_transposed(transposed)
