@@ -1,13 +1,15 @@
 """The public functions."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from tsquant.errors import warn
 from tsquant.formats import Activations, GroupSize, ZeroPoint, named_format
 from tsquant.integrations import torchao
 from tsquant.integrations.transformers import (
@@ -18,23 +20,18 @@ from tsquant.integrations.transformers import (
     update_quantizers,
 )
 from tsquant.integrations.transformers.export import export_model
-from tsquant.integrations.transformers.self_calibration import sample_inputs
-from tsquant.model.budget import estimate_sensitivities, room_within, spend
-from tsquant.model.calibration import calibrate, read_examples
-from tsquant.model.conversion import (
-    Rounded,
-    dequantize_weights,
-    plan_quantization,
-    quantize_weights,
-    update_modules,
-)
+from tsquant.model.conversion import dequantize_weights, update_modules
 from tsquant.model.options import Choice, Options, Overrides, Patterns
+from tsquant.model.pipeline import plan_quantization
 from tsquant.model.report import Report, report_on_model
 from tsquant.model.selection import Filter, WeightPlan
+from tsquant.model.source import ModelInMemory
 from tsquant.model.storage import load_model, save_model
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.distributed.dtensor import reshard
-from tsquant.weights import Weight
+from tsquant.weights import find_weights
+
+_FORMAT_OPTIONS = {"bits", "group_size", "zero_point", "activations"}
 
 
 def quantize(
@@ -129,17 +126,19 @@ def quantize_(
         options, filter_fn = selection = torchao.translate(model, format, filter_fn)
     options = replace(options, calibrated=calibration is not None)
 
+    source = ModelInMemory(model)
     with torchao.adopting(model, selection) as converted:
-        # Without a format, converting is what was asked for, and needs no warning.
-        is_format_given = {*given} & {"bits", "group_size", "zero_point", "activations"}
-        expected = 0 if format is not None or is_format_given else converted
-        asks_for_format = format is not None or options.calibrated or bool({*given} - {"skip"})
-        decisions = plan_quantization(model, options, filter_fn, expected, asks_for_format)
-        decisions, prepared = _prepare(model, decisions, options.bits, calibration)
-    if converted or any(decision.format for decision in decisions):
+        inputs = None if calibration is None else partial(_calibration_inputs, model, calibration)
+        plans = plan_quantization(source, options, filter_fn, inputs)
+        changes_weights = any(plan.format for plan in plans)
+        # Without a format, converting torchao's weights is what was asked for.
+        names_format = format is not None or {*given} & _FORMAT_OPTIONS
+        if names_format or changes_weights or options.calibrated or {*given} - {"skip"}:
+            _warn_of_kept_formats(model, 0 if names_format else converted)
+    if changes_weights or converted:
         release_weights(model)
         try:
-            quantize_weights(model, decisions, prepared)
+            source.quantize(plans)
         finally:
             update_quantizers(model, TsQuantConfig._of(options))
     else:
@@ -149,20 +148,21 @@ def quantize_(
     return summary(model)
 
 
-def _prepare(
-    model: nn.Module, decisions: list[WeightPlan], bits: float | None, calibration: Any
-) -> tuple[list[WeightPlan], Mapping[Weight, Rounded]]:
-    """Spends the budget and calibrates, without changing the model."""
-    room = None if bits is None else room_within(bits, summary(model), decisions)
-    if not any(decision.format for decision in decisions):
-        return decisions, {}
-    if calibration is not None:
-        is_self = isinstance(calibration, str) and calibration == "self"
-        examples = read_examples(sample_inputs(model, decisions) if is_self else calibration)
-        return decisions, calibrate(model, decisions, examples, room)
-    if room is not None:
-        decisions = spend(room, decisions, estimate_sensitivities(decisions, {}))
-    return decisions, {}
+def _calibration_inputs(model: nn.Module, calibration: Any, plans: Sequence[WeightPlan]) -> Any:
+    if not (isinstance(calibration, str) and calibration == "self"):
+        return calibration
+    from tsquant.integrations.transformers.self_calibration import sample_inputs
+
+    return sample_inputs(model, plans)
+
+
+def _warn_of_kept_formats(model: nn.Module, expected: int) -> None:
+    count = sum(isinstance(weight.value, QuantizedTensor) for weight in find_weights(model))
+    if count > expected:
+        warn(
+            f"{count} of the weights are already quantized, and keep their format. To change it, "
+            "start again from the float model: rounding twice adds up both errors."
+        )
 
 
 def dequantize_(model: nn.Module) -> None:

@@ -75,6 +75,18 @@ def identity(tensor: Tensor) -> Hashable:
     return tensor.device, memory.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def group_ties(tensors: Mapping[str, Tensor], pending: Mapping[str, str] = {}) -> list[list[str]]:
+    """Groups the names that refer to one tensor, in the order in which they come.
+
+    On the meta device ties are still to be made, so `pending` maps a name to the one that it is
+    going to share.
+    """
+    groups: dict[Hashable, list[str]] = {}
+    for name, tensor in tensors.items():
+        groups.setdefault(identity(tensors.get(pending.get(name, name), tensor)), []).append(name)
+    return list(groups.values())
+
+
 def _places(*lineage: tuple[str, nn.Module]) -> Iterator[Place]:
     name, module = lineage[-1]
     prefix = f"{name}." if name else ""
@@ -94,11 +106,9 @@ def find_weights(model: nn.Module, pending_ties: Mapping[str, str] | None = None
         hint = "; use tsquant.quantize for one tensor" if isinstance(model, Tensor) else ""
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}{hint}")
     places = {place.name: place for place in _places(("", model))}
-    groups: dict[Hashable, list[Place]] = {}
-    for name, place in places.items():
-        source = places.get((pending_ties or {}).get(name, name), place)
-        groups.setdefault(identity(getattr(source.module, source.leaf)), []).append(place)
-    return [Weight(tuple(group)) for group in groups.values()]
+    tensors = {name: getattr(place.module, place.leaf) for name, place in places.items()}
+    groups = group_ties(tensors, pending_ties or {})
+    return [Weight(tuple(places[name] for name in group)) for group in groups]
 
 
 class Role(NamedTuple):

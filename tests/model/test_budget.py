@@ -28,12 +28,14 @@ menus = st.lists(
 def test_the_choice_fits_and_is_within_one_step_of_the_best(menus, spare):
     room = smallest_nbytes(menus) + spare
     chosen = choose(menus, room)
-    assert all(offer in menu for offer, menu in zip(chosen, menus, strict=True))
-    assert sum(offer.nbytes for offer in chosen) <= room
+    assert all(candidate in menu for candidate, menu in zip(chosen, menus, strict=True))
+    assert sum(candidate.nbytes for candidate in chosen) <= room
     fitting = (each for each in itertools.product(*menus) if sum(o.nbytes for o in each) <= room)
-    best = min(sum(offer.damage for offer in each) for each in fitting)
-    step = max(max(o.damage for o in menu) - min(o.damage for o in menu) for menu in menus)
-    assert sum(offer.damage for offer in chosen) <= best + step * (len(menus) > 2)
+    best = min(sum(candidate.sensitivity for candidate in each) for each in fitting)
+    step = max(
+        max(o.sensitivity for o in menu) - min(o.sensitivity for o in menu) for menu in menus
+    )
+    assert sum(candidate.sensitivity for candidate in chosen) <= best + step * (len(menus) > 2)
 
 
 def smallest_budget(model, **options):

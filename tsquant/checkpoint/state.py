@@ -1,24 +1,21 @@
 """Between a model's tensors and the plain tensors that a file can hold."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from tsquant.checkpoint.manifest import Kind, Manifest, PlainRecord, QuantizedRecord
 from tsquant.tensor import QuantizedTensor
-from tsquant.weights import identity
+from tsquant.weights import group_ties
 
 
-def _group_ties(state: Mapping[str, Tensor]) -> list[list[str]]:
-    groups: dict[Hashable, list[str]] = {}
+def _require_values(state: Mapping[str, Tensor]) -> None:
     for name, tensor in state.items():
         if not isinstance(tensor, Tensor):
             raise ValueError(f"{name} is a {type(tensor).__name__}, and only tensors can be saved")
         if tensor.is_meta:
             raise ValueError(f"{name} is on the meta device, so it has no values to save")
-        groups.setdefault(identity(tensor), []).append(name)
-    return list(groups.values())
 
 
 def store(
@@ -41,7 +38,8 @@ def store(
         tensors[key] = tensor
 
     for source in (state, transient or {}):
-        for name, *aliases in _group_ties(source):
+        _require_values(source)
+        for name, *aliases in group_ties(source):
             tensor = source[name]
             if not isinstance(tensor, QuantizedTensor):
                 kind: Kind = "parameter" if isinstance(tensor, nn.Parameter) else "buffer"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import median
 
 from torch import Tensor
@@ -13,9 +14,9 @@ from tsquant.formats.table import LUT3
 from tsquant.kernels import packed_nbytes
 from tsquant.model.eligibility import is_in_end_block
 from tsquant.model.knapsack import Candidate, choose, smallest_nbytes
-from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
 from tsquant.model.report import Report
 from tsquant.model.selection import WeightPlan
+from tsquant.model.source import Source
 from tsquant.weights import Weight, role_of
 
 _LADDER = (FORMATS["int2"], LUT3, FORMATS["lut4"], *(FORMATS[f"int{n}"] for n in range(5, 9)))
@@ -31,10 +32,12 @@ _COMPARED_WEIGHTS = 16
 
 # For each open weight, the error of each of its candidates.
 Errors = Mapping[Weight, Sequence[float]]
+Curvatures = Mapping[Weight, Curvature]
+_NONE: Curvatures = {}
 
 
-def _shape(decision: WeightPlan) -> tuple[int, ...]:
-    return tuple(decision.oriented(decision.weight.value).shape)
+def _shape(plan: WeightPlan) -> tuple[int, ...]:
+    return tuple(plan.oriented(plan.weight.value).shape)
 
 
 def _every_layout(shape: Sequence[int]) -> list[Format]:
@@ -46,40 +49,40 @@ def _every_layout(shape: Sequence[int]) -> list[Format]:
     return list(dict.fromkeys([*formats, *_PLAIN]))
 
 
-def _candidates(decision: WeightPlan) -> list[Format]:
-    weight, target = decision.weight, decision.target
-    assert decision.format is not None
-    formats = target.ladder(weight) if target else _every_layout(_shape(decision))
-    formats = [replace(each, activations=decision.format.activations) for each in formats]
+def _candidates(plan: WeightPlan) -> list[Format]:
+    weight, target = plan.weight, plan.target
+    assert plan.format is not None
+    formats = target.ladder(weight) if target else _every_layout(_shape(plan))
+    formats = [replace(each, activations=plan.format.activations) for each in formats]
     return [each for each in formats if not (target and target.obstacle(weight, each))]
 
 
-def try_formats(
-    decision: WeightPlan, values: Tensor, costs: Curvature | None = None
-) -> list[float]:
-    matrix, formats = decision.oriented(values.detach()), _candidates(decision)
-    if costs is None and role_of(decision.weight).is_head:
+def _try_formats(plan: WeightPlan, values: Tensor, curvatures: Curvatures = _NONE) -> list[float]:
+    if not plan.is_open:
+        return []
+    matrix, formats = plan.oriented(values.detach()), _candidates(plan)
+    if plan.weight not in curvatures and role_of(plan.weight).is_head:
         return estimate_head_errors(matrix, formats)
-    return estimate_errors(matrix, formats, costs)
+    return estimate_errors(matrix, formats, curvatures.get(plan.weight))
 
 
-def _menu(decision: WeightPlan, damages: Sequence[float]) -> list[Candidate]:
+def _menu(plan: WeightPlan, sensitivities: Sequence[float]) -> list[Candidate]:
     return [
-        Candidate(packed_nbytes(format, _shape(decision)), damage, format)
-        for format, damage in zip(_candidates(decision), damages, strict=True)
+        Candidate(packed_nbytes(format, _shape(plan)), sensitivity, format)
+        for format, sensitivity in zip(_candidates(plan), sensitivities, strict=True)
     ]
 
 
-def room_within(bits: float, report: Report, decisions: Sequence[WeightPlan]) -> int:
+def available_bytes(bits: float, report: Report, plans: Sequence[WeightPlan]) -> int:
     """The bytes that the open weights may take. `report` is on the model as it is now."""
-    planned = {decision.weight.name: decision for decision in decisions if decision.format}
+    planned = {plan.weight.name: plan for plan in plans if plan.format}
     fixed = report.nbytes - sum(row.nbytes for row in report.rows if row.name in planned)
     menus = []
-    for decision in planned.values():
-        if decision.is_open:
-            menus.append(_menu(decision, [0] * len(_candidates(decision))))
-        elif decision.format:
-            fixed += packed_nbytes(decision.format, _shape(decision))
+    for plan in planned.values():
+        if plan.is_open:
+            menus.append(_menu(plan, [0] * len(_candidates(plan))))
+        elif plan.format:
+            fixed += packed_nbytes(plan.format, _shape(plan))
     count = sum(row.numel for row in report.rows)
     room = math.floor(bits * count / 8) - fixed
     if room < smallest_nbytes(menus):
@@ -91,9 +94,9 @@ def room_within(bits: float, report: Report, decisions: Sequence[WeightPlan]) ->
     return room
 
 
-def guess_sensitivities(decisions: Sequence[WeightPlan], errors: Errors) -> Errors:
+def _guess_sensitivities(plans: Sequence[WeightPlan], errors: Errors) -> Errors:
     """Weighs relative errors by what a weight's size and role say about it."""
-    roles = {d.weight: role_of(d.weight) for d in decisions if d.format}
+    roles = {plan.weight: role_of(plan.weight) for plan in plans if plan.format}
     factors = {
         weight: math.prod(weight.value.shape[-2:]) ** 0.5
         * (_END_FACTOR if is_in_end_block(weight) else 1)
@@ -106,44 +109,63 @@ def guess_sensitivities(decisions: Sequence[WeightPlan], errors: Errors) -> Erro
     return {weight: [factors[weight] * error for error in errors[weight]] for weight in errors}
 
 
-def estimate_sensitivities(
-    decisions: Sequence[WeightPlan], costs: Mapping[Weight, Curvature]
-) -> Errors:
-    """A weight without costs gets a guess, in the units of those that have them."""
-    pending = [decision for decision in decisions if decision.is_open]
-    unknown = {decision.weight for decision in pending} - costs.keys()
-    compared = set(list(costs)[:: 1 + len(costs) // _COMPARED_WEIGHTS] if unknown else ())
-    relative, measured = {}, {}
-    total = sum(decision.weight.value.numel() for decision in pending)
-    with showing_progress("Trying formats", total, total < QUICK_ELEMENTS) as advance:
-        for decision in pending:
-            weight = decision.weight
-            if weight in unknown or weight in compared:
-                relative[weight] = try_formats(decision, weight.value)
-            if weight in costs:
-                measured[weight] = try_formats(decision, weight.value, costs[weight])
-            advance(weight.value.numel())
-    guessed = guess_sensitivities(decisions, relative)
+def _sensitivities(source: Source, plans: Sequence[WeightPlan], curvatures: Curvatures) -> Errors:
+    """Returns what each candidate format costs in quality, for each weight that the source has.
+
+    A weight without a measured curvature gets a guess, scaled to the unit of those that have one.
+    """
+    needs_guesses = any(plan.is_open and plan.weight not in curvatures for plan in plans)
+    compared = (
+        list(curvatures)[:: 1 + len(curvatures) // _COMPARED_WEIGHTS] if needs_guesses else ()
+    )
+    known = [plan for plan in plans if plan.weight in curvatures]
+    guessing = [plan for plan in plans if plan.weight not in curvatures or plan.weight in compared]
+    relative = source.measure(guessing, _try_formats)
+    measured = source.measure(known, partial(_try_formats, curvatures=curvatures)) if known else {}
+    present = [plan for plan in plans if plan.weight in relative or plan.weight in measured]
+    guessed = _guess_sensitivities(present, relative)
     ratios = [measured[w][0] / guessed[w][0] for w in measured if w in guessed and guessed[w][0]]
     unit = median(ratios or [1])
-    return {w: [unit * damage for damage in guessed[w]] for w in guessed} | measured
+    return {weight: [unit * each for each in guessed[weight]] for weight in guessed} | measured
 
 
-def _joint_menu(bundle: Sequence[WeightPlan], damages: Errors) -> list[Candidate]:
-    menus = [_menu(decision, damages[decision.weight]) for decision in bundle]
+def _joint_menu(bundle: Sequence[WeightPlan], sensitivities: Errors) -> list[Candidate]:
+    menus = [_menu(plan, sensitivities[plan.weight]) for plan in bundle]
     return [
-        Candidate(sum(o.nbytes for o in offers), sum(o.damage for o in offers), offers[0].format)
-        for offers in zip(*menus, strict=True)
+        Candidate(
+            sum(o.nbytes for o in candidates),
+            sum(o.sensitivity for o in candidates),
+            candidates[0].format,
+        )
+        for candidates in zip(*menus, strict=True)
     ]
 
 
-def spend(room: int, decisions: Sequence[WeightPlan], damages: Errors) -> list[WeightPlan]:
+def allocate_bits(
+    bits: float, source: Source, plans: Sequence[WeightPlan], curvatures: Curvatures = _NONE
+) -> list[WeightPlan]:
+    """Chooses a format for each open plan, for the best quality within `bits` per weight."""
+    sensitivities = _sensitivities(source, [plan for plan in plans if plan.format], curvatures)
+    # A weight that the checkpoint lacks stays float, and counts as such.
+    plans = [plan for plan in plans if plan.weight in sensitivities or not plan.format]
+    room = available_bytes(bits, source.report(), plans)
     bundles: dict[Hashable, list[WeightPlan]] = {}
-    for d in decisions:
-        if d.is_open:
-            key = (d.target.bundle(d.weight), d.format) if d.target else d.weight
-            bundles.setdefault(key, []).append(d)
-    offers = choose([_joint_menu(bundle, damages) for bundle in bundles.values()], room)
-    chosen = zip(bundles.values(), offers, strict=True)
-    formats = {decision.weight: offer.format for bundle, offer in chosen for decision in bundle}
-    return [d._replace(format=formats.get(d.weight, d.format), is_open=False) for d in decisions]
+    for plan in plans:
+        if plan.is_open:
+            key = (plan.target.bundle(plan.weight), plan.format) if plan.target else plan.weight
+            bundles.setdefault(key, []).append(plan)
+    candidates = choose([_joint_menu(bundle, sensitivities) for bundle in bundles.values()], room)
+    chosen = zip(bundles.values(), candidates, strict=True)
+    formats = {plan.weight: candidate.format for bundle, candidate in chosen for plan in bundle}
+    return [
+        plan._replace(format=formats.get(plan.weight, plan.format), is_open=False) for plan in plans
+    ]
+
+
+def require_within_budget(bits: float | None, report: Report) -> None:
+    """Raises if a model that was quantized from a checkpoint has come out larger than planned."""
+    if bits is not None and report.bits_per_weight > bits:
+        raise ValueError(
+            f"the model came to {report.bits_per_weight:.2f} bits per weight, because the "
+            "checkpoint does not tie what its config ties; set tie_word_embeddings to false there"
+        )

@@ -27,13 +27,16 @@ class WeightPlan(NamedTuple):
     reason: str | None = None
     is_open: bool = False  # The budget has yet to choose its format.
     target: Target | None = None
+    rounded: QuantizedTensor | None = None  # The result, where calibration has already made it.
 
     def oriented(self, values: Tensor) -> Tensor:
         """From the model's shape to `[experts,] out, in`, or back."""
         return values.mT if self.transposed else values
 
     def round(self, values: Tensor) -> QuantizedTensor:
-        """Without data. `values` has the model's shape."""
+        """Returns the quantized weight. `values` has the shape that the model sees."""
+        if self.rounded is not None:
+            return self.rounded
         assert self.format is not None
         if self.target:
             require_scale_type(self.oriented(values.detach()), self.format)
@@ -97,18 +100,18 @@ def _decide(weight: Weight, options: Options, filter_fn: Filter | None) -> Weigh
         if role.is_embedding and options.embeddings is None:
             return WeightPlan(weight, reason="embeddings=None")
     format, is_open = _request_for(weight, options)
-    decision = WeightPlan(weight, format, role.transposed, is_open=is_open)
-    return _within(TARGETS[options.target], decision) if options.target else decision
+    plan = WeightPlan(weight, format, role.transposed, is_open=is_open)
+    return _within(TARGETS[options.target], plan) if options.target else plan
 
 
-def _within(target: Target, decision: WeightPlan) -> WeightPlan:
-    weight, format = decision.weight, decision.format
+def _within(target: Target, plan: WeightPlan) -> WeightPlan:
+    weight, format = plan.weight, plan.format
     assert format is not None
-    if decision.is_open:
+    if plan.is_open:
         format = replace(target.ladder(weight)[-1], activations=format.activations)
     format = target.fitted(weight, format)
     target.require(weight, format)
-    return decision._replace(format=format, target=target)
+    return plan._replace(format=format, target=target)
 
 
 def select(
@@ -120,23 +123,23 @@ def select(
     module_names = {name for name, _ in model.named_modules(remove_duplicate=False)}
     all_names = {place.name for weight in weights for place in weight.places}
     _check_patterns("skip", options.skip, module_names | all_names, "module or parameter")
-    decisions = [_decide(weight, options, filter_fn) for weight in weights]
+    plans = [_decide(weight, options, filter_fn) for weight in weights]
     if options.target:
-        formats = {d.weight: d.format for d in decisions if d.format}
-        open = {d.weight for d in decisions if d.is_open}
+        formats = {plan.weight: plan.format for plan in plans if plan.format}
+        open = {plan.weight for plan in plans if plan.is_open}
         TARGETS[options.target].check_together(model, formats, open)
-    open_to_options = [d.weight for d in decisions if d.format or d.reason]
+    open_to_options = [plan.weight for plan in plans if plan.format or plan.reason]
     reachable = {n for weight in open_to_options for place in weight.places for n in _names(place)}
     patterns = [pattern for pattern, _ in options.overrides]
     _check_patterns("overrides", patterns, reachable, "weight that can be quantized")
 
-    if not any(d.format or isinstance(d.weight.value, QuantizedTensor) for d in decisions):
+    if not any(plan.format or isinstance(plan.weight.value, QuantizedTensor) for plan in plans):
         reasons = [
             f"{weight.name} ({reason or why_impossible(weight) or why_not_by_default(weight)})"
-            for weight, _, _, reason, *_ in decisions
+            for weight, _, _, reason, *_ in plans
             if weight.value.ndim > 1
         ]
         listed = ", ".join(reasons[:3]) + (f" and {len(reasons) - 3} more" * (len(reasons) > 3))
         cause = f"left float are {listed}" if reasons else "it has no weight matrix"
         raise ValueError(f"there is nothing to quantize in this {type(model).__name__}: {cause}")
-    return decisions
+    return plans

@@ -6,7 +6,7 @@ from tsquant import QuantizedTensor
 from tsquant.formats import FORMATS
 from tsquant.model.calibration import distillation, read_examples
 from tsquant.model.calibration.context import calibrating, substituting
-from tsquant.model.conversion import Rounded
+from tsquant.model.calibration.layerwise import Rounded
 from tsquant.weights import find_weights
 
 TUNABLE = {name: LAYOUTS[name] for name in ("lut3-compact", "int2-columns")} | {

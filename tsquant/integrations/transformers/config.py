@@ -1,13 +1,15 @@
 """The options, in the form that `from_pretrained` takes and config.json holds."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Self
 
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tsquant.errors import CheckpointError, naming
-from tsquant.formats import Activations, GroupSize, ZeroPoint
+from tsquant.formats import FORMATS, Activations, Format, GroupSize, ZeroPoint
 from tsquant.model.options import Choice, Options, Overrides, Patterns
 
 METHOD = "tsquant"
@@ -59,6 +61,20 @@ class TsQuantConfig(QuantizationConfigMixin):
         config = cls()
         vars(config).update(asdict(options))
         return config
+
+    @classmethod
+    def _nearest(cls, formats: Iterable[Format], embeddings: Choice | None = "auto") -> Self:
+        """Returns the options of the commonest format, for weights that came without any."""
+        ((format, _),) = Counter(formats).most_common(1)
+        if format.name not in FORMATS:
+            return cls(embeddings=embeddings)
+        return cls(
+            format.name,
+            group_size=format.group_size,
+            zero_point=format.zero_point if FORMATS[format.name].element == "int" else None,
+            activations=format.activations,
+            embeddings=embeddings,
+        )
 
     @classmethod
     def from_dict(

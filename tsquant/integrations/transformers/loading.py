@@ -19,8 +19,6 @@ from tsquant.integrations.transformers.parallel import (
     sharded_slot,
     will_be_sharded,
 )
-from tsquant.model.options import Options
-from tsquant.model.selection import WeightPlan, select
 from tsquant.model.storage import restore_reasons
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.distributed.dtensor import (
@@ -31,7 +29,7 @@ from tsquant.tensor.distributed.dtensor import (
 )
 from tsquant.weights import find_weights
 
-_NOT_LOADED = "not in the checkpoint"
+NOT_LOADED = "not in the checkpoint"
 
 
 class LoadingOp(ConversionOps):
@@ -113,60 +111,6 @@ class LoadingOp(ConversionOps):
             elif type(parameter) is nn.Parameter and parameter.is_cpu:
                 # A view of a file has any alignment, and a float product's rounding depends on it.
                 parameter.data = parameter.data.clone()
-
-
-class Quantize(LoadingOp):
-    """Quantizes a float checkpoint one tensor at a time."""
-
-    def __init__(self, model: PreTrainedModel, options: Options) -> None:
-        super().__init__(model)
-        self._follow(select(model, find_weights(model, model.all_tied_weights_keys), options))
-
-    def _follow(self, decisions: Sequence[WeightPlan]) -> None:
-        # A checkpoint may hold a tie under any of its names.
-        self._decisions = {place.name: d for d in decisions for place in d.weight.places}
-
-    def quantizes(self, name: str) -> bool:
-        return name in self._decisions and self._decisions[name].format is not None
-
-    def nbytes(self, name: str) -> int | None:
-        decision = self._decisions.get(name)
-        if decision is None or decision.format is None:
-            return None
-        return stored_nbytes(decision.format, decision.oriented(self.skeleton[name]).shape)
-
-    def _convert(self, name: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        # A fused weight that was split arrives as several.
-        return {key: self._shard(key, self._quantize(key, value)) for key, value in inputs.items()}
-
-    def _shard(self, name: str, tensor: Tensor) -> Tensor:
-        if self._slot(name) is None:
-            return tensor
-        whole = tensor._stored() if isinstance(tensor, QuantizedTensor) else tensor
-        return self._own_shard(name, whole, tensor.dtype)
-
-    def _quantize(self, name: str, tensor: Tensor) -> Tensor:
-        decision = self._decisions.get(name)
-        if decision is None or decision.format is None:
-            return tensor
-        if tensor.shape != self.skeleton[name].shape:
-            # Transformers then deals with it as in a float model, by ignore_mismatched_sizes.
-            del self._decisions[name]
-            return tensor
-        with naming(name):
-            return self._round(decision, tensor)
-
-    def _round(self, decision: WeightPlan, tensor: Tensor) -> Tensor:
-        return nn.Parameter(decision.round(tensor), requires_grad=False)
-
-    def finish(self, model: PreTrainedModel) -> None:
-        super().finish(model)
-        for weight in find_weights(model):
-            if not is_quantized(weight.value):
-                decision = self._decisions.get(weight.name)
-                weight.note_reason(
-                    decision.reason if decision and not decision.format else _NOT_LOADED
-                )
 
 
 class Deserialize(LoadingOp):
@@ -269,7 +213,7 @@ class Deserialize(LoadingOp):
         restore_reasons(model, self._manifest, self._stored_names)
         for weight in find_weights(model):
             if not any(place.name in self._stored_names for place in weight.places):
-                weight.note_reason(_NOT_LOADED)
+                weight.note_reason(NOT_LOADED)
 
 
 def _check_shape(name: str, found: Sequence[int], needed: Sequence[int]) -> None:

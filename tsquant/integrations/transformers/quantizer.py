@@ -1,6 +1,5 @@
 """The quantizer that Transformers calls as it loads and saves a model."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +13,11 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 
 from tsquant.checkpoint import hash_tensors, header_metadata, open_checkpoint, store
 from tsquant.errors import warn
-from tsquant.formats import FORMATS
-from tsquant.integrations.transformers.budgeting import QuantizeAfterLoading, QuantizeWithinBudget
+from tsquant.formats import Format
 from tsquant.integrations.transformers.config import CANNOT_CALIBRATE, METHOD, TsQuantConfig
-from tsquant.integrations.transformers.loading import Deserialize, LoadingOp, Quantize
+from tsquant.integrations.transformers.loading import Deserialize, LoadingOp
 from tsquant.integrations.transformers.parallel import update_saving
+from tsquant.integrations.transformers.quantizing import Quantize, QuantizeAfterLoading
 from tsquant.model.conversion import dequantize_weights, has_quantized_weights, update_modules
 from tsquant.model.display import InstanceMethod, remove_instance_method
 from tsquant.model.storage import float_reasons
@@ -85,10 +84,8 @@ class TsQuantQuantizer(HfQuantizer):
             self._op = LoadingOp(model)
         else:
             options = self.quantization_config._options()
-            if options.bits is None:
-                self._op = Quantize(model, options)
-            elif checkpoint_files:
-                self._op = QuantizeWithinBudget(model, options, checkpoint_files, compute_dtype)
+            if options.bits is None or checkpoint_files:
+                self._op = Quantize(model, options, checkpoint_files or (), compute_dtype)
             else:
                 self._op = QuantizeAfterLoading(model, options)
 
@@ -108,9 +105,9 @@ class TsQuantQuantizer(HfQuantizer):
         return self._op.converters() if isinstance(self._op, Deserialize) else []
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
-        if isinstance(op := self._op, QuantizeWithinBudget):
+        if isinstance(self._op, Quantize):
             # The first moment at which it is known how the checkpoint's keys map to the model's.
-            op.make_first_pass(self, weight_conversions)
+            self._op.allocate_bits(self, weight_conversions)
         if not isinstance(self._op, Deserialize):
             return weight_conversions
         return self._op.take_key_mapping(weight_conversions) + self.get_weight_conversions()
@@ -164,19 +161,9 @@ def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
     return sum(local_tensor(tensor).nbytes for tensor in tensors)
 
 
-def _describe(model: nn.Module) -> TsQuantConfig:
-    """The commonest format, for weights that came without their options."""
+def _formats(model: nn.Module) -> list[Format]:
     weights = map(local_tensor, model.parameters())
-    formats = Counter(p.format for p in weights if isinstance(p, QuantizedTensor))
-    ((format, _),) = formats.most_common(1)
-    if format.name not in FORMATS:
-        return TsQuantConfig()
-    return TsQuantConfig(
-        format.name,
-        group_size=format.group_size,
-        zero_point=format.zero_point if FORMATS[format.name].element == "int" else None,
-        activations=format.activations,
-    )
+    return [weight.format for weight in weights if isinstance(weight, QuantizedTensor)]
 
 
 def _attach(model: PreTrainedModel, quantizer: TsQuantQuantizer) -> None:
@@ -205,7 +192,7 @@ def update_quantizers(model: nn.Module, config: TsQuantConfig | None = None) -> 
             kept = current.quantization_config if isinstance(current, TsQuantQuantizer) else None
             if config and kept and kept._options().calibrated:
                 config = TsQuantConfig._of(replace(config._options(), calibrated=True))
-            quantizer = TsQuantQuantizer(config or kept or _describe(module))
+            quantizer = TsQuantQuantizer(config or kept or TsQuantConfig._nearest(_formats(module)))
             _attach(module, quantizer)
             if module not in inner:
                 module.config.quantization_config = quantizer.quantization_config

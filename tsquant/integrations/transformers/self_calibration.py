@@ -40,17 +40,15 @@ def calibration_shape(model: Any) -> tuple[int, int, int]:
     return tokens // (sequences * length), sequences, length
 
 
-def _fast_stand_ins(decisions: Sequence[WeightPlan]) -> dict[Weight, Tensor]:
+def _fast_stand_ins(plans: Sequence[WeightPlan]) -> dict[Weight, Tensor]:
     """int8 writes the same kind of text, and sooner where it has a fused kernel."""
     format = FORMATS["int8"]
     stand_ins: dict[Weight, Tensor] = {}
-    for decision in decisions:
-        value = decision.weight.value
+    for plan in plans:
+        value = plan.weight.value
         kernel = find_kernel(format, value.device, value.dtype)
-        if decision.format and kernel not in (None, REFERENCE):
-            stand_ins[decision.weight] = QuantizedTensor._from_float(
-                value, format, decision.transposed
-            )
+        if plan.format and kernel not in (None, REFERENCE):
+            stand_ins[plan.weight] = QuantizedTensor._from_float(value, format, plan.transposed)
     return stand_ins
 
 
@@ -80,7 +78,7 @@ def _write(model: Any, count: int, length: int, advance: Advance) -> Tensor:
         model.generation_config = own_settings
 
 
-def sample_inputs(model: nn.Module, decisions: Sequence[WeightPlan]) -> list[dict[str, Tensor]]:
+def sample_inputs(model: nn.Module, plans: Sequence[WeightPlan]) -> list[dict[str, Tensor]]:
     # An adapter or the compiler may have wrapped it.
     inner: Any = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
     if inner is None or not is_causal(inner):
@@ -94,6 +92,6 @@ def sample_inputs(model: nn.Module, decisions: Sequence[WeightPlan]) -> list[dic
     with calibrating(model), showing_progress("Sampling text", total, is_logged=True) as advance:
         # RWKV rescales its weights as it first runs, which has to reach the real ones.
         inner(input_ids=torch.zeros(1, 1, dtype=torch.long, device=inner.device))
-        with substituting(_fast_stand_ins(decisions)):
+        with substituting(_fast_stand_ins(plans)):
             text = torch.cat([_write(inner, len(each), length, advance) for each in rounds])
     return [{"input_ids": ids} for ids in text.split(sequences)]

@@ -66,8 +66,10 @@ class _Region(NamedTuple):
 class Atlas:
     """Finds the weight that a tensor is a view of."""
 
-    def __init__(self, decisions: Sequence[WeightPlan]) -> None:
-        regions = (_Region(d.weight, d.oriented(d.weight.value.detach())) for d in decisions)
+    def __init__(self, plans: Sequence[WeightPlan]) -> None:
+        regions = (
+            _Region(plan.weight, plan.oriented(plan.weight.value.detach())) for plan in plans
+        )
         self._regions = sorted(regions, key=lambda region: region.values.data_ptr())
         self._starts = [region.values.data_ptr() for region in self._regions]
 

@@ -15,8 +15,8 @@ from tsquant.model.calibration.context import (
     substituting,
 )
 from tsquant.model.calibration.examples import Example
+from tsquant.model.calibration.layerwise import Rounded
 from tsquant.model.calibration.objective import Objective
-from tsquant.model.conversion import Rounded
 from tsquant.model.progress import showing_progress
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Weight

@@ -8,6 +8,7 @@ are rounded once all passes are beyond them.
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -18,7 +19,6 @@ from tsquant.model.calibration.coverage import Coverage
 from tsquant.model.calibration.examples import Example
 from tsquant.model.calibration.paused_forward import Lane, Pause, running_lanes
 from tsquant.model.calibration.schedule import Schedule
-from tsquant.model.conversion import Rounded
 from tsquant.model.progress import showing_progress
 from tsquant.model.selection import WeightPlan
 from tsquant.model.tables import number_ranges
@@ -27,6 +27,11 @@ from tsquant.weights import Weight, role_of
 
 # Rows that differ by more than this are not the same tokens: a router has sent them other ways.
 _LARGEST_DRIFT = 0.9
+
+
+class Rounded(NamedTuple):
+    value: QuantizedTensor
+    note: str | None = None  # What the report says about how it was rounded.
 
 
 def _note(weight: Weight, fallbacks: dict[int, str]) -> str | None:
@@ -44,10 +49,10 @@ def _note(weight: Weight, fallbacks: dict[int, str]) -> str | None:
 
 class _Rounding:
     def __init__(
-        self, model: nn.Module, decisions: Sequence[WeightPlan], atlas: Atlas, schedule: Schedule
+        self, model: nn.Module, plans: Sequence[WeightPlan], atlas: Atlas, schedule: Schedule
     ) -> None:
         self._model, self._atlas = model, atlas
-        self._decisions = {decision.weight: decision for decision in decisions}
+        self._plans = {plan.weight: plan for plan in plans}
         self._stops = set(schedule.stops)
         self._moments: dict[Weight, dict[int, Hessian]] = {}
         self.results: dict[Weight, Rounded] = {}
@@ -60,7 +65,7 @@ class _Rounding:
             elif is_quantized and use.weight not in self.results:
                 self.record(example, use)
             if is_quantized and use.is_whole and use.weight in self.results:
-                return self._decisions[use.weight].oriented(self.results[use.weight].value)
+                return self._plans[use.weight].oriented(self.results[use.weight].value)
             return None
 
         with watching(self._atlas, observe):
@@ -85,13 +90,13 @@ class _Rounding:
             moments[expert].add(rows, originals)
 
     def finish(self, weight: Weight) -> None:
-        decision = self._decisions[weight]
-        assert decision.format is not None
-        values = decision.oriented(weight.value.detach())
+        plan = self._plans[weight]
+        assert plan.format is not None
+        values = plan.oriented(weight.value.detach())
         stored, fallbacks = quantize_gptq(
-            values, decision.format, self._moments.pop(weight, {}), bool(decision.target)
+            values, plan.format, self._moments.pop(weight, {}), bool(plan.target)
         )
-        stored = stored.with_transposed(decision.transposed)
+        stored = stored.with_transposed(plan.transposed)
         quantized = QuantizedTensor._from_stored(stored, values.dtype)
         self.results[weight] = Rounded(quantized, _note(weight, fallbacks))
 
@@ -108,14 +113,14 @@ def _waits_at(lane: Lane, weight: Weight) -> bool:
 
 def round_in_order(
     model: nn.Module,
-    decisions: Sequence[WeightPlan],
+    plans: Sequence[WeightPlan],
     atlas: Atlas,
     schedule: Schedule,
     examples: Sequence[Example],
 ) -> dict[Weight, Rounded]:
-    rounding, devices = _Rounding(model, decisions, atlas, schedule), devices_of(model)
+    rounding, devices = _Rounding(model, plans, atlas, schedule), devices_of(model)
     jobs = [partial(rounding.run, example, kind) for example in examples for kind in (False, True)]
-    total = sum(decision.weight.value.numel() for decision in decisions)
+    total = sum(plan.weight.value.numel() for plan in plans)
     with (
         running_lanes(jobs) as lanes,
         showing_progress("Rounding layer by layer", total, is_logged=True) as advance,
@@ -143,8 +148,8 @@ def round_in_order(
                     rounding.record(example, lane.request, twin)
             finish(stop)
             resume(stop, step + 1)
-        for decision in decisions:
-            if decision.weight not in rounding.results:
-                finish(decision.weight)
+        for plan in plans:
+            if plan.weight not in rounding.results:
+                finish(plan.weight)
     rounding.coverage.warn_if_scarce()
     return rounding.results

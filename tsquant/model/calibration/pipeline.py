@@ -1,12 +1,12 @@
 """The stages of a calibration. The model is left as it was, and only the results are returned."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from torch import nn
 
 from tsquant.errors import warn
-from tsquant.model.budget import estimate_sensitivities, spend
+from tsquant.model.budget import Curvatures
 from tsquant.model.calibration.capture import Atlas
 from tsquant.model.calibration.context import calibrating
 from tsquant.model.calibration.distillation import distill
@@ -15,9 +15,7 @@ from tsquant.model.calibration.layerwise import round_in_order
 from tsquant.model.calibration.objective import NoGradient, Objective
 from tsquant.model.calibration.schedule import find_schedule, trace
 from tsquant.model.calibration.sensitivity import measure_curvatures
-from tsquant.model.conversion import Rounded
 from tsquant.model.selection import WeightPlan
-from tsquant.weights import Weight
 
 # Sensitivity needs about this many examples, and no less than one in so many.
 _SENSITIVITY_EXAMPLES, _SENSITIVITY_EVERY = 8, 4
@@ -33,33 +31,41 @@ def _needing_gradients(consequence: str) -> Iterator[None]:
         warn(f"the model's outputs have no gradient ({cause}), so {consequence}.")
 
 
-def _allocate(
-    model: nn.Module, decisions: Sequence[WeightPlan], examples: Sequence[Example], room: int
-) -> list[WeightPlan]:
+def _curvatures(
+    model: nn.Module, plans: Sequence[WeightPlan], examples: Sequence[Example]
+) -> Curvatures:
     sample = examples[:: min(_SENSITIVITY_EVERY, -(-len(examples) // _SENSITIVITY_EXAMPLES))]
-    curvatures = {}
-    if pending := [decision for decision in decisions if decision.is_open]:
+    if pending := [plan for plan in plans if plan.is_open]:
         with _needing_gradients("the budget is spent as it would be without data"):
-            curvatures = measure_curvatures(model, pending, sample)
-    return spend(room, decisions, estimate_sensitivities(decisions, curvatures))
+            return measure_curvatures(model, pending, sample)
+    return {}
 
 
 def calibrate(
-    model: nn.Module, decisions: Sequence[WeightPlan], examples: Sequence[Example], room: int | None
-) -> dict[Weight, Rounded]:
-    """`room` is the bytes that a budget leaves for the open weights."""
-    decisions = [decision for decision in decisions if decision.format]
+    model: nn.Module,
+    plans: Sequence[WeightPlan],
+    examples: Sequence[Example],
+    allocate: Callable[[Curvatures], list[WeightPlan]] | None,
+) -> list[WeightPlan]:
+    """Returns the plans with their weights rounded. Under a budget, `allocate` chooses formats."""
     held_out = examples[_FIRST_HELD_OUT::_HELD_OUT_EVERY]
     examples = [example for example in examples if example not in held_out]
     with calibrating(model):
-        atlas, objective = Atlas(decisions), Objective(model)
+        atlas, objective = Atlas([plan for plan in plans if plan.format]), Objective(model)
         for example in held_out:
             trace(objective, atlas, example)  # Or a bad one would come to light only at the end.
         schedule = find_schedule(objective, atlas, examples)
-        if room is not None:
-            decisions = _allocate(model, decisions, examples, room)
-        rounded = round_in_order(model, decisions, atlas, schedule, examples)
+        if allocate:
+            plans = allocate(_curvatures(model, plans, examples))
+        rounded = round_in_order(
+            model, [plan for plan in plans if plan.format], atlas, schedule, examples
+        )
         if held_out:
             with _needing_gradients("the scales are not tuned"):
                 rounded = distill(model, rounded, examples, held_out)
-    return rounded
+    return [
+        plan._replace(rounded=result.value, reason=result.note)
+        if (result := rounded.get(plan.weight))
+        else plan
+        for plan in plans
+    ]

@@ -16,23 +16,23 @@ from tsquant.weights import Weight
 
 
 def measure_curvatures(
-    model: nn.Module, decisions: Sequence[WeightPlan], examples: Sequence[Example]
+    model: nn.Module, plans: Sequence[WeightPlan], examples: Sequence[Example]
 ) -> dict[Weight, Curvature]:
     """From the sums of squared gradients along rows and columns. Leaves out what has none."""
     sums: dict[Weight, Curvature] = {}
 
-    def absorb(decision: WeightPlan, parameter: Tensor) -> None:
+    def absorb(plan: WeightPlan, parameter: Tensor) -> None:
         assert parameter.grad is not None
-        squares = decision.oriented(parameter.grad.to_dense()).float().square_()
+        squares = plan.oriented(parameter.grad.to_dense()).float().square_()
         parameter.grad = None  # At once, or all gradients would exist together.
         squares = squares.sum(0) if squares.ndim == 3 else squares
-        rows, columns = sums.get(decision.weight, (0, 0))
-        sums[decision.weight] = Curvature(rows + squares.sum(1), columns + squares.sum(0))
+        rows, columns = sums.get(plan.weight, (0, 0))
+        sums[plan.weight] = Curvature(rows + squares.sum(1), columns + squares.sum(0))
 
-    values = {decision.weight: decision.weight.value.detach() for decision in decisions}
+    values = {plan.weight: plan.weight.value.detach() for plan in plans}
     leaves = {w: nn.Parameter(v.clone() if v.is_inference() else v) for w, v in values.items()}
-    for decision in decisions:
-        leaves[decision.weight].register_post_accumulate_grad_hook(partial(absorb, decision))
+    for plan in plans:
+        leaves[plan.weight].register_post_accumulate_grad_hook(partial(absorb, plan))
     objective = Objective(model)
     with (
         substituting(leaves),

@@ -10,100 +10,106 @@ from tsquant.algorithms import mean_over_experts
 from tsquant.errors import naming
 from tsquant.formats import Format
 from tsquant.integrations.transformers import TsQuantConfig
-from tsquant.integrations.transformers.streaming.reader import Source, open_source
+from tsquant.integrations.transformers.streaming.reader import Reader, open_reader
 from tsquant.integrations.transformers.streaming.routes import Route, Routes, read_floats
-from tsquant.integrations.transformers.streaming.writer import Result
-from tsquant.model.budget import guess_sensitivities, room_within, spend, try_formats
-from tsquant.model.report import Report, report_on_model
-from tsquant.model.selection import WeightPlan, select
+from tsquant.integrations.transformers.streaming.writer import Writer
+from tsquant.model.budget import require_within_budget
+from tsquant.model.pipeline import plan_quantization
+from tsquant.model.report import Report
+from tsquant.model.selection import WeightPlan
+from tsquant.model.source import Measure, Source
 from tsquant.weights import Weight
 
 
-def by_name(decisions: Sequence[WeightPlan]) -> dict[str, WeightPlan]:
+def by_name(plans: Sequence[WeightPlan]) -> dict[str, WeightPlan]:
     """Of the weights to quantize. A checkpoint may hold a tie under any of its names."""
-    return {place.name: d for d in decisions if d.format for place in d.weight.places}
+    return {place.name: plan for plan in plans if plan.format for place in plan.weight.places}
 
 
-def _rounded(name: str, tensor: Tensor, decision: WeightPlan | None) -> Tensor:
-    if decision is None or decision.format is None:
+def _rounded(name: str, tensor: Tensor, plan: WeightPlan | None) -> Tensor:
+    if plan is None or plan.format is None:
         return tensor
     with naming(name):
-        return decision.round(tensor)
+        return plan.round(tensor)
 
 
 def _rounded_experts(
-    source: Source,
+    reader: Reader,
     experts: Sequence[Route],
-    decision: WeightPlan | None,
+    plan: WeightPlan | None,
     unlike: Collection[Format],
 ) -> Iterator[Tensor]:
-    if decision and unlike:  # Some have outgrown float16 scales, so all take the wider ones.
-        decision = decision._replace(format=next(f for f in unlike if f != decision.format))
+    if plan and unlike:  # Some have outgrown float16 scales, so all take the wider ones.
+        plan = plan._replace(format=next(f for f in unlike if f != plan.format))
     for expert in experts:
-        yield _rounded(*next(read_floats(source, expert)), decision)
+        yield _rounded(*next(read_floats(reader, expert)), plan)
 
 
 def pass_floats(
-    source: Source, route: Route, decisions: Mapping[str, WeightPlan], result: Result
+    reader: Reader, route: Route, plans: Mapping[str, WeightPlan], writer: Writer
 ) -> None:
-    if experts := route.by_expert(source):
-        make = partial(_rounded_experts, source, experts, decisions.get(route.name))
-        result.add_experts(route.name, make)
+    if experts := route.by_expert(reader):
+        make = partial(_rounded_experts, reader, experts, plans.get(route.name))
+        writer.add_experts(route.name, make)
         return
-    for name, tensor in read_floats(source, route):
-        tensor = _rounded(name, tensor, decisions.get(name))  # Frees the floats before the write.
-        result.add(name, tensor)
+    for name, tensor in read_floats(reader, route):
+        tensor = _rounded(name, tensor, plans.get(name))  # Frees the floats before the write.
+        writer.add(name, tensor)
 
 
-def _try_route(
-    source: Source, route: Route, decisions: Mapping[str, WeightPlan]
-) -> dict[Weight, list[float]]:
-    if experts := route.by_expert(source):
-        if route.name not in decisions:
-            return {}
-        weight = decisions[route.name].weight
-        means = mean_over_experts(experts, lambda each: _try_route(source, each, decisions)[weight])
-        return {weight: means}
-    errors = {}
-    for name, tensor in read_floats(source, route):
-        if decision := decisions.get(name):
-            with naming(name):
-                errors[decision.weight] = try_formats(decision, tensor) if decision.is_open else []
-    return errors
+class _CheckpointOnDisk(Source):
+    """A float checkpoint, which is read from shard to shard for each pass over its weights."""
 
+    def __init__(self, reader: Reader, writer: Writer) -> None:
+        self.model, self.ties, self._reader, self._writer = (
+            reader.model,
+            reader.ties,
+            reader,
+            writer,
+        )
 
-def _spend_budget(
-    source: Source, routes: Routes, decisions: Sequence[WeightPlan], bits: float
-) -> list[WeightPlan]:
-    """Takes a pass of its own over the checkpoint."""
-    report, named = report_on_model(source.model, source.ties), by_name(decisions)
-    room_within(bits, report, decisions)  # Refuses an unreachable budget before anything is read.
-    errors: dict[Weight, list[float]] = {}
-    for route in routes.follow("Trying formats"):
-        errors |= _try_route(source, route, named)
-    # What the checkpoint lacks stays float, and counts as such.
-    present = [d for d in decisions if d.weight in errors or not d.format]
-    return spend(room_within(bits, report, present), present, guess_sensitivities(present, errors))
+    def accept(self, plans: list[WeightPlan]) -> list[WeightPlan]:
+        self._routes = Routes(self._reader, self._reader.tensors)
+        self._reader.warn_of_unused(self._routes.unused)
+        for plan in plans:
+            plan.weight.note_reason(plan.reason)
+        return plans
+
+    def _measure_route(
+        self, route: Route, plans: Mapping[str, WeightPlan], measure: Measure
+    ) -> dict[Weight, list[float]]:
+        if experts := route.by_expert(self._reader):
+            if route.name not in plans:
+                return {}
+            weight = plans[route.name].weight
+            errors_of = partial(self._measure_route, plans=plans, measure=measure)
+            return {weight: mean_over_experts(experts, lambda each: errors_of(each)[weight])}
+        errors = {}
+        for name, tensor in read_floats(self._reader, route):
+            if plan := plans.get(name):
+                with naming(name):
+                    errors[plan.weight] = measure(plan, tensor)
+        return errors
+
+    def measure(self, plans: Sequence[WeightPlan], measure: Measure) -> dict[Weight, list[float]]:
+        errors: dict[Weight, list[float]] = {}
+        named = by_name(plans)
+        for route in self._routes.follow("Trying formats"):
+            errors |= self._measure_route(route, named, measure)
+        return errors
+
+    def quantize(self, plans: Sequence[WeightPlan]) -> None:
+        named = by_name(plans)
+        for route in self._routes.follow("Quantizing"):
+            pass_floats(self._reader, route, named, self._writer)
 
 
 def quantize_checkpoint(name: str, dtype: str, config: TsQuantConfig, folder: Path) -> Report:
     """Writes the model that `from_pretrained(name, quantization_config=config)` would hold."""
     options = config._options()
-    with open_source(name, dtype) as source:
-        decisions = select(source.model, source.weights(), options)
-        for decision in decisions:
-            decision.weight.note_reason(decision.reason)
-        routes = Routes(source, source.tensors)
-        source.warn_of_unused(routes.unused)
-        if options.bits is not None:
-            decisions = _spend_budget(source, routes, decisions, options.bits)
-        result, named = Result(source, folder), by_name(decisions)
-        for route in routes.follow("Quantizing"):
-            pass_floats(source, route, named, result)
-        report = result.finish(config)
-    if options.bits is not None and report.bits_per_weight > options.bits:
-        raise ValueError(
-            f"the model came to {report.bits_per_weight:.2f} bits per weight, because the "
-            "checkpoint does not tie what its config ties; set tie_word_embeddings to false there"
-        )
+    with open_reader(name, dtype) as reader:
+        source = _CheckpointOnDisk(reader, writer := Writer(reader, folder))
+        source.quantize(plan_quantization(source, options))
+        report = writer.finish(config)
+    require_within_budget(options.bits, report)
     return report

@@ -22,7 +22,7 @@ from tsquant.integrations.transformers.pretrained import (
     saved_class,
 )
 from tsquant.tensor.quantized import FLOAT_DTYPES
-from tsquant.weights import Weight, find_weights
+from tsquant.weights import Weight, find_weights, group_ties
 
 _FLOAT_TYPES = {
     "F16": torch.float16,
@@ -63,7 +63,7 @@ def _skeleton(source: str, config: Any, dtype: torch.dtype) -> Any:
     return model
 
 
-class Source:
+class Reader:
     def __init__(self, name: str, tensors: LazyTensors, dtype: str) -> None:
         config = load_config(name)
         self.name, self.tensors = name, tensors
@@ -80,10 +80,7 @@ class Source:
 
     def tie_groups(self) -> dict[str, list[str]]:
         """For each name, all names of its tensor."""
-        groups: dict[int, list[str]] = {}
-        for name in self.state:
-            groups.setdefault(id(self.state[self.ties.get(name, name)]), []).append(name)
-        return {name: group for group in groups.values() for name in group}
+        return {name: group for group in group_ties(self.state, self.ties) for name in group}
 
     def read_as(self, key: str, name: str) -> Tensor:
         """In the dtype of the model's tensor `name`."""
@@ -142,6 +139,6 @@ class Source:
 
 
 @contextmanager
-def open_source(name: str, dtype: str) -> Iterator[Source]:
+def open_reader(name: str, dtype: str) -> Iterator[Reader]:
     with open_lazily(find_checkpoint_files(name)) as tensors:
-        yield Source(name, tensors, dtype)
+        yield Reader(name, tensors, dtype)

@@ -18,7 +18,7 @@ from transformers.core_model_loading import (
 
 from tsquant.checkpoint.lazy import LazyTensors
 from tsquant.integrations.transformers.pretrained import stored_keys
-from tsquant.integrations.transformers.streaming.reader import Source
+from tsquant.integrations.transformers.streaming.reader import Reader
 from tsquant.interop.huggingface import missing_converters, stacks_experts
 from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
 
@@ -35,12 +35,12 @@ class Route:
         targets = self.converter.target_patterns if self.converter else ()
         return len(targets) > 1 or any("*" in target for target in targets)
 
-    def by_expert(self, source: Source) -> list["Route"]:
+    def by_expert(self, reader: Reader) -> list["Route"]:
         """If the checkpoint has a stack's experts one by one, since all of them may not fit."""
         if not self.converter or self.splits or not stacks_experts(self.converter):
             return []
-        count, columns = len(source.state[self.name]), []
-        if self.slices == count or self.name in (*source.ties, *source.ties.values()):
+        count, columns = len(reader.state[self.name]), []
+        if self.slices == count or self.name in (*reader.ties, *reader.ties.values()):
             return []
         for pattern in self.converter.source_patterns:
             columns.append([key for key in self.keys if self.keys[key] == pattern])
@@ -67,21 +67,21 @@ class Route:
         return {name: v[0] if isinstance(v, list) else v for name, v in results.items()}
 
 
-def renamer(source: Source) -> Callable[[str], str]:
+def renamer(reader: Reader) -> Callable[[str], str]:
     """From a key to the model's name for it, without fusing or splitting."""
-    mapping = get_model_conversion_mapping(source.model)
+    mapping = get_model_conversion_mapping(reader.model)
     renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
-    prefix = source.model.base_model_prefix
-    return lambda key: rename_source_key(key, renamings, [], prefix, source.state)[0]
+    prefix = reader.model.base_model_prefix
+    return lambda key: rename_source_key(key, renamings, [], prefix, reader.state)[0]
 
 
 class Routes:
-    def __init__(self, source: Source, keys: Iterable[str]) -> None:
-        self._source = source
-        conversions = get_model_conversion_mapping(source.model)
+    def __init__(self, reader: Reader, keys: Iterable[str]) -> None:
+        self._reader = reader
+        conversions = get_model_conversion_mapping(reader.model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
-        self._converters += missing_converters(source.model)
+        self._converters += missing_converters(reader.model)
         by_pattern = {p: each for each in self._converters for p in each.source_patterns}
         self.names: dict[str, str] = {}  # For each key, the name that the model would give it.
         self.unused: list[str] = []
@@ -90,32 +90,32 @@ class Routes:
             name, pattern = self._rename(key)
             self.names[key] = name
             converter = by_pattern[pattern] if pattern else None
-            if name in source.state and (
+            if name in reader.state and (
                 name not in found or (converter and found[name].converter)
             ):
                 found.setdefault(name, Route(name, converter)).keys[key] = pattern
             else:
                 self.unused.append(key)
-        self._routes = [found[name] for name in source.state if name in found]
+        self._routes = [found[name] for name in reader.state if name in found]
         self._refuse_loose_experts(found)
         # Transformers drops these without a word, though they may be a whole head, as for MTP.
-        ignored = set(self.unused).difference(source.unexpected(self.unused))
-        source.warn_of_unused(ignored)
+        ignored = set(self.unused).difference(reader.unexpected(self.unused))
+        reader.warn_of_unused(ignored)
         self.unused = [key for key in self.unused if key not in ignored]
         if not any(route.splits for route in self._routes):
-            source.require_complete(found)  # Before any work, where the keys alone can tell.
+            reader.require_complete(found)  # Before any work, where the keys alone can tell.
 
     def _refuse_loose_experts(self, found: Mapping[str, Route]) -> None:
-        fused = {name.rpartition(".")[0] for name in self._source.state.keys() - found.keys()}
+        fused = {name.rpartition(".")[0] for name in self._reader.state.keys() - found.keys()}
         for key in self.unused:
             if (match := re.match(r"(.*experts)\.\d+\.", self.names[key])) and match[1] in fused:
                 raise ValueError(
-                    f"{self._source.name} stores its experts one by one, as {key}, and "
-                    f"Transformers has no rule to fuse them for {type(self._source.model).__name__}"
+                    f"{self._reader.name} stores its experts one by one, as {key}, and "
+                    f"Transformers has no rule to fuse them for {type(self._reader.model).__name__}"
                 )
 
     def _rename(self, key: str) -> tuple[str, str | None]:
-        prefix, state = self._source.model.base_model_prefix, self._source.state
+        prefix, state = self._reader.model.base_model_prefix, self._reader.state
         name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, state)
         if name not in state and key in state:
             return rename_source_key(key, [], [], prefix, state)
@@ -123,7 +123,7 @@ class Routes:
 
     def follow(self, description: str) -> Iterator[Route]:
         """In the order in which the model is saved, with a progress bar."""
-        sizes = [self._source.state[route.name].numel() for route in self._routes]
+        sizes = [self._reader.state[route.name].numel() for route in self._routes]
         with showing_progress(description, sum(sizes), sum(sizes) < QUICK_ELEMENTS) as advance:
             for route, size in zip(self._routes, sizes, strict=True):
                 yield route
@@ -133,16 +133,16 @@ class Routes:
 def warn_of_unused_tensors(name: str) -> None:
     """Names the tensors of a checkpoint that `from_pretrained` leaves out."""
     if keys := stored_keys(name):
-        source = Source(name, LazyTensors(), "float32")
-        source.warn_of_unused(Routes(source, keys).unused)
+        reader = Reader(name, LazyTensors(), "float32")
+        reader.warn_of_unused(Routes(reader, keys).unused)
 
 
-def read_floats(source: Source, route: Route) -> Iterator[tuple[str, Tensor]]:
+def read_floats(reader: Reader, route: Route) -> Iterator[tuple[str, Tensor]]:
     """The model's tensors, as `from_pretrained` would load them."""
-    tensors = route.run(source.model, partial(source.read_as, name=route.name))
+    tensors = route.run(reader.model, partial(reader.read_as, name=route.name))
     for name in list(tensors):
-        if name not in source.state:
-            source.warn_of_unused([name])
+        if name not in reader.state:
+            reader.warn_of_unused([name])
             continue
-        source.require_shape(name, tuple(tensors[name].shape), route.slices)
+        reader.require_shape(name, tuple(tensors[name].shape), route.slices)
         yield name, tensors.pop(name)

@@ -11,18 +11,18 @@ from tsquant.checkpoint import Manifest, hash_tensors, header_metadata, store
 from tsquant.checkpoint.shards import ShardWriter
 from tsquant.formats import Format
 from tsquant.integrations.transformers import TsQuantConfig
-from tsquant.integrations.transformers.streaming.reader import Source
+from tsquant.integrations.transformers.streaming.reader import Reader
 from tsquant.interop.huggingface import declare_untied
 from tsquant.model.report import Report, report_on_model
 from tsquant.model.storage import float_reasons
 from tsquant.tensor import QuantizedTensor
 
 
-class Result:
-    def __init__(self, source: Source, folder: Path) -> None:
-        self._source, self._folder, self._writer = source, folder, ShardWriter(folder)
-        self._groups = source.tie_groups()
-        self._never_saved = set(source.model._keys_to_ignore_on_save or ())
+class Writer:
+    def __init__(self, reader: Reader, folder: Path) -> None:
+        self._reader, self._folder, self._shards = reader, folder, ShardWriter(folder)
+        self._groups = reader.tie_groups()
+        self._never_saved = set(reader.model._keys_to_ignore_on_save or ())
         self._present: set[str] = set()
         self._written_ties: dict[str, dict[str, str]] = {}  # The description and hashes of each.
         self._quantized: dict[str, dict[str, Any]] = {}  # What the report says of each.
@@ -33,15 +33,15 @@ class Result:
 
     def _untie(self, name: str) -> None:
         """As Transformers does, where a checkpoint has different values for the names of a tie."""
-        if self._source.ties.pop(name, None) is None:
+        if self._reader.ties.pop(name, None) is None:
             first = self._groups[name][0]
             raise ValueError(f"{name} and {first} are one tensor, but are stored with two values")
-        self._groups = self._source.tie_groups()
-        if not self._source.ties:
-            declare_untied(self._source.model.config)
+        self._groups = self._reader.tie_groups()
+        if not self._reader.ties:
+            declare_untied(self._reader.model.config)
 
     def _store(self, name: str, value: Tensor) -> tuple[dict[str, Tensor], Manifest]:
-        if isinstance(self._source.state[name], nn.Parameter):
+        if isinstance(self._reader.state[name], nn.Parameter):
             value = nn.Parameter(value, requires_grad=False)
         return store({name: value}, {})
 
@@ -68,14 +68,14 @@ class Result:
                     self.add(name, value)
                 return
             self._written_ties[names[0]] = contents
-        self._writer.add(tensors)
+        self._shards.add(tensors)
         self._record(names[0], manifest, value)
 
     def _add_if_alike(self, name: str, experts: Iterator[Tensor]) -> set[Format]:
         """Returns their formats, and has written nothing if there are several."""
         formats: set[Format] = set()
         keys: list[str] = []
-        count = len(self._source.state[name])
+        count = len(self._reader.state[name])
         for expert in experts:
             if isinstance(expert, QuantizedTensor):
                 formats.add(expert.format)
@@ -83,14 +83,14 @@ class Result:
                 continue
             tensors, manifest = self._store(name, expert)
             if keys:
-                self._writer.extend(tensors)
+                self._shards.extend(tensors)
             else:
-                self._writer.add(tensors, count)
+                self._shards.add(tensors, count)
                 self._record(name, manifest, expert, count)
                 keys = list(tensors)
             del tensors, expert
         if len(formats) > 1:
-            self._writer.withdraw(keys)
+            self._shards.withdraw(keys)
         return formats
 
     def add_experts(
@@ -107,8 +107,8 @@ class Result:
             raise ValueError(f"{name} is one tensor in the model, but its parts are {listed}")
 
     def _whole_manifest(self) -> Manifest:
-        reasons, whole = float_reasons(self._source.model), Manifest({}, {})
-        for name in self._source.state:
+        reasons, whole = float_reasons(self._reader.model), Manifest({}, {})
+        for name in self._reader.state:
             aliases = tuple(self._saved_names(name)[1:])
             if quantized := self.manifest.quantized.get(name):
                 whole.quantized[name] = replace(quantized, aliases=aliases)
@@ -117,7 +117,7 @@ class Result:
         return whole
 
     def _report(self) -> Report:
-        report = report_on_model(self._source.model, self._source.ties)
+        report = report_on_model(self._reader.model, self._reader.ties)
         rows = []
         for row in report.rows:
             names = self._saved_names(row.name) or [row.name]
@@ -126,9 +126,9 @@ class Result:
 
     def finish(self, config: TsQuantConfig) -> Report:
         """The report is that of the model once it is loaded."""
-        self._source.require_complete(self._present)
-        self._writer.finish(self._whole_manifest())
-        model = self._source.model
+        self._reader.require_complete(self._present)
+        self._shards.finish(self._whole_manifest())
+        model = self._reader.model
         model.config.quantization_config = config
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(self._folder)

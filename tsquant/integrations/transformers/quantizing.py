@@ -1,0 +1,131 @@
+"""Quantizes a float checkpoint while `from_pretrained` loads it."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_utils import LoadStateDictConfig
+
+from tsquant.errors import naming
+from tsquant.formats import stored_nbytes
+from tsquant.integrations.transformers.loading import NOT_LOADED, LoadingOp
+from tsquant.model.budget import allocate_bits, require_within_budget
+from tsquant.model.options import Options
+from tsquant.model.pipeline import plan_quantization, select_weights
+from tsquant.model.report import Report, report_on_model
+from tsquant.model.selection import WeightPlan
+from tsquant.model.source import Measure, ModelInMemory, Source
+from tsquant.tensor import QuantizedTensor
+from tsquant.tensor.distributed.dtensor import (
+    has_shards,
+    is_quantized,
+)
+from tsquant.weights import Weight, find_weights
+
+
+class Quantize(LoadingOp, Source):
+    """Rounds each weight as Transformers' loader hands it over, so few floats are ever held."""
+
+    model: PreTrainedModel
+
+    def __init__(
+        self, model: PreTrainedModel, options: Options, files: Sequence[str], dtype: torch.dtype
+    ) -> None:
+        super().__init__(model)
+        self.model, self.ties = model, model.all_tied_weights_keys
+        self._bits, self._files, self._dtype = options.bits, files, dtype
+        self._round: Callable[[WeightPlan, Tensor], Tensor] = _round
+        self.quantize(select_weights(self, options))
+
+    def quantize(self, plans: Sequence[WeightPlan]) -> None:
+        # A checkpoint may hold a tied weight under any of its names.
+        self._plans = {place.name: plan for plan in plans for place in plan.weight.places}
+
+    def allocate_bits(self, quantizer: Any, conversions: list[Any]) -> None:
+        """Spends the budget, if there is one. `conversions` map the file's keys to the model's."""
+        if self._bits is not None:
+            self._settings = LoadStateDictConfig(
+                dtype=self._dtype,
+                dtype_plan=self.model._get_dtype_plan(self._dtype),
+                hf_quantizer=quantizer,
+                weight_mapping=copy.deepcopy(conversions),
+            )
+            self.quantize(allocate_bits(self._bits, self, [*dict.fromkeys(self._plans.values())]))
+
+    def measure(self, plans: Sequence[WeightPlan], measure: Measure) -> dict[Weight, list[float]]:
+        """Runs the loader over a copy of the empty model, to see the tensors of the real pass."""
+        twin, errors = copy.deepcopy(self.model), {}
+
+        def record(plan: WeightPlan, tensor: Tensor) -> Tensor:
+            errors[plan.weight] = measure(plan, tensor)
+            return self._stand_in(plan.weight.name)
+
+        self._round = record
+        twin._load_pretrained_model(twin, None, list(self._files), self._settings)
+        self._round = _round
+        self.raise_any_error()
+        return errors
+
+    def report(self) -> Report:
+        """Reports on the copy once that is filled, since loading may change dtypes and shapes."""
+        return report_on_model(self._filled, self.ties)
+
+    def quantizes(self, name: str) -> bool:
+        return name in self._plans and self._plans[name].format is not None
+
+    def nbytes(self, name: str) -> int | None:
+        plan = self._plans.get(name)
+        if plan is None or plan.format is None:
+            return None
+        return stored_nbytes(plan.format, plan.oriented(self.skeleton[name]).shape)
+
+    def _convert(self, name: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        # A fused weight that was split arrives as several.
+        return {key: self._shard(key, self._quantize(key, value)) for key, value in inputs.items()}
+
+    def _shard(self, name: str, tensor: Tensor) -> Tensor:
+        if self._slot(name) is None:
+            return tensor
+        whole = tensor._stored() if isinstance(tensor, QuantizedTensor) else tensor
+        return self._own_shard(name, whole, tensor.dtype)
+
+    def _quantize(self, name: str, tensor: Tensor) -> Tensor:
+        plan = self._plans.get(name)
+        if plan is None or plan.format is None:
+            return tensor
+        if tensor.shape != self.skeleton[name].shape:
+            # Transformers then deals with it as in a float model, by ignore_mismatched_sizes.
+            del self._plans[name]
+            return tensor
+        with naming(name):
+            return self._round(plan, tensor)
+
+    def finish(self, model: PreTrainedModel) -> None:
+        super().finish(model)
+        for weight in find_weights(model):
+            if not is_quantized(weight.value):
+                plan = self._plans.get(weight.name)
+                weight.note_reason(plan.reason if plan and not plan.format else NOT_LOADED)
+        # A rank's share has more than its part of the floats that are not sharded.
+        if self._bits is not None and not has_shards(model):
+            require_within_budget(self._bits, report_on_model(model))
+
+
+class QuantizeAfterLoading(LoadingOp):
+    """Spends a budget on a state dict, which cannot be read twice but is in memory anyway."""
+
+    def __init__(self, model: PreTrainedModel, options: Options) -> None:
+        super().__init__(model)
+        self._options = options
+
+    def finish(self, model: PreTrainedModel) -> None:
+        super().finish(model)
+        source = ModelInMemory(model)
+        source.quantize(plan_quantization(source, self._options))
+
+
+def _round(plan: WeightPlan, tensor: Tensor) -> Tensor:
+    return nn.Parameter(plan.round(tensor), requires_grad=False)
