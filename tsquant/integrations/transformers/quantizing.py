@@ -38,6 +38,7 @@ class Quantize(LoadingOp, Source):
         self.model, self.ties = model, model.all_tied_weights_keys
         self._bits, self._files, self._dtype = options.bits, files, dtype
         self._round: Callable[[WeightPlan, Tensor], Tensor] = _round
+        self._plans: dict[str, WeightPlan] = {}
         self.quantize(select_weights(self, options))
 
     def quantize(self, plans: Sequence[WeightPlan]) -> None:
