@@ -195,6 +195,21 @@ def test_a_model_converts_while_something_holds_a_weight(holder):
     assert type(model[2].weight) is tsquant.QuantizedTensor
 
 
+@pytest.mark.filterwarnings("ignore:.*has no fused kernel")
+@pytest.mark.parametrize("swap", [False, True])
+def test_a_live_graph_outlasts_a_conversion_and_breaks_no_tie(monkeypatch, swap):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", swap)
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64, bias=False) for _ in range(2)))
+    model[1].weight = model[0].weight
+    tsquant.quantize_(model)
+    input, values = torch.randn(3, 64, requires_grad=True), model[0].weight.dequantize()
+    output = model[0](input) + input @ model[1].weight
+    model.bfloat16().to("meta")
+    assert model[0].weight is model[1].weight
+    output.sum().backward()
+    assert_near(input.grad, torch.ones(3, 64) @ (values + values.T))
+
+
 @pytest.mark.parametrize("flag", [None, "swap", "overwrite"])
 def test_to_empty_keeps_the_format(monkeypatch, flag):
     if flag:

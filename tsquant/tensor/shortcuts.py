@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 DirectLinear = Callable[..., Tensor | None]
 
 _PRODUCTS = {F.linear, torch.addmm, torch.mm, torch.bmm, torch.matmul, Tensor.matmul}
+_VIEWS = {Tensor.t, Tensor.transpose, Tensor.__getitem__, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
 _PLAIN = (Tensor, torch.nn.Parameter)
 _is_autocast_enabled = torch._C._is_any_autocast_enabled
 _are_transforms_active = torch._C._are_functorch_transforms_active
@@ -57,6 +58,9 @@ def call(cls: type["QuantizedTensor"], func: Any, args: Any, kwargs: dict[str, A
         return result
     if func in _PRODUCTS and _is_autocast_enabled():
         args = [_for_autocast(a) if type(a) is cls and not a.requires_grad else a for a in args]
+    elif torch.is_grad_enabled() and (func in _PRODUCTS or func in _VIEWS):
+        # An autograd graph gets an alias, because `Module.to` swaps or changes the weight itself.
+        args = [a.detach() if type(a) is cls and not a.requires_grad else a for a in args]
     return func(*args, **kwargs)
 
 
