@@ -108,3 +108,13 @@ def test_dequantizing_restores_nested_tensors(nested):
     assert not encoder.use_nested_tensor
     tsquant.dequantize_(encoder)
     assert encoder.use_nested_tensor is nested
+
+
+def test_an_encoder_from_a_pickle_that_predates_nested_tensors():
+    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    encoder, input = nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 3, 32)
+    del encoder.use_nested_tensor
+    tsquant.quantize_(encoder)
+    expected = encoder(input)
+    tsquant.dequantize_(encoder)
+    assert_near(encoder(input), expected)

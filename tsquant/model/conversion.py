@@ -36,7 +36,8 @@ def update_modules(model: nn.Module) -> None:
             weight._spec = weight._spec._replace(name=Name(name))
     update_labels(model)
     for module in model.modules():
-        if not isinstance(module, nn.TransformerEncoder):
+        # An old pickle of an encoder lacks the switch, which torch takes to mean that it is off.
+        if not (isinstance(module, nn.TransformerEncoder) and hasattr(module, "use_nested_tensor")):
             continue
         # An encoder would ask only its first layer before it hands nested tensors to them all.
         if not has_quantized_weights(module):
