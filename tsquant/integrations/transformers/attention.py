@@ -3,8 +3,9 @@
 import copy
 import inspect
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache, cached_property
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -31,19 +32,20 @@ def _mentions_sdpa(value: Any, seen: set[int]) -> bool:
         return value == "sdpa"
     if isinstance(value, tuple | list | set | frozenset):
         members = value
+    elif isinstance(value, CellType):
+        with suppress(ValueError):  # The cell of a variable that was never assigned is empty.
+            members = [value.cell_contents]
     elif isinstance(value, CodeType):
         members = value.co_consts
     elif isinstance(value, property | cached_property | staticmethod | classmethod):
         members = [getattr(value, name, None) for name in ("fget", "func", "__func__")]
     elif isinstance(value, FunctionType):
-        found = inspect.getclosurevars(value)
+        used = [value.__globals__.get(name) for name in value.__code__.co_names]
         # Functions of other modules are left out, since Transformers' own dispatch names "sdpa".
-        own = [
-            v for v in found.globals.values() if inspect.getmodule(v) is inspect.getmodule(value)
-        ]
-        constants = [v for v in found.globals.values() if not callable(v)]
+        own = [v for v in used if inspect.getmodule(v) is inspect.getmodule(value)]
+        constants = [v for v in used if not callable(v)]
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-        members = (value.__code__, *defaults, *found.nonlocals.values(), *own, *constants)
+        members = (value.__code__, *defaults, *(value.__closure__ or ()), *own, *constants)
     return any(_mentions_sdpa(member, seen) for member in members)
 
 
@@ -56,7 +58,8 @@ def _why_unsafe(kind: Any) -> str | None:
     owners = [base for base in kind.__mro__ if base not in PreTrainedModel.__mro__]
     if _mentions_sdpa([[*vars(base).values()] for base in owners], set()):
         return "acts on the name of its attention"
-    if not isinstance(inspect.unwrap(kind.forward), FunctionType):
+    # TorchScript's `forward` raises if it is looked up on the class in the usual way.
+    if not isinstance(inspect.unwrap(inspect.getattr_static(kind, "forward")), FunctionType):
         return "is not Python code, and may act on the name of its attention"
     return None
 
