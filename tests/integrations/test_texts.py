@@ -84,6 +84,12 @@ def test_pairs_as_plain_text(read):
     assert read(SHAPES["alpaca"], template=None) == "Sum 1\n2\n3"
 
 
+@pytest.mark.parametrize("tools", [["search", "add"], "none", 2])
+def test_other_columns_do_not_make_a_chat_unreadable(read, tools):
+    with pytest.warns(tsquant.TsQuantWarning, match="tools are left out"):
+        assert read({"messages": [turn("user", "a")], "tools": tools, "system": True}) == "<user>a"
+
+
 def test_a_system_prompt_and_a_history(read):
     record = {"system": "s", "history": [["a", "b"]], "instruction": "c", "output": "d"}
     assert read(record) == "<system>s<user>a<assistant>b<user>c<assistant>d"

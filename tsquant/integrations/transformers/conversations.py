@@ -29,6 +29,7 @@ class Conversation:
     tools: list[dict[str, Any]] = field(default_factory=list)
     # The kinds of parts that were left out because they are not text.
     media: set[str] = field(default_factory=set)
+    has_unread_tools: bool = False
 
 
 def as_json(value: object) -> str:
@@ -142,12 +143,16 @@ def _message(entry: Any, media: set[str]) -> Message | None:
 
 def read_conversation(entries: object, tools: object = None, system: object = None) -> Conversation:
     """Takes messages in OpenAI's or ShareGPT's form, and the record's tools and system prompt."""
-    conversation = Conversation([], [_function(each, "a tool") for each in _items(tools, "tools")])
+    conversation = Conversation([])
+    try:
+        conversation.tools = [_function(each, "a tool") for each in _items(tools, "tools")]
+    except ValueError:  # Datasets also keep bare names or notes under this key.
+        conversation.has_unread_tools = True
     for number, entry in enumerate(_items(entries, "the messages"), 1):
         with naming(f"message {number}"):
             if message := _message(entry, conversation.media):
                 conversation.messages.append(message)
-    if system and conversation.messages:
+    if system and isinstance(system, str | list | dict) and conversation.messages:
         content = _content(system, "system", conversation.media)
         if conversation.messages[0]["content"] != content:
             conversation.messages.insert(0, {"role": "system", "content": content})

@@ -96,6 +96,8 @@ def _text_of(record: object, tokenizer: Any) -> tuple[str, set[str]]:
     if isinstance(document, str):
         return document, set()
     omissions = {f"{kind} parts are left out, since only text is read" for kind in document.media}
+    if document.has_unread_tools:
+        omissions.add('tools are left out unless each is a JSON object with a "name"')
     if not document.messages:
         return "", omissions
     text, lacks_reasoning = render(document, tokenizer)
