@@ -46,3 +46,7 @@ def test_chunks_have_the_right_values_in_a_process_group():
     with pytest.warns(tsquant.TsQuantWarning, match="dequantizes"):
         assert shard.view(-1).tolist() == expected.flatten().tolist()
     assert type(weight.new_zeros(torch.Size([7, 96]))) is torch.Tensor
+    buffer = weight.new_zeros(torch.chunk(weight, 2)[0].size())
+    for use in (torch.relu, lambda b: b.sum(), lambda b: b.copy_(torch.ones(18, 96))):
+        with pytest.raises((TypeError, AttributeError), match=r"use torch\.zeros"):
+            use(buffer)

@@ -7,7 +7,7 @@ group exists, and the other calls stay quantized only for a shard or for the sha
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,10 @@ from tsquant.tensor.wrapper import make_wrapper
 
 # On the floats that `F.pad` makes of a shard: that shard.
 PADS = "_tsquant_pads"
+_NOT_A_TENSOR = (
+    "while a process group exists, new_zeros with the size of a quantized weight's chunk makes "
+    "FSDP's buffer for that shard. For floats, use torch.zeros."
+)
 _ONLY_AXIS_0 = (
     "FSDP can shard a quantized weight only along axis 0, because it would rearrange the gathered "
     "bytes as floats. Return None for it from shard_placement_fn."
@@ -71,7 +75,16 @@ class _Destination:
         """First to be filled, and then to become the local tensor."""
         return self._shard if self._is_filled else self
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_NOT_A_TENSOR)
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(_NOT_A_TENSOR)
+
     def copy_(self, shard: QuantizedTensor) -> None:
+        if not isinstance(shard, QuantizedTensor):
+            raise TypeError(_NOT_A_TENSOR)
         self._shard, self._is_filled = shard.clone(), True  # type: ignore[assignment]
 
     def view(self, *shape: int) -> Self:
