@@ -12,7 +12,7 @@ from torch import nn
 
 import tsquant
 from tsquant import QuantizedTensor
-from tsquant.model import conversion
+from tsquant.model import source
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -70,7 +70,7 @@ def test_names_stay_text_in_the_report():
 
 
 def test_long_work_shows_progress_on_a_terminal(monkeypatch):
-    monkeypatch.setattr(conversion, "QUICK_ELEMENTS", 1000)
+    monkeypatch.setattr(source, "QUICK_ELEMENTS", 1000)
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr("sys.stderr", terminal := io.StringIO())
