@@ -1,8 +1,15 @@
-"""Tiny random versions of Transformers' architectures. A dequantizing fallback fails the test."""
+"""Tiny random versions of Transformers' architectures. A dequantizing fallback fails the test.
+
+Every architecture must pass, unless support/exceptions.py lists it. A listed one must fail in the
+listed way, so the lists cannot grow stale.
+"""
 
 import ast
 import warnings
+from contextlib import contextmanager
+from unittest import mock
 
+import exceptions
 import pytest
 import torch
 import transformers
@@ -12,6 +19,7 @@ from transformers.models.auto import modeling_auto
 
 import tsquant
 from tsquant.integrations.streaming import quantize_checkpoint
+from tsquant.integrations.transformers.programs import Program
 from tsquant.model.graphs import compiling
 
 pytestmark = pytest.mark.sweep
@@ -24,27 +32,51 @@ FAMILIES = {
 }
 # An architecture in several families runs in the last of them.
 ARCHITECTURES = {name: family for family, names in FAMILIES.items() for name in names}
-# These use a weight in an op that has no fused kernel. docs/compatibility.md lists them.
-FALLBACKS = {"mobilebert", "rwkv"}
-LEAST_COUNT = 100
-# `optimize_` compiles these whole, among many more.
-COMPILED = {
+# These are exported whole, and Transformers loads the export without dequantizing it first.
+LOADED_PACKED = {
+    "bert",
+    "deepseek_v3",
+    "gemma2",
+    "gemma3_text",
+    "gpt_neox",
     "llama",
     "mistral",
     "mixtral",
+    "phi3",
     "qwen2",
+    "qwen2_moe",
     "qwen3",
     "qwen3_moe",
-    "gemma2",
-    "gemma3_text",
-    "phi3",
-    "gpt2",
-    "gpt_neox",
+    "vit",
 }
-# These go to compressed-tensors under their original keys, among many more.
-EXPORTED = COMPILED - {"gpt2"} | {"deepseek_v3", "qwen2_moe", "bert", "vit"}
-# Transformers fails on any compressed-tensors checkpoint of these, as it splits their weights.
-UNREADABLE = {"hrm_text"}
+TARGET = "compressed-tensors"
+
+
+class TransformersFailure(Exception):
+    """Transformers failed at a step in which no code of tsquant runs."""
+
+
+@contextmanager
+def transformers_alone(step):
+    """Marks the errors that an entry in `exceptions` may excuse. All others fail the test."""
+    try:
+        yield
+    except Exception as error:
+        raise TransformersFailure(f"Transformers could not {step}: {error!r}") from error
+
+
+def each_of(names, expected_failures):
+    """Parametrizes a test by `name`. `expected_failures` has the reason for each that must fail."""
+    marks = {
+        name: pytest.mark.xfail(reason=reason, raises=TransformersFailure, strict=True)
+        for name, reason in expected_failures.items()
+    }
+    cases = [pytest.param(name, marks=marks.get(name, ())) for name in names]
+    return pytest.mark.parametrize("name", cases)
+
+
+def warnings_of_tsquant(caught):
+    return [str(each.message) for each in caught if each.category is tsquant.TsQuantWarning]
 
 
 def inputs_for(family, config):
@@ -55,30 +87,25 @@ def inputs_for(family, config):
     return {"input_ids": ids} | ({"decoder_input_ids": ids} if family == "Seq2SeqLM" else {})
 
 
-def working_float_model(name, folder):
-    """The class, a saved float model and its inputs, or None if no tiny version of it runs."""
-    family = ARCHITECTURES[name]
+def float_model(name, family, folder):
+    """Saves a tiny float model in `folder`. Gives its auto class, the model and some inputs."""
     auto = getattr(transformers, f"AutoModelFor{family}")
-    try:
+    with transformers_alone("run a tiny float version"):
         config = tiny_config(name)
         with torch.device("meta"):
-            if auto.from_config(config).num_parameters() > 40_000_000:
-                return None
+            assert auto.from_config(config).num_parameters() <= 40_000_000, "it stays too large"
         auto.from_config(config).save_pretrained(folder)
         model, inputs = auto.from_pretrained(folder), inputs_for(family, config)
         first, second = model(**inputs).logits, model(**inputs).logits
-    except Exception:
-        return None
-    is_usable = first.abs().max() > 1e-20 and first.equal(second)
-    return (auto, model, inputs) if is_usable else None
+        assert first.abs().max() > 1e-20, "its logits vanish or are NaN"
+        assert first.equal(second), "its logits are random"
+    return auto, model, inputs
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@each_of(ARCHITECTURES, exceptions.NO_TINY_VERSION)
 @torch.no_grad()
 def test_an_architecture(tmp_path, name):
-    if (found := working_float_model(name, tmp_path / "float")) is None:
-        pytest.skip("no tiny float version runs")
-    auto, model, inputs = found
+    auto, model, inputs = float_model(name, ARCHITECTURES[name], tmp_path / "float")
     # Float activations make the comparison tight enough to catch a single wrong layer.
     config = tsquant.TsQuantConfig("int4", activations="float")
     report = tsquant.quantize_(model, config)
@@ -94,52 +121,68 @@ def test_an_architecture(tmp_path, name):
         assert_near(loaded(**inputs).logits, output, 1e-3)
     assert_near(output, expected, 1e-3)
     assert tsquant.summary(loaded).nbytes == tsquant.summary(reloaded).nbytes == report.nbytes
-    fallbacks = [str(w.message) for w in caught if w.category is tsquant.TsQuantWarning]
-    assert bool(fallbacks) == (name in FALLBACKS), fallbacks
+    fallbacks = warnings_of_tsquant(caught)
+    assert bool(fallbacks) == (name in exceptions.FALLBACKS), fallbacks
 
 
-def advised_skip(refusal):
-    if refusal.endswith("use skip to leave this weight float"):
-        return [refusal.partition(":")[0]]
-    return ast.literal_eval(refusal.partition("skip=")[2].rstrip("."))
+def running_fused(names):
+    """Leaves out those that `test_an_architecture` has shown not to run, or to fall back."""
+    return [name for name in names if name not in exceptions.NO_TINY_VERSION | exceptions.FALLBACKS]
 
 
-@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name not in FALLBACKS])
+@pytest.mark.parametrize("name", running_fused(ARCHITECTURES))
 @torch.no_grad()
-def test_streaming_and_export(tmp_path, record_property, name):
-    if (found := working_float_model(name, tmp_path / "float")) is None:
-        pytest.skip("no tiny float version runs")
-    auto, _, inputs = found
-    target = "compressed-tensors"
+def test_streaming(tmp_path, name):
+    auto, _, inputs = float_model(name, ARCHITECTURES[name], tmp_path / "float")
     config = tsquant.TsQuantConfig("int4", group_size="row", activations="float", embeddings=None)
     (tmp_path / "streamed").mkdir()
     quantize_checkpoint(str(tmp_path / "float"), "auto", config, tmp_path / "streamed")
-    output = auto.from_pretrained(tmp_path / "streamed")(**inputs).logits
+    with runs_natively():
+        output = auto.from_pretrained(tmp_path / "streamed")(**inputs).logits
     loaded = auto.from_pretrained(tmp_path / "float", quantization_config=config)
     assert output.equal(loaded(**inputs).logits)
 
-    if name in UNREADABLE:
-        return
+
+def quantize_for_export(model):
+    """Follows the advice of each refusal to skip some weights, and gives what it skipped."""
     skip = []
     while True:
         try:
-            model = auto.from_pretrained(tmp_path / "float")
-            tsquant.quantize_(model, "int4", group_size="row", target=target, skip=skip)
-            break
+            tsquant.quantize_(model, "int4", group_size="row", target=TARGET, skip=skip)
+            return skip
         except ValueError as refusal:
-            if "Llama 4" in str(refusal) or "nothing to quantize" in str(refusal):
-                record_property("refused", str(refusal))
-                return
-            skip += advised_skip(str(refusal))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", tsquant.TsQuantWarning)
-        tsquant.export(model, tmp_path / "exported", to=target)
-    assert not (name in EXPORTED and (caught or skip))
+            message = str(refusal)
+            if message.endswith("use skip to leave this weight float"):
+                advised = [message.partition(":")[0]]
+            elif "skip=[" in message:
+                advised = ast.literal_eval(message.partition("skip=")[2].rstrip("."))
+            else:
+                raise
+            assert set(advised) - set(skip), f"this advice was already followed: {message}"
+            skip += advised
+
+
+@each_of(running_fused(ARCHITECTURES), exceptions.UNREADABLE_EXPORTS)
+@torch.no_grad()
+def test_export(tmp_path, name):
+    auto, model, inputs = float_model(name, ARCHITECTURES[name], tmp_path / "float")
+    if name in exceptions.NOT_EXPORTED:
+        with pytest.raises(ValueError, match=exceptions.NOT_EXPORTED[name]):
+            quantize_for_export(model)
+        return
+    skip = quantize_for_export(model)
+    assert bool(skip) == (name in exceptions.PARTLY_EXPORTED), skip
+    with warnings.catch_warnings():
+        if name not in LOADED_PACKED:
+            warnings.filterwarnings("ignore", ".*the export has Transformers' present name")
+        tsquant.export(model, tmp_path / "exported", to=TARGET)
     # Transformers cannot load packed integers into some models, but can dequantize them first.
     plain = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)}
-    exported, problems = auto.from_pretrained(
-        tmp_path / "exported", output_loading_info=True, **{} if name in EXPORTED else plain
-    )
+    options = {} if name in LOADED_PACKED else plain
+    with transformers_alone("load the export"):
+        exported, problems = auto.from_pretrained(
+            tmp_path / "exported", output_loading_info=True, **options
+        )
     assert not problems["missing_keys"]
     assert_near(exported(**inputs).logits, float_twin(model)(**inputs).logits, 1e-3)
 
@@ -150,32 +193,25 @@ def generated_logits(model, ids, mask):
     return torch.stack(model.generate(ids, attention_mask=mask, **steps, **logged).logits)
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES["CausalLM"] if name not in FALLBACKS])
+@each_of(running_fused(FAMILIES["CausalLM"]), exceptions.NO_GENERATION)
 @torch.no_grad()
-def test_optimizing_changes_no_result(tmp_path, monkeypatch, record_property, name):
+def test_optimizing_changes_no_result(tmp_path, monkeypatch, name):
     """The traced graphs run as they are, since Inductor would take an hour over all of them."""
-    monkeypatch.setitem(ARCHITECTURES, name, "CausalLM")
-    if (found := working_float_model(name, tmp_path)) is None:
-        pytest.skip("no tiny float version runs")
-    _, model, inputs = found
-    tsquant.quantize_(model, "int4", activations="float")
+    _, model, inputs = float_model(name, "CausalLM", tmp_path)
     prompts = inputs["input_ids"], torch.tensor([[0] * 3 + [1] * 5, [1] * 8])
-    try:
-        expected = generated_logits(model, *prompts)
-    except Exception:
-        pytest.skip("the tiny version does not generate")
+    with transformers_alone("generate with the float model"):
+        generated_logits(model, *prompts)
+    tsquant.quantize_(model, "int4", activations="float")
+    expected = generated_logits(model, *prompts)
     monkeypatch.setattr(compiling, "_build", lambda module, *_: lambda inputs: module(*inputs))
-    with warnings.catch_warnings(record=True) as caught:
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        mock.patch.object(Program, "result", autospec=True, side_effect=Program.result) as compiled,
+    ):
         warnings.simplefilter("always")
         tsquant.optimize_(model)
         for _ in range(2):
             assert_near(generated_logits(model, *prompts), expected, 1e-3)
-    causes = [str(w.message) for w in caught if w.category is tsquant.TsQuantWarning]
-    record_property("eager", causes)
-    assert not (causes and name in COMPILED), causes
-
-
-@torch.no_grad()
-def test_enough_architectures_run(tmp_path):
-    working = (name for name in ARCHITECTURES if working_float_model(name, tmp_path / name))
-    assert len(list(zip(range(LEAST_COUNT), working, strict=False))) == LEAST_COUNT
+    causes = warnings_of_tsquant(caught)
+    assert bool(causes) == (name in exceptions.NOT_COMPILED), causes
+    assert causes or compiled.called
