@@ -18,14 +18,9 @@ from shrinking import tiny_config
 from transformers.models.auto import modeling_auto
 
 import tsquant
-<<<<<<< HEAD:tests/integrations/transformers/test_architectures.py
+from tsquant.integrations.transformers.optimizing.programs import Program
 from tsquant.integrations.transformers.streaming import quantize_checkpoint
 from tsquant.runtime import compiling
-=======
-from tsquant.integrations.streaming import quantize_checkpoint
-from tsquant.integrations.transformers.programs import Program
-from tsquant.model.graphs import compiling
->>>>>>> tests:tests/integrations/test_architectures.py
 
 pytestmark = pytest.mark.sweep
 
