@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from checks import assert_near
 from devices import DEVICE
 from samples import LAYOUTS, VARIANTS
 
@@ -70,13 +71,10 @@ def test_any_number_of_large_channels(native, width, format):
 
 @pytest.mark.parametrize("name", [*VARIANTS, *(f"layout {name}" for name in LAYOUTS)])
 def test_every_format(native, name):
-    # A float zero point rounds all of a group's small weights to one value, which is not small.
-    # Their inputs may then cancel, and no estimate from the columns' energies can foresee that.
-    most = "nine adjacent" if "zero-float" in name else "all but one per group"
     for pattern, factor, rows in [
         ("four per group", 10, 96),
         ("nine apart", 100, 128),
-        (most, 10_000, 128),
+        ("all but one per group", 10_000, 128),
     ]:
         sizes = sizes_of(pattern, 300, factor)
         values = torch.randn(rows, 300) / sizes
@@ -88,7 +86,15 @@ def test_every_format(native, name):
             components, format = quantize_nearest(values[:, order], Format.from_dict(fields))
             components["permutation"] = order[None].int()
             weight = QuantizedTensor._from_components(components, format, (rows, 300), values.dtype)
-        assert all(path.startswith(native) for path in assert_promise(weight, sizes, pattern))
+        if weight.format.zero_point == "float" and factor == 10_000:
+            # All of a group's small weights get one value, which is not small. Their products may
+            # then cancel in a single row, so the promise holds only over many.
+            input = torch.randn(64, 300) * sizes
+            assert_near(F.linear(input, weight), input @ weight.dequantize().T, 0.01)
+            paths = [take_last_product()]
+        else:
+            paths = assert_promise(weight, sizes, pattern)
+        assert all(path.startswith(native) for path in paths)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)

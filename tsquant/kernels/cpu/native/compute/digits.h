@@ -110,26 +110,27 @@ TSQ_INLINE void keep_rounding_error(float* values, float step) {
 // What decides which chunks of a row get another digit.
 struct RowBudget {
   float unit;  // The row's largest step. Squares are taken in this unit, so that none overflows.
-  Floats signal;
-  float limit;  // On the error of one chunk.
+  float budget, limit;  // On the squared error of the row, and of one chunk.
 
   TSQ_INLINE float squared(float step) const { return (step / unit) * (step / unit); }
 
   // Lowers the limit until the chunks within it keep the budget. False if all do, or on NaN.
   bool set_limit(const float* errors, int64_t chunks) {
-    const float budget = kErrorBudget * kErrorBudget * sum_lanes(signal);
-    const auto exceeds_budget = [&] {
+    const auto total_error = [&] {
       Floats total{};
       for (int64_t chunk = 0; chunk < chunks; chunk += kLanes) {
         const Floats error = load<Floats>(errors + chunk);
         total += error > limit ? Floats{} : error;
       }
-      return sum_lanes(total) > budget;
+      return sum_lanes(total);
     };
     limit = __builtin_inff();
-    if (!exceeds_budget()) return false;
+    const float total = total_error();
+    if (!(total > budget)) return false;
+    // So far over, a few columns may decide the estimate. It is less sure then, so aim lower.
+    if (total > 16 * budget) budget /= 4;
     limit = smaller(largest_magnitude(errors, chunks), budget);
-    while (exceeds_budget()) limit = 0.8f * limit - __FLT_MIN__;
+    while (total_error() > budget) limit = 0.8f * limit - __FLT_MIN__;
     return true;
   }
 };
@@ -174,9 +175,11 @@ template <class Input>
 uint8_t* write_integer_records(const Layout layout, const uint8_t* energies, const FloatRows input,
                                int rows, uint8_t* strip) {
   RowBudget budgets[kMaxStripRows];
+  Floats signals[kMaxStripRows];
   for (int row = 0; row < rows; ++row) {
     measure_steps(layout, input, row, kLargestDigit<Input>);
-    budgets[row] = {largest_magnitude(input.steps(row), layout.chunks), Floats{}, 0};
+    budgets[row] = {largest_magnitude(input.steps(row), layout.chunks), 0, 0};
+    signals[row] = Floats{};
     store(input.errors(row) + (layout.chunks - 1) / kLanes * kLanes, Floats{});
   }
 
@@ -188,11 +191,13 @@ uint8_t* write_integer_records(const Layout layout, const uint8_t* energies, con
       const float step = input.steps(row)[chunk], squared = budgets[row].squared(step);
       const Rounding rounding =
           round_block(layout, weights, input.values(row, chunk), step, blocks_of<Input>(end)[row]);
-      budgets[row].signal = fma(rounding.signal, splat(squared), budgets[row].signal);
+      signals[row] = fma(rounding.signal, splat(squared), signals[row]);
       input.errors(row)[chunk] = sum_lanes(rounding.error) * squared;
     }
   }
 
+  for (int row = 0; row < rows; ++row)
+    budgets[row].budget = kErrorBudget * kErrorBudget * sum_lanes(signals[row]);
   for (int digits = 1; digits < kMaxDigits<Input>; ++digits) {
     bool needs_more = false;
     for (int row = 0; row < rows; ++row)
