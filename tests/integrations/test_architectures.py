@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers
 from checks import assert_near, float_twin, runs_natively
+from packaging.version import Version
 from shrinking import tiny_config
 from transformers.models.auto import modeling_auto
 
@@ -67,8 +68,10 @@ def transformers_alone(step):
 
 def each_of(names, expected_failures):
     """Parametrizes a test by `name`. `expected_failures` has the reason for each that must fail."""
+    # An older Transformers may not have the fault yet, and its pass does not make an entry stale.
+    is_strict = Version(transformers.__version__) >= Version(exceptions.TRANSFORMERS_VERSION)
     marks = {
-        name: pytest.mark.xfail(reason=reason, raises=TransformersFailure, strict=True)
+        name: pytest.mark.xfail(reason=reason, raises=TransformersFailure, strict=is_strict)
         for name, reason in expected_failures.items()
     }
     cases = [pytest.param(name, marks=marks.get(name, ())) for name in names]

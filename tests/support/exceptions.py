@@ -1,7 +1,10 @@
 """The architectures from which the sweep expects less than a pass, each with the reason.
 
-The lists are exact for Transformers 5.27.1. A name that another version lacks has no effect.
+A name that the installed Transformers lacks has no effect.
 """
+
+# The version under which the lists were made.
+TRANSFORMERS_VERSION = "5.27.1"
 
 
 def _by_name(names_by_reason):
@@ -65,7 +68,9 @@ NO_GENERATION = _by_name({})
 # `optimize_` runs a block of each of these eagerly, and its warning gives this cause.
 NOT_COMPILED = _by_name(
     {
-        "it takes a KVSharingDict": ("gemma4_text gemma4_unified_text"),
-        "its first input is not [batch, tokens, width]": ("bert"),
+        "it takes a KVSharingDict": "gemma4_text gemma4_unified_text",
+        "its first input is not [batch, tokens, width]": "bert camembert data2vec-text",
+        "it declares no repeated blocks": "cpmant ctrl",
+        "it takes a dict": "deepseek_v4",
     }
 )
