@@ -11,7 +11,7 @@ from tsquant.kernels.cpu import ops
 from tsquant.model.graphs.state import operand_name
 
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
-_OPERANDS = 4
+_OPERANDS = 5
 
 
 def _source(node: Any) -> Node:
@@ -31,7 +31,7 @@ def _groups(graph: Graph, weights: Mapping[Node, str]) -> list[list[Node]]:
             latest.clear()
         if node.target is not ops.linear or node.args[1] not in weights:
             continue
-        input, _, bias, *_, columns = node.args
+        input, _, bias, *_, columns = node.args[:9]
         key = (_source(input), input.meta["val"].ndim, columns)
         # A group runs where its first member did, and a computed bias may not exist there.
         can_join = bias is None or bias.op == "placeholder"
@@ -50,9 +50,9 @@ def merge_projections(graph: Graph, inputs: Mapping[str, Node]) -> None:
         if name.endswith("/panels")
     }
     for group in _groups(graph, weights):
-        arguments = [group[0].args[0], group[0].args[-1]]
+        arguments = [group[0].args[0], group[0].args[8]]
         for node in group:
-            _, _, bias, *_, rows, _ = node.args
+            _, _, bias, *_, rows, _ = node.args[:9]
             operands = (
                 inputs.get(operand_name(weights[node.args[1]], i)) for i in range(_OPERANDS)
             )

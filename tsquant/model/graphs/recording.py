@@ -52,6 +52,6 @@ class Recording(TorchDispatchMode):
             return result
         if func is ops.linear and self._name(args[1]).endswith("/panels"):
             # A graph takes the format as an input, so the layers of a budget are all alike.
-            args = (args[0], self._name(args[1]), args[2], *args[-2:])
+            args = (args[0], self._name(args[1]), args[2], *args[7:9])
         self.note(func, args, kwargs, result)
         return result
