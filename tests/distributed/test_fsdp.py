@@ -206,3 +206,16 @@ def test_a_forward_pass_does_not_hide_the_shards():
     logits(model := shard(tiny_llama()))
     with pytest.raises(ValueError, match="nothing to quantize"):
         tsquant.quantize_(model)
+
+
+@pytest.mark.parametrize("rows", [64, 256])
+@on_two_ranks
+def test_a_gathered_weight_rounds_inputs_well_and_can_be_copied(rows):
+    sizes = torch.where(torch.arange(64) % 32 == 0, 100.0, 1.0)
+    layer, input = nn.Linear(64, rows, bias=False), torch.randn(3, 64) * sizes
+    layer.weight.data /= sizes
+    tsquant.quantize_(layer, "int4")
+    whole, values = layer.weight.clone(), layer.weight.dequantize()
+    assert_near(fully_shard(layer, mesh=mesh())(input), input @ values.T, 0.01)
+    layer.unshard()
+    assert whole.copy_(layer.weight).dequantize().equal(values)

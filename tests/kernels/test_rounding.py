@@ -72,7 +72,7 @@ def test_any_number_of_large_channels(native, width, format):
 @pytest.mark.parametrize("name", [*VARIANTS, *(f"layout {name}" for name in LAYOUTS)])
 def test_every_format(native, name):
     for pattern, factor, rows in [
-        ("four per group", 10, 96),
+        ("four per group", 10, 48),
         ("nine apart", 100, 128),
         ("all but one per group", 10_000, 128),
     ]:
@@ -124,7 +124,7 @@ def test_further_digits_leave_other_rows_alone(native, rows):
     assert F.linear(input, weight)[::2].equal(before[::2])
 
 
-@pytest.mark.parametrize("rows", [96, 128])
+@pytest.mark.parametrize("rows", [48, 128])
 def test_each_expert_has_its_own_energies(native, rows):
     sizes = torch.stack([sizes_of(each, 64, 1000) for each in ("one", "all but one")])
     experts = tsquant.quantize(torch.randn(2, rows, 64) / sizes[:, None], "int4")
@@ -141,7 +141,7 @@ def test_energies_follow_slices_and_writes(native):
         torch.randn(256, 64) / torch.stack([sizes**0, sizes]).repeat_interleave(128, 0), "int4"
     )
     assert_promise(weight[128:], sizes, "slice")
-    assert_promise(weight[128:224], sizes, "short slice")
+    assert_promise(weight[128:176], sizes, "short slice")
     weight.copy_(tsquant.quantize(torch.randn(256, 64) / sizes, "int4"))
     assert_promise(weight, sizes, "write")
 

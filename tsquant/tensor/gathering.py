@@ -15,6 +15,9 @@ from tsquant.tensor.pieces import DISAGREEMENT, Piece, Stored, join
 if TYPE_CHECKING:
     from tsquant.tensor.quantized import QuantizedTensor, Spec
 
+# Every shard has the same levels. The first shard's column energies serve as a sample of the whole.
+_UNCHECKED_PARTS = ("levels", "energies")
+
 
 class Plan(NamedTuple):
     spec: "Spec"  # Of the shard as it was sent. One that is offloaded rests on another kernel.
@@ -67,14 +70,14 @@ def inputs_of(shard: "QuantizedTensor", count: int, shape: Sequence[int]) -> tup
 def _shared_parts(format: Format) -> set[str]:
     """Those of which each shard of a matrix's rows has the whole."""
     specs = component_specs(format, (1, 1))
-    return {"levels", *(name for name, spec in specs.items() if spec.axes[0] is None)}
+    return {*_UNCHECKED_PARTS, *(name for name, spec in specs.items() if spec.axes[0] is None)}
 
 
 def _joined_parts(outputs: Sequence[Tensor], plan: Plan) -> dict[str, Tensor]:
     parts = dict(zip(plan.spec.part_names, outputs, strict=True))
     for name in () if plan.spec.stacked else parts.keys() & _shared_parts(plan.spec.format):
         copies = parts[name].unflatten(0, (plan.count, -1))
-        if name != "levels" and (copies != copies[0]).any():
+        if name not in _UNCHECKED_PARTS and (copies != copies[0]).any():
             raise ValueError(DISAGREEMENT.format(name))
         parts[name] = copies[0]
     return parts

@@ -248,7 +248,7 @@ class QuantizedTensor(Tensor):
     def _take_parts(self, source: "QuantizedTensor") -> None:
         """Overwrites every alias of this tensor with one of the same format and shape."""
         packed = source._packed
-        if source._kernel is not self._kernel:
+        if source._kernel is not self._kernel or packed.parts.keys() != self._parts.keys():
             components = source._stored().to(self.device).components
             packed = packing.pack(self._kernel, components, self.format, self._stored_shape)
         for name, part in self._parts.items():

@@ -14,8 +14,8 @@ PANEL_ROWS = 16
 TABLE_LEVELS = 16
 _CHUNK_COLUMNS = 32
 _LINE_BYTES = 64
-# Below this, a byte for each column would be a noticeable part of a weight.
-_LEAST_ROWS_WITH_ENERGIES = 128
+# In a column of fewer bits than this, a byte for its energy would be a noticeable part.
+_LEAST_BITS_WITH_ENERGIES = 256
 
 
 def _level_factor(format: Format) -> int:
@@ -77,7 +77,7 @@ def stores_energies(format: Format, rows: int) -> bool:
     A short weight has them measured for each product instead.
     """
     may_round = format.activations == "auto" and format.element != "e4m3"
-    return may_round and rows >= _LEAST_ROWS_WITH_ENERGIES
+    return may_round and rows * format.bits >= _LEAST_BITS_WITH_ENERGIES
 
 
 def packed_nbytes(format: Format, shape: Sequence[int]) -> int:

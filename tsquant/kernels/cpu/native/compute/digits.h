@@ -109,10 +109,10 @@ TSQ_INLINE void keep_rounding_error(float* values, float step) {
 
 // What decides which chunks of a row get another digit.
 struct RowBudget {
-  float unit;  // The row's largest step. Squares are taken in this unit, so that none overflows.
+  float per_unit;       // Squares are in units of the row's largest step, so that none overflows.
   float budget, limit;  // On the squared error of the row, and of one chunk.
 
-  TSQ_INLINE float squared(float step) const { return (step / unit) * (step / unit); }
+  TSQ_INLINE float squared(float step) const { return (step * per_unit) * (step * per_unit); }
 
   // Lowers the limit until the chunks within it keep the budget. False if all do, or on NaN.
   bool set_limit(const float* errors, int64_t chunks) {
@@ -178,7 +178,8 @@ uint8_t* write_integer_records(const Layout layout, const uint8_t* energies, con
   Floats signals[kMaxStripRows];
   for (int row = 0; row < rows; ++row) {
     measure_steps(layout, input, row, kLargestDigit<Input>);
-    budgets[row] = {largest_magnitude(input.steps(row), layout.chunks), 0, 0};
+    budgets[row] = {1 / larger(largest_magnitude(input.steps(row), layout.chunks), __FLT_MIN__), 0,
+                    0};
     signals[row] = Floats{};
     store(input.errors(row) + (layout.chunks - 1) / kLanes * kLanes, Floats{});
   }
