@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from checks import assert_near
 from devices import DEVICE
 from samples import LAYOUTS, VARIANTS
 
@@ -70,13 +71,10 @@ def test_any_number_of_large_channels(native, width, format):
 
 @pytest.mark.parametrize("name", [*VARIANTS, *(f"layout {name}" for name in LAYOUTS)])
 def test_every_format(native, name):
-    # A float zero point rounds all of a group's small weights to one value, which is not small.
-    # Their inputs may then cancel, and no estimate from the columns' energies can foresee that.
-    most = "nine adjacent" if "zero-float" in name else "all but one per group"
     for pattern, factor, rows in [
-        ("four per group", 10, 96),
+        ("four per group", 10, 48),
         ("nine apart", 100, 128),
-        (most, 10_000, 128),
+        ("all but one per group", 10_000, 128),
     ]:
         sizes = sizes_of(pattern, 300, factor)
         values = torch.randn(rows, 300) / sizes
@@ -90,7 +88,15 @@ def test_every_format(native, name):
             weight = QuantizedTensor._from_stored(
                 StoredWeight(components, format, (rows, 300)), values.dtype
             )
-        assert all(path.startswith(native) for path in assert_promise(weight, sizes, pattern))
+        if weight.format.zero_point == "float" and factor == 10_000:
+            # All of a group's small weights get one value, which is not small. Their products may
+            # then cancel in a single row, so the promise holds only over many.
+            input = torch.randn(64, 300) * sizes
+            assert_near(F.linear(input, weight), input @ weight.dequantize().T, 0.01)
+            paths = [take_last_product()]
+        else:
+            paths = assert_promise(weight, sizes, pattern)
+        assert all(path.startswith(native) for path in paths)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -120,7 +126,7 @@ def test_further_digits_leave_other_rows_alone(native, rows):
     assert F.linear(input, weight)[::2].equal(before[::2])
 
 
-@pytest.mark.parametrize("rows", [96, 128])
+@pytest.mark.parametrize("rows", [48, 128])
 def test_each_expert_has_its_own_energies(native, rows):
     sizes = torch.stack([sizes_of(each, 64, 1000) for each in ("one", "all but one")])
     experts = tsquant.quantize(torch.randn(2, rows, 64) / sizes[:, None], "int4")
@@ -137,7 +143,7 @@ def test_energies_follow_slices_and_writes(native):
         torch.randn(256, 64) / torch.stack([sizes**0, sizes]).repeat_interleave(128, 0), "int4"
     )
     assert_promise(weight[128:], sizes, "slice")
-    assert_promise(weight[128:224], sizes, "short slice")
+    assert_promise(weight[128:176], sizes, "short slice")
     weight.copy_(tsquant.quantize(torch.randn(256, 64) / sizes, "int4"))
     assert_promise(weight, sizes, "write")
 
