@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import Field, dataclass, fields
 from typing import Any, Literal, get_args
 
 Element = Literal["int", "levels", "e4m3"]
@@ -24,9 +24,17 @@ def _require_one_of(option: str, value: object, allowed: tuple[Any, ...]) -> Non
         raise ValueError(f"{option}={value!r} is not valid; use one of {choices}")
 
 
+def _added_in(field: Field[Any]) -> int:
+    return field.metadata.get("version", 1)
+
+
 @dataclass(frozen=True)
 class Format:
-    """How one weight is encoded, and what its kernel may do to activations."""
+    """How one weight is encoded, and how its kernel may quantize activations.
+
+    Declare a new field as `field(default=..., metadata={"version": 2})`, with the checkpoint
+    version that adds it. Its default must mean what older files mean, and can never change.
+    """
 
     name: str
     element: Element
@@ -70,18 +78,36 @@ class Format:
         ):
             raise ValueError(f"levels must be {2**self.bits} numbers within ±{_LARGEST_LEVEL:g}")
 
+    @property
+    def version(self) -> int:
+        """The lowest checkpoint version that can hold this format."""
+        return max(_added_in(f) for f in fields(self) if getattr(self, f.name) != f.default)
+
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """Returns the fields, without those added after version 1 that have their default."""
+        kept = (f for f in fields(self) if _added_in(f) == 1 or getattr(self, f.name) != f.default)
+        return {field.name: getattr(self, field.name) for field in kept}
 
     @classmethod
     def from_dict(cls, values: object) -> "Format":
-        """Takes untrusted data, and needs every field: a default may change between releases."""
-        names = {field.name for field in fields(cls)}
-        if not isinstance(values, dict) or values.keys() != names:
-            raise ValueError(f"a format must have exactly the fields {', '.join(sorted(names))}")
+        """Builds a format from untrusted data, which must have every field of version 1."""
+        required = {field.name for field in fields(cls) if _added_in(field) == 1}
+        if not isinstance(values, dict) or not required <= values.keys():
+            raise ValueError(f"a format must have the fields {', '.join(sorted(required))}")
+        if unknown := values.keys() - {field.name for field in fields(cls)}:
+            raise ValueError(
+                f"the format has the unknown field {min(map(repr, unknown))[:80]}; "
+                "if a newer release wrote it, upgrade tsquant"
+            )
         if isinstance(values["levels"], list):
             values = values | {"levels": tuple(values["levels"])}
         return cls(**values)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.to_dict()  # Pickles are versioned in the same way as files.
+
+    def __setstate__(self, state: object) -> None:
+        vars(self).update(vars(self.from_dict(state)))
 
     @property
     def midpoint(self) -> int:
