@@ -3,10 +3,13 @@
 import copy
 import json
 import pickle
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import pytest
+import torch
 
+from tsquant.checkpoint import manifest
+from tsquant.checkpoint.manifest import Manifest, QuantizedRecord
 from tsquant.formats import FORMATS, Format
 
 VERSION_1 = (
@@ -56,3 +59,26 @@ def test_pickles_follow_the_same_rules():
     assert unpickled_as(Format, PLAIN) == FORMATS["int4"]
     with pytest.raises(ValueError, match="upgrade tsquant"):
         unpickled_as(Format, ROTATED)
+
+
+def manifest_of(*formats):
+    records = (QuantizedRecord(each, (8, 32), torch.float32, False, ()) for each in formats)
+    return Manifest({f"{index}.weight": record for index, record in enumerate(records)}, {})
+
+
+def test_a_manifest_gets_the_lowest_version_that_holds_it(monkeypatch):
+    old_text = manifest_of(FORMATS["int4"]).to_json()
+    with monkeypatch.context() as next_release:
+        next_release.setattr(manifest, "Format", Later)
+        next_release.setattr(manifest, "VERSION", 2)
+        assert json.loads(manifest_of().to_json())["version"] == 1
+        assert manifest_of(PLAIN).to_json() == old_text
+        assert Manifest.from_json(old_text) == manifest_of(PLAIN)
+        new_text = manifest_of(PLAIN, ROTATED).to_json()
+        assert Manifest.from_json(new_text) == manifest_of(PLAIN, ROTATED)
+    with pytest.raises(ValueError, match=r"version 2.*upgrade tsquant"):
+        Manifest.from_json(new_text)
+
+
+def test_the_reader_takes_every_version_that_a_format_can_need():
+    assert max(each.metadata.get("version", 1) for each in fields(Format)) <= manifest.VERSION

@@ -15,7 +15,7 @@ from tsquant.formats.validation import check_shape, check_weight
 from tsquant.tensor.quantized import FLOAT_DTYPES
 
 METADATA_KEY = "tsquant"
-VERSION = 1
+VERSION = 1  # The newest checkpoint version that this release reads.
 MAX_MANIFEST_CHARACTERS = 32 << 20
 
 # A transient buffer is one that `state_dict` leaves out.
@@ -136,8 +136,9 @@ class Manifest:
         yield from self.plain.items()
 
     def to_json(self) -> str:
+        """Returns the manifest as JSON, marked with the lowest version that can hold it."""
         document = {
-            "version": VERSION,
+            "version": max((each.format.version for each in self.quantized.values()), default=1),
             "quantized": {name: record.to_dict() for name, record in self.quantized.items()},
             "plain": {name: record.to_dict() for name, record in self.plain.items()},
         }
