@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tsquant.formats.format import Activations, Format, GroupSize, ZeroPoint
+from tsquant.formats.suggestions import suggestion_for
 
 # The levels of GGUF's IQ4_NL, so that the two convert exactly.
 _LUT4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -50,7 +51,9 @@ def named_format(
     activations: Activations = "auto",
 ) -> Format:
     if not isinstance(name, str) or name not in FORMATS:
-        raise ValueError(f"unknown format {name!r}; use one of {', '.join(FORMATS)}")
+        suggestion = suggestion_for(str(name))
+        advice = f"{suggestion}. The formats are" if suggestion else "use one of"
+        raise ValueError(f"unknown format {name!r}; {advice} {', '.join(FORMATS)}")
     plain = FORMATS[name]
     return replace(
         plain,
