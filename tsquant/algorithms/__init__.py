@@ -1,5 +1,6 @@
 """Choosing the codes and scales of one weight."""
 
+# ruff: noqa: F401
 from tsquant.algorithms.error_estimates import (
     Curvature,
     estimate_errors,
@@ -10,15 +11,3 @@ from tsquant.algorithms.gptq import quantize_gptq
 from tsquant.algorithms.hessian import Hessian
 from tsquant.algorithms.rtn import quantize_rtn, require_scale_type
 from tsquant.algorithms.statistics import require_finite
-
-__all__ = [
-    "Curvature",
-    "Hessian",
-    "estimate_errors",
-    "estimate_head_errors",
-    "mean_over_experts",
-    "quantize_gptq",
-    "quantize_rtn",
-    "require_finite",
-    "require_scale_type",
-]

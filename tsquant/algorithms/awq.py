@@ -24,7 +24,7 @@ def balancing_scales(statistics: Statistics) -> Tensor:
     return _bounded(energy.clamp(max=1) ** 0.5 * energy.clamp(min=1) ** 0.15)
 
 
-def activation_aware_scales(statistics: Statistics, importance: Tensor) -> Iterator[Tensor]:
-    """Candidates that also raise the columns whose inputs are large, as AWQ does."""
-    for own, cost in _EXPONENTS:
-        yield _bounded(statistics.energy**own / importance**cost)
+def candidate_scales(statistics: Statistics, importance: Tensor) -> Iterator[Tensor]:
+    """Yields AWQ's search grid. The first candidate is the best guess without a search."""
+    for beta, alpha in _EXPONENTS:
+        yield _bounded(statistics.energy**beta / importance**alpha)

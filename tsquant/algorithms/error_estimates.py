@@ -1,15 +1,15 @@
 """Estimates of the error that a format would leave, from a sample of a weight's rows."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from tsquant.algorithms.awq import activation_aware_scales, balancing_scales
+from tsquant.algorithms.awq import balancing_scales, candidate_scales
 from tsquant.algorithms.rtn import round_matrix
-from tsquant.algorithms.statistics import Statistics, matrices_of, measure, row_blocks
+from tsquant.algorithms.statistics import matrices_of, measure, row_blocks
 from tsquant.formats import Format, decode
 
 Expert = TypeVar("Expert")
@@ -26,8 +26,7 @@ class Curvature(NamedTuple):
     columns: Tensor
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     """Rows drawn in proportion to what is at stake in them, and then made equally large."""
 
     rows: Tensor
@@ -55,12 +54,6 @@ class Sample:
         components = round_matrix(self.rows, format, peak, importance, column_scale)
         errors = decode(components, format, self.rows.shape[1]) - self.rows
         return (errors.square_() @ self.importance).mean().item()
-
-    def best_column_scale(self, format: Format, statistics: Statistics) -> Tensor:
-        candidates = activation_aware_scales(statistics, self.importance)
-        if not format.column_scale:
-            return next(candidates)
-        return min(candidates, key=lambda scales: self.relative_error(format, scales))
 
 
 def _guessed_errors(matrix: Tensor, formats: Sequence[Format]) -> list[float]:
@@ -96,7 +89,7 @@ def _measured_errors(matrix: Tensor, formats: Sequence[Format], costs: Curvature
     statistics, unit = measure(matrix, formats[0]), costs.columns.mean()
     importance = (costs.columns / unit).clamp(min=1e-4)
     sample = Sample.of(matrix, statistics.largest_peak, importance, costs.rows)
-    scales = next(activation_aware_scales(statistics, importance))
+    scales = next(candidate_scales(statistics, importance))
     return [unit.item() * sample.stake * sample.relative_error(f, scales) for f in formats]
 
 
@@ -104,7 +97,7 @@ def mean_over_experts(
     experts: Sequence[Expert], estimate: Callable[[Expert], list[float]]
 ) -> list[float]:
     """Looks at a few of them only."""
-    errors = map(estimate, experts[:: -(-len(experts) // _SAMPLE_EXPERTS)])
+    errors = map(estimate, experts[:: math.ceil(len(experts) / _SAMPLE_EXPERTS)])
     return [sum(each) / len(each) for each in zip(*errors, strict=True)]
 
 
@@ -113,10 +106,7 @@ def estimate_errors(
     weight: Tensor, formats: Sequence[Format], costs: Curvature | None = None
 ) -> list[float]:
     """For each format: the cost of its error under `costs`, or else the relative error."""
-
-    def of_matrix(matrix: Tensor) -> list[float]:
-        if costs:
-            return _measured_errors(matrix, formats, costs)
-        return _guessed_errors(matrix, formats)
-
-    return mean_over_experts(matrices_of(weight), of_matrix)
+    matrices = matrices_of(weight)
+    if costs:
+        return mean_over_experts(matrices, lambda matrix: _measured_errors(matrix, formats, costs))
+    return mean_over_experts(matrices, lambda matrix: _guessed_errors(matrix, formats))

@@ -9,14 +9,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from tsquant.algorithms import awq
 from tsquant.algorithms.error_estimates import Sample
 from tsquant.algorithms.hessian import ErrorModel, Hessian, UnusableHessian
-from tsquant.algorithms.rtn import (
-    is_near_limit,
-    quantize_with,
-    round_matrix,
-    round_without_data,
-)
+from tsquant.algorithms.rtn import is_near_limit, quantize_with, round_matrix, round_without_data
 from tsquant.algorithms.statistics import Statistics
 from tsquant.formats import Components, Format, StoredWeight
 from tsquant.formats.bits import pack_bits
@@ -93,7 +89,11 @@ def _round_with_data(
     if model.correction is not None:
         target = torch.addmm(target, target, model.correction, alpha=_CORRECTED_SHARE)
     peak, importance = max(target.amax().item(), -target.amin().item()), model.importance
-    column_scale = Sample.of(target, peak, importance, None).best_column_scale(format, statistics)
+    column_scale = torch.ones_like(importance)
+    if format.column_scale:  # AWQ's grid search, on a sample of the rows.
+        sample = Sample.of(target, peak, importance, None)
+        candidates = awq.candidate_scales(statistics, importance)
+        column_scale = min(candidates, key=lambda scales: sample.relative_error(format, scales))
     components = round_matrix(target, format, peak, importance, column_scale)
     _pass_errors_on(target, components, format, model)
     return components

@@ -1,5 +1,6 @@
 """The second moments of a matrix's inputs, and the model of the error that follows from them."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -56,12 +57,11 @@ class Hessian:
             self._fold()
 
     def _fold(self) -> Tensor:
+        if self._covariance is None:
+            self._covariance = self._waiting[0].new_zeros(self._columns, self._columns)
         for inputs in self._waiting:
-            if self._covariance is None:
-                self._covariance = inputs.new_zeros(self._columns, self._columns)
             self._covariance.addmm_(inputs.T, inputs)
         self._waiting.clear()
-        assert self._covariance is not None
         return self._covariance
 
     def error_model(self) -> ErrorModel:
@@ -111,7 +111,7 @@ def _divided(matrix: Tensor, by: Tensor) -> Tensor:
 
 def _has_enough_rank(correlation: Tensor) -> bool:
     """Judged on some columns. Damping deals with a few dead or dependent ones."""
-    stride = -(-len(correlation) // _RANK_COLUMNS)
+    stride = math.ceil(len(correlation) / _RANK_COLUMNS)
     values = torch.linalg.eigvalsh(correlation[::stride, ::stride].cpu().double())
     return int((values > _RANK_TOLERANCE).sum()) * _LEAST_SHARE > len(values)
 

@@ -33,8 +33,11 @@ def _fits_float16(format: Format, statistics: Statistics, is_rewrite: bool) -> b
 
 def require_scale_type(weight: Tensor, format: Format) -> None:
     """Refuses a weight for which even a rewrite would have to give up float16 scales."""
-    for matrix in matrices_of(weight) if format.scale_type == "float16" else ():
-        if not _fits_float16(format, statistics := measure(matrix, format), is_rewrite=True):
+    if format.scale_type != "float16":
+        return
+    for matrix in matrices_of(weight):
+        statistics = measure(matrix, format)
+        if not _fits_float16(format, statistics, is_rewrite=True):
             raise ValueError(
                 f"the target needs float16 scales, which do not suit values that peak at "
                 f"{statistics.largest_peak:.3g}; use skip to leave this weight float"
@@ -59,12 +62,10 @@ def _store_fit(fit: Fit, format: Format, outer_scale: Tensor) -> Components:
     elif format.scale_type == "int8":
         scale = _round_up_below(scale, _COARSE_INT8, 1)
     stored = {"scale": encode_scales(scale, format.scale_type)}
-    if fit.zero is not None:
-        stored["zero_point"] = (
-            fit.zero.to(torch.uint8)
-            if format.zero_point == "int"
-            else encode_scales(fit.zero / outer_scale, format.scale_type)
-        )
+    if fit.zero is not None and format.zero_point == "int":
+        stored["zero_point"] = fit.zero.to(torch.uint8)
+    elif fit.zero is not None:
+        stored["zero_point"] = encode_scales(fit.zero / outer_scale, format.scale_type)
     if format.outer_scale:
         stored["outer_scale"] = outer_scale
     return stored
@@ -78,10 +79,6 @@ def _quantize_block(
     codes = encode_groups(split_groups(block, format), format, *group_parameters(stored, format))
     stored["qdata"] = pack_bits(codes.flatten(-2)[:, : block.shape[1]], format.bits)
     return stored
-
-
-def fits_dtype(components: Components, format: Format, columns: int, dtype: torch.dtype) -> bool:
-    return bool(decode(components, format, columns).to(dtype).isfinite().all())
 
 
 def is_near_limit(peak: float, dtype: torch.dtype) -> bool:
@@ -114,9 +111,9 @@ def round_matrix(
         while True:
             evened = clipped / column_scale if format.column_scale else clipped
             stored = _quantize_block(evened, format, importance, outer_scale)
-            if not is_near_limit(bound, matrix.dtype) or fits_dtype(
-                stored | shared, format, columns, matrix.dtype
-            ):
+            if not is_near_limit(bound, matrix.dtype):
+                break
+            if decode(stored | shared, format, columns).to(matrix.dtype).isfinite().all():
                 break
             bound *= 0.98
             clipped = block.clamp(-bound, bound)
@@ -144,9 +141,8 @@ def quantize_with(
         raise ValueError(f"{format!r} can be loaded, but weights cannot be rounded to it")
     matrices = matrices_of(weight)
     measured = [measure(matrix, format) for matrix in matrices]
-    if format.scale_type == "float16" and not all(
-        _fits_float16(format, m, is_rewrite) for m in measured
-    ):
+    fits_float16 = all(_fits_float16(format, each, is_rewrite) for each in measured)
+    if format.scale_type == "float16" and not fits_float16:
         format = replace(format, scale_type="bfloat16")
     if weight.ndim == 2:
         return StoredWeight(method(0, weight, format, measured[0]), format, tuple(weight.shape))

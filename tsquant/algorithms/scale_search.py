@@ -25,6 +25,9 @@ class Fit(NamedTuple):
     zero: Tensor | None = None
 
 
+Fits = Iterator[tuple[Fit, Tensor]]  # Candidates, each with the values that it rounds groups to.
+
+
 def _spread(low: float, high: float, count: int) -> list[float]:
     return [low + (high - low) * step / (count - 1) for step in range(count)]
 
@@ -57,15 +60,12 @@ def _refit(elements: Tensor, groups: Tensor, importance: Tensor) -> Tensor:
 
 def _elements(groups: Tensor, format: Format, fit: Fit) -> Tensor:
     codes = encode_groups(groups, format, *fit)
-    zero = fit.zero if format.zero_point == "int" else None
     if format.zero_point == "float":
         return codes.float()
-    return decode_groups(codes, format, torch.ones_like(fit.scale), zero)
+    return decode_groups(codes, format, torch.ones_like(fit.scale), fit.zero)
 
 
-def _symmetric_fits(
-    groups: Tensor, format: Format, importance: Tensor, columns: int
-) -> Iterator[tuple[Fit, Tensor]]:
+def _symmetric_fits(groups: Tensor, format: Format, importance: Tensor, columns: int) -> Fits:
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     peak = torch.where(high > -low, high, low)
     for target in _targets(format, columns):
@@ -74,9 +74,7 @@ def _symmetric_fits(
         yield Fit(scale), elements.mul_(scale)
 
 
-def _zero_point_fits(
-    groups: Tensor, format: Format, importance: Tensor, columns: int
-) -> Iterator[tuple[Fit, Tensor]]:
+def _zero_point_fits(groups: Tensor, format: Format, importance: Tensor, columns: int) -> Fits:
     top = 2**format.bits - 1
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     if format.zero_point == "int":
@@ -102,33 +100,28 @@ def _zero_point_fits(
             yield Fit(scale, centre - scale * mean_code), codes.mul_(scale).add_(centre)
 
 
-def _best(candidates: Iterator[tuple[Fit, Tensor]], groups: Tensor, importance: Tensor) -> Fit:
+def _best(candidates: Fits, groups: Tensor, importance: Tensor) -> Fit:
     """Each candidate comes with the values that it rounds `groups` to."""
-    best = least_error = None
-    for fit, rounded in candidates:
-        error = rounded.sub_(groups).square_().mul_(importance).sum(-1, keepdim=True)
-        if best is None or least_error is None:
-            best, least_error = fit, error
-            continue
+    scored = (
+        (fit, rounded.sub_(groups).square_().mul_(importance).sum(-1, keepdim=True))
+        for fit, rounded in candidates
+    )
+    (scale, zero), least_error = next(scored)
+    for fit, error in scored:
         is_better = error < least_error
         least_error = torch.where(is_better, error, least_error)
-        zero = (
-            None if fit.zero is None or best.zero is None else fit.zero.where(is_better, best.zero)
-        )
-        best = Fit(fit.scale.where(is_better, best.scale), zero)
-    assert best is not None
-    return best
+        scale = torch.where(is_better, fit.scale, scale)
+        if zero is not None and fit.zero is not None:
+            zero = torch.where(is_better, fit.zero, zero)
+    return Fit(scale, zero)
 
 
-def _coarse_fits(
-    groups: Tensor, format: Format, unit: Tensor, outer_scale: Tensor
-) -> Iterator[tuple[Fit, Tensor]]:
+def _coarse_fits(groups: Tensor, format: Format, unit: Tensor, outer_scale: Tensor) -> Fits:
     """Scales of eight bits are too coarse to refit, so stored values near the peak's are tried."""
     stretches = (1, 2) if format.scale_type == "e8m0" else (1, 1.15, 1.07, 0.92, 0.83, 0.75, 0.67)
     for stretch in stretches:
-        stored = encode_scales(
-            unit / outer_scale / format.largest_magnitude / stretch, format.scale_type
-        )
+        wanted = unit / outer_scale / format.largest_magnitude / stretch
+        stored = encode_scales(wanted, format.scale_type)
         scale = decode_scales(stored, format.scale_type) * outer_scale / unit
         yield Fit(scale), _elements(groups, format, Fit(scale)).mul_(scale)
 

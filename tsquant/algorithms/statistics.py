@@ -1,7 +1,7 @@
 """What one pass over a weight tells the search."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,8 +36,7 @@ def matrices_of(weight: Tensor) -> tuple[Tensor, ...]:
     return weight.unbind() if weight.ndim == 3 else (weight,)
 
 
-@dataclass(frozen=True)
-class Statistics:
+class Statistics(NamedTuple):
     largest_peak: float  # A group's peak is its largest magnitude.
     smallest_peak: float  # Among groups that are not all zero.
     energy: Tensor  # Of each column, with all rows made equally large. A typical one has 1.
@@ -69,9 +68,7 @@ def measure(matrix: Tensor, format: Format) -> Statistics:
     importance = torch.maximum(energy, 1 / energy).square().clamp(max=_MAX_IMPORTANCE)
     importance *= sameness.square().clamp(1, _MAX_SAMENESS)
     common_share = (common.sum() / squares.sum()).item()
-    return Statistics(
-        largest.amax().item(), smallest.amin().item(), energy, importance, common_share
-    )
+    return Statistics(largest.max().item(), smallest.min().item(), energy, importance, common_share)
 
 
 def _relative(values: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from tsquant.formats.stored import StoredWeight, component_specs
 
 _SMALLEST_GROUP = 16
 _PER_GROUP = ("scale", "zero_point")
+_PERMUTED = "its columns are stored in another order, so its inputs cannot be split"
 DISAGREEMENT = (
     "the shards of a quantized weight disagree on their shared {!r}, because each was rounded by "
     "itself. Load or change the weights before sharding them."
@@ -29,7 +30,7 @@ def format_for_cuts(format: Format, columns: Iterable[int]) -> Format:
     """In which pieces can start at these columns. Both halves of a cut group keep its scale."""
     cuts = sorted(set(columns))
     if format.permutation and any(cuts):
-        raise ValueError("its columns are stored in another order, so its inputs cannot be split")
+        raise ValueError(_PERMUTED)
     if format.group_size == "row":
         return format
     if bad := [column for column in cuts if column % _SMALLEST_GROUP]:
@@ -53,13 +54,12 @@ def cut(whole: StoredWeight, region: Sequence[range], format: Format) -> StoredW
     *leading, kept = whole.oriented(region)
     shape, old = whole.oriented(whole.shape), whole.format
     if old.permutation and len(kept) < shape[-1]:
-        raise ValueError("its columns are stored in another order, so its inputs cannot be split")
+        raise ValueError(_PERMUTED)
     components = {}
     for name, spec in component_specs(old, shape).items():
         spans = zip(leading, spec.axes, strict=False)
-        part = whole.components[name][
-            tuple(slice(span.start, span.stop) if axis else slice(None) for span, axis in spans)
-        ]
+        index = tuple(slice(span.start, span.stop) if axis else slice(None) for span, axis in spans)
+        part = whole.components[name][index]
         if name == "qdata":
             part = _cut_codes(part, old.bits, kept, shape[-1])
         elif spec.axes[-1] and name in _PER_GROUP:

@@ -96,7 +96,7 @@ class StoredWeight(NamedTuple):
 
     @property
     def input_axis(self) -> int:
-        return len(self.shape) - 1 - self.transposed
+        return len(self.shape) - (2 if self.transposed else 1)
 
     @property
     def device(self) -> torch.device:

@@ -9,9 +9,6 @@ from tsquant.formats.format import Format
 from tsquant.formats.scales import decode_scales
 from tsquant.formats.stored import StoredWeight, component_specs
 
-MAX_SIDE = 1 << 28
-MAX_ELEMENTS = 1 << 40
-
 # A tensor's shape and dtype, which a file's header gives without reading it.
 Signature = tuple[tuple[int, ...], torch.dtype | None]
 
@@ -20,8 +17,8 @@ def check_shape(shape: object) -> tuple[int, ...]:
     if not (
         isinstance(shape, Sequence)
         and len(shape) in (2, 3)
-        and all(type(side) is int and 0 < side <= MAX_SIDE for side in shape)
-        and math.prod(shape) <= MAX_ELEMENTS
+        and all(type(side) is int and 0 < side <= 2**28 for side in shape)
+        and math.prod(shape) <= 2**40
     ):
         raise ValueError(
             "a quantized weight has 2 or 3 axes of 1 to 2^28 entries each, and at most 2^40 in "
@@ -51,13 +48,10 @@ def check_weight(weight: StoredWeight) -> None:
     if components["qdata"].is_meta:
         return
     for name, tensor in components.items():
-        if name == "scale" or (name == "zero_point" and format.zero_point == "float"):
-            tensor = (
-                tensor if tensor.is_floating_point() else decode_scales(tensor, format.scale_type)
-            )
-        if tensor.is_floating_point() and not (
-            tensor.amin().isfinite() and tensor.amax().isfinite()
-        ):
+        is_scale = name == "scale" or (name == "zero_point" and format.zero_point == "float")
+        if is_scale and not tensor.is_floating_point():
+            tensor = decode_scales(tensor, format.scale_type)
+        if tensor.is_floating_point() and not (tensor.amin().isfinite() & tensor.amax().isfinite()):
             raise ValueError(f"its component {name!r} holds NaN or infinite values")
     if format.element == "e4m3" and (components["qdata"] | 0x80).amax() == 0xFF:
         raise ValueError("its component 'qdata' holds the NaN code of e4m3")

@@ -7,19 +7,9 @@ import torch
 from tsquant.errors import warn_once
 from tsquant.formats import Format
 from tsquant.kernels import cpu, triton
-from tsquant.kernels.base import Kernel, Packed
-from tsquant.kernels.cpu.descriptor import packed_nbytes
+from tsquant.kernels.base import Kernel, Packed  # noqa: F401
+from tsquant.kernels.cpu.descriptor import packed_nbytes  # noqa: F401
 from tsquant.kernels.reference import REFERENCE
-
-__all__ = [
-    "KERNELS",
-    "REFERENCE",
-    "Kernel",
-    "Packed",
-    "attention_kernel",
-    "choose_kernel",
-    "packed_nbytes",
-]
 
 FORCING_VARIABLE = "TSQUANT_KERNEL"
 
@@ -50,22 +40,18 @@ def attention_kernel() -> cpu.CpuKernel | None:
     return next((k for k in _candidates() if isinstance(k, cpu.CpuKernel)), None)
 
 
-def _why_none(format: Format, device: torch.device, dtype: torch.dtype) -> str:
-    forced = os.environ.get(FORCING_VARIABLE)
-    if device.type != "cpu" or forced == "triton":
-        cause = triton.why_unsupported(device, dtype)
-        return cause or f"{FORCING_VARIABLE}={forced!r} does not run on {device.type}"
-    return cpu.UNAVAILABLE_BECAUSE or f"the CPU kernel cannot run {format} in {dtype}"
-
-
 def choose_kernel(format: Format, device: torch.device, dtype: torch.dtype) -> Kernel:
     """Like `find_kernel`, but warns once where only the slow reference kernel is left."""
     kernel = find_kernel(format, device, dtype) or REFERENCE
-    was_asked_for = os.environ.get(FORCING_VARIABLE) == REFERENCE.name
-    if kernel is REFERENCE and device.type != "meta" and not was_asked_for:
-        cause = _why_none(format, device, dtype)
-        warn_once(
-            cause,
-            f"{cause}. Using the reference kernel, which saves memory but is slower than float.",
-        )
-    return kernel
+    forced = os.environ.get(FORCING_VARIABLE)
+    if kernel is not REFERENCE or device.type == "meta" or forced == REFERENCE.name:
+        return kernel
+    if device.type != "cpu" or forced == "triton":
+        cause = triton.why_unsupported(device, dtype)
+        cause = cause or f"{FORCING_VARIABLE}={forced!r} does not run on {device.type}"
+    else:
+        cause = cpu.UNAVAILABLE_BECAUSE or f"the CPU kernel cannot run {format} in {dtype}"
+    warn_once(
+        cause, f"{cause}. Using the reference kernel, which saves memory but is slower than float."
+    )
+    return REFERENCE

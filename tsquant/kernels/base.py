@@ -3,8 +3,8 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from tsquant.formats.stored import take_rows
 
 # Takes the input and the bias.
 Linear = Callable[[Tensor, Tensor | None], Tensor]
+
+_library = torch.library.Library("tsquant", "FRAGMENT")
 
 
 class Packed(NamedTuple):
@@ -48,9 +50,23 @@ def describe_weight(weight: Packed) -> tuple[list[Tensor], str, int, int]:
     return list(weight.parts.values()), text, weight.rows, weight.columns
 
 
-def described_weight(parts: list[Tensor], text: str, rows: int, columns: int) -> Packed:
-    part_names, format = _from_text(text)
-    return Packed(dict(zip(part_names, parts, strict=True)), format, rows, columns)
+def define_op(
+    name: str, arguments: str, compute: Callable[..., Tensor], fake: Callable[..., Tensor]
+) -> Any:
+    """Defines the op `tsquant::<name>`, which takes `*describe_weight(weight)`, then `arguments`.
+
+    `compute` and `fake` receive the `Packed` weight. `fake` gives a compiler the output's shape.
+    """
+
+    def call(function: Any, parts: Any, layout: str, rows: int, columns: int, *rest: Any) -> Tensor:
+        names, format = _from_text(layout)
+        return function(Packed(dict(zip(names, parts, strict=True)), format, rows, columns), *rest)
+
+    schema = f"{name}(Tensor[] parts, str layout, int rows, int columns, {arguments}) -> Tensor"
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, partial(call, compute), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tsquant::{name}", partial(call, fake), lib=_library)
+    return getattr(torch.ops.tsquant, name).default
 
 
 class Kernel(ABC):

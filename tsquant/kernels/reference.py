@@ -13,7 +13,7 @@ from tsquant.formats.codec import map_columns
 from tsquant.formats.format import E4M3_MAX
 from tsquant.formats.scales import from_e4m3, to_e4m3
 from tsquant.formats.stored import take_rows
-from tsquant.kernels.base import Kernel, Linear, Packed, describe_weight, described_weight
+from tsquant.kernels.base import Kernel, Linear, Packed, define_op, describe_weight
 
 # Bounds the float temporaries, which would otherwise be several times the size of a large layer.
 _BLOCK_ELEMENTS = 1 << 22
@@ -28,9 +28,9 @@ def round_activations(input: Tensor, mode: Activations) -> Tensor:
     limit = values.new_full((), 127 if mode == "int8" else E4M3_MAX)
     step = values.abs().amax(-1, keepdim=True) / limit
     scaled = values / torch.where(step == 0, 1, step)
-    return step * (
-        scaled.round().clamp(-127, 127) if mode == "int8" else from_e4m3(to_e4m3(scaled))
-    )
+    if mode == "int8":
+        return step * scaled.round().clamp(-127, 127)
+    return step * from_e4m3(to_e4m3(scaled))
 
 
 def _decode_rows(weight: Packed, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:
@@ -43,7 +43,7 @@ def _row_blocks(weight: Packed) -> Iterator[slice]:
     return (slice(first, first + height) for first in range(0, weight.rows, height))
 
 
-def effective_input(weight: Packed, input: Tensor) -> Tensor:
+def _effective_input(weight: Packed, input: Tensor) -> Tensor:
     """A token is rounded after the column scales have evened it out."""
     mode = weight.format.activations
     if mode not in ("int8", "fp8") or not weight.format.column_scale:
@@ -53,52 +53,37 @@ def effective_input(weight: Packed, input: Tensor) -> Tensor:
 
 
 def _linear(weight: Packed, input: Tensor, bias: Tensor | None) -> Tensor:
-    rounded = effective_input(weight, input).to(input.dtype)
-    outputs = [
-        F.linear(
-            rounded,
-            _decode_rows(weight, rows, input.dtype),
-            None if bias is None else bias[rows],
-        )
-        for rows in _row_blocks(weight)
-    ]
+    rounded = _effective_input(weight, input).to(input.dtype)
+    outputs = []
+    for rows in _row_blocks(weight):
+        block = _decode_rows(weight, rows, input.dtype)
+        outputs.append(F.linear(rounded, block, None if bias is None else bias[rows]))
     return torch.cat(outputs, -1)
 
 
-# An op of its own, because a compiler cannot trace a loop that the values of `ends` steer.
-_library = torch.library.Library("tsquant", "FRAGMENT")
-_library.define(
-    "reference_grouped_linear(Tensor input, Tensor[] parts, Tensor ends, str layout, int rows, "
-    "int columns) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-
-
-def _grouped_linear(
-    input: Tensor, parts: list[Tensor], ends: Tensor, layout: str, rows: int, columns: int
-) -> Tensor:
-    experts = described_weight(parts, layout, rows, columns)
-    output = input.new_zeros(input.shape[0], rows)
+def _grouped_linear(experts: Packed, input: Tensor, ends: Tensor) -> Tensor:
+    output = input.new_zeros(input.shape[0], experts.rows)
     for index, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
         if start < end:
             output[start:end] = _linear(experts.expert(index), input[start:end], None)
     return output
 
 
-_library.impl("reference_grouped_linear", _grouped_linear, "CompositeExplicitAutograd")
+def fake_linear(weight: Packed, input: Tensor, *_: Tensor | None) -> Tensor:
+    return input.new_empty(*input.shape[:-1], weight.rows)
 
 
-@torch.library.register_fake("tsquant::reference_grouped_linear", lib=_library)
-def _grouped_linear_shape(
-    input: Tensor, parts: list[Tensor], ends: Tensor, layout: str, rows: int, columns: int
-) -> Tensor:
-    return input.new_empty(input.shape[0], rows)
+# This is an op because a compiler cannot trace a loop that depends on the values of `ends`.
+_grouped_linear_op = define_op(
+    "reference_grouped_linear", "Tensor input, Tensor ends", _grouped_linear, fake_linear
+)
 
 
 class ReferenceKernel(Kernel):
     """Its layout is the stored one."""
 
     name = "reference"
+    revision = "2"
 
     def supports(self, format: Format, device: torch.device, dtype: torch.dtype) -> bool:
         return True
@@ -118,14 +103,12 @@ class ReferenceKernel(Kernel):
         return partial(_linear, weight)
 
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
-        parts, *layout = describe_weight(experts)
-        return torch.ops.tsquant.reference_grouped_linear(input, parts, ends, *layout)
+        return _grouped_linear_op(*describe_weight(experts), input, ends)
 
     def lookup(self, indices: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
         # Plain indexing would let a negative index wrap around, where F.embedding raises.
-        checked = torch.arange(weight.rows, device=indices.device).index_select(
-            0, indices.flatten()
-        )
+        all_rows = torch.arange(weight.rows, device=indices.device)
+        checked = all_rows.index_select(0, indices.flatten())
         return _decode_rows(weight, checked, dtype).view(*indices.shape, weight.columns)
 
     def dequantize(self, weight: Packed, dtype: torch.dtype) -> Tensor:

@@ -64,7 +64,7 @@ def measure(out: Path = Path("gpu.md"), test_seconds: int = 360):
 
 @app.command()
 def tune(work: str | None = None):
-    """Searches tiles, of one kind of work or all, for tsquant/kernels/triton/tiles.py."""
+    """Searches tiles, of one kind of work or all, for tsquant/kernels/triton/paths.py."""
     search.run(work)
 
 

@@ -10,9 +10,8 @@ from triton.runtime.errors import OutOfResources
 
 import tsquant
 from tsquant.kernels.triton import paths, running
-from tsquant.kernels.triton.paths import Path
+from tsquant.kernels.triton.paths import Path, Tile, tiles_for
 from tsquant.kernels.triton.support import gpu_of
-from tsquant.kernels.triton.tiles import Tile, tiles_for
 
 from ..harness import print_table
 from . import timing

@@ -9,9 +9,8 @@ from samples import LAYOUTS
 
 from tsquant.formats import FORMATS, named_format
 from tsquant.kernels.triton import paths, running
-from tsquant.kernels.triton.paths import Path
+from tsquant.kernels.triton.paths import SHIPPED, Path
 from tsquant.kernels.triton.support import IS_INTERPRETED, Gpu
-from tsquant.kernels.triton.tiles import SHIPPED
 
 pytestmark = pytest.mark.skipif(IS_INTERPRETED, reason="the interpreter compiles nothing")
 
@@ -33,7 +32,8 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def launches_of(capability, path, format, columns=SIZE, dtype=torch.bfloat16, experts=0):
-    weight = empty_weight(format, *[experts] * bool(experts), SIZE, columns)
+    shape = (experts, SIZE, columns) if experts else (SIZE, columns)
+    weight = empty_weight(format, *shape)
     with absent_gpu(capability) as gpu:
         if path.work == "gradient":
             running.input_gradient(path, weight, empty(64, SIZE, dtype=dtype))

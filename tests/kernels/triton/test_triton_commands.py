@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 
 from tests.benchmarks import harness
 from tests.benchmarks.gpu import products, search, timing
-from tsquant.kernels.triton.tiles import Tile
+from tsquant.kernels.triton.paths import Tile
 
 pytestmark = pytest.mark.usefixtures("on_triton")
 

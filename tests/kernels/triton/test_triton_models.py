@@ -11,7 +11,8 @@ from samples import VARIANTS, logits, mlp, random_weight, tiny_llama, tiny_moe, 
 import tsquant
 from tsquant.kernels import FORCING_VARIABLE
 from tsquant.kernels.base import describe_weight
-from tsquant.kernels.triton import ops, take_last_path
+from tsquant.kernels.triton import take_last_path
+from tsquant.kernels.triton.kernel import decode_op, input_gradient_op, linear_op
 
 pytestmark = pytest.mark.usefixtures("on_triton")
 
@@ -90,10 +91,10 @@ def test_the_ops_pass_opcheck():
     matrix = describe_weight(random_weight(20, 32)._packed)
     experts = describe_weight(random_weight(2, 20, 32)._packed)
     for op, arguments in (
-        (ops.linear, (*matrix, torch.randn(2, 3, 32), torch.randn(20), None)),
-        (ops.linear, (*experts, torch.randn(3, 32), None, torch.tensor([1, 3]))),
-        (ops.input_gradient, (*matrix, torch.randn(2, 3, 20))),
-        (ops.decode, (*matrix, torch.tensor([4, 1]), torch.float16)),
-        (ops.decode, (*matrix, None, torch.float32)),
+        (linear_op, (*matrix, torch.randn(2, 3, 32), torch.randn(20), None)),
+        (linear_op, (*experts, torch.randn(3, 32), None, torch.tensor([1, 3]))),
+        (input_gradient_op, (*matrix, torch.randn(2, 3, 20))),
+        (decode_op, (*matrix, torch.tensor([4, 1]), torch.float16)),
+        (decode_op, (*matrix, None, torch.float32)),
     ):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}

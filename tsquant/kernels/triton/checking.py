@@ -10,7 +10,7 @@ from tsquant.errors import warn_once
 from tsquant.kernels.base import Packed
 from tsquant.kernels.reference import REFERENCE
 from tsquant.kernels.triton import running
-from tsquant.kernels.triton.layout import some_rows, stored
+from tsquant.kernels.triton.layout import stored
 from tsquant.kernels.triton.paths import Path
 
 _SAMPLE_ROWS, _PROBE_TOKENS = 128, 19
@@ -26,8 +26,11 @@ def _sample(weight: Packed) -> tuple[Tensor, Packed]:
     """Rows from all over the weight, and a copy of them for the reference kernel on the CPU."""
     count = min(weight.rows, _SAMPLE_ROWS)
     rows = torch.arange(count, device="cpu") * (weight.rows - 1) // max(1, count - 1)
-    sample = some_rows(weight, rows)
-    return rows, stored(sample._replace(parts={n: part.cpu() for n, part in sample.parts.items()}))
+    by_row = {"codes", "scale", "zero_point"}
+    if weight.format.outer_scale == "row":
+        by_row.add("outer_scale")
+    parts = {n: (p[..., rows, :] if n in by_row else p).cpu() for n, p in weight.parts.items()}
+    return rows, stored(weight._replace(parts=parts, rows=count))
 
 
 def _probe(tokens: int, width: int, like: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from torch import Tensor
 from tsquant.kernels.base import Packed
 from tsquant.kernels.reference import REFERENCE
 from tsquant.kernels.triton import checking, paths, running
-from tsquant.kernels.triton.launching import ready
 from tsquant.kernels.triton.layout import stored
+from tsquant.kernels.triton.running import ready
 from tsquant.kernels.triton.support import gpu_of
 
 
@@ -65,8 +65,9 @@ def input_gradient(weight: Packed, gradient: Tensor) -> Tensor:
 def decode(weight: Packed, indices: Tensor | None, dtype: torch.dtype) -> Tensor:
     path = paths.decoding_path(weight.columns, gpu_of(_device_of(weight, indices)))
     if indices is not None:
+        indices = ready(indices)
         # So that a bad index fails in torch's own way, which does not wait for the GPU.
-        weight.parts["scale"][:, 0].index_select(0, indices := ready(indices))
+        weight.parts["scale"][:, 0].index_select(0, indices)
         if not len(indices):
             return indices.new_empty((0, weight.columns), dtype=dtype)
     if _passes(checking.try_decoding, path, weight, indices, dtype):

@@ -1,17 +1,53 @@
 """The Triton ops behind the `Kernel` interface."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tsquant.formats import Components, Format
-from tsquant.kernels.base import Kernel, Linear, Packed, describe_weight
-from tsquant.kernels.triton import layout, ops
+from tsquant.kernels.base import Kernel, Linear, Packed, define_op, describe_weight
+from tsquant.kernels.reference import fake_linear
+from tsquant.kernels.triton import layout
 from tsquant.kernels.triton.support import why_unsupported
+
+# The arguments of each op, after those that describe the weight.
+_ARGUMENTS = {
+    "linear": "Tensor input, Tensor? bias, Tensor? ends",
+    "input_gradient": "Tensor gradient",
+    "decode": "Tensor? indices, ScalarType dtype",
+}
+
+
+def _define(name: str, fake: Callable[..., Tensor]) -> Any:
+    def compute(weight: Packed, *arguments: Any) -> Tensor:
+        import tsquant.kernels.triton.dispatch as dispatch  # This imports Triton, which is slow.
+
+        # Triton launches on the current device, in its current stream.
+        with torch.cuda.device_of(weight.parts["codes"]):
+            return getattr(dispatch, name)(weight, *arguments)
+
+    return define_op(f"triton_{name}", _ARGUMENTS[name], compute, fake)
+
+
+def _fake_input_gradient(weight: Packed, gradient: Tensor) -> Tensor:
+    return gradient.new_empty(*gradient.shape[:-1], weight.columns)
+
+
+def _fake_decode(weight: Packed, indices: Tensor | None, dtype: torch.dtype) -> Tensor:
+    rows = weight.rows if indices is None else indices.shape[0]
+    return weight.parts["codes"].new_empty((rows, weight.columns), dtype=dtype)
+
+
+linear_op = _define("linear", fake_linear)
+input_gradient_op = _define("input_gradient", _fake_input_gradient)
+decode_op = _define("decode", _fake_decode)
 
 
 class TritonKernel(Kernel):
     name = "triton"
-    revision = "\n".join(ops.SCHEMAS)
+    revision = repr(_ARGUMENTS)
 
     def supports(self, format: Format, device: torch.device, dtype: torch.dtype) -> bool:
         return why_unsupported(device, dtype) is None
@@ -23,18 +59,18 @@ class TritonKernel(Kernel):
         return layout.unpack(weight)
 
     def linear(self, weight: Packed) -> Linear:
-        op, described = ops.linear, describe_weight(weight)
-        return lambda input, bias: op(*described, input, bias, None)
+        described = describe_weight(weight)
+        return lambda input, bias: linear_op(*described, input, bias, None)
 
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
-        return ops.linear(*describe_weight(experts), input, None, ends)
+        return linear_op(*describe_weight(experts), input, None, ends)
 
     def input_gradient(self, gradient: Tensor, weight: Packed) -> Tensor:
-        return ops.input_gradient(*describe_weight(weight), gradient)
+        return input_gradient_op(*describe_weight(weight), gradient)
 
     def lookup(self, indices: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
-        rows = ops.decode(*describe_weight(weight), indices.flatten(), dtype)
+        rows = decode_op(*describe_weight(weight), indices.flatten(), dtype)
         return rows.view(*indices.shape, weight.columns)
 
     def dequantize(self, weight: Packed, dtype: torch.dtype) -> Tensor:
-        return ops.decode(*describe_weight(weight), None, dtype)
+        return decode_op(*describe_weight(weight), None, dtype)

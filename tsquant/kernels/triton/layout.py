@@ -5,6 +5,7 @@ eight codes of a field fill one integer, whatever the width. Codes of 8 bits sta
 integers among those are signed, as tensor cores take them.
 """
 
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -36,22 +37,23 @@ class Layout(NamedTuple):
     outer_scale: str
     has_column_scale: bool
 
-    @classmethod
-    def of(cls, format: Format, rows: int, columns: int) -> "Layout":
-        return cls(
-            rows,
-            columns,
-            _padded(columns),
-            format.element,
-            format.bits,
-            tuple(size for _, size in _fields(format.bits)),
-            format.group_count(columns),
-            format.group_width(columns),
-            format.scale_type,
-            format.zero_point or "",
-            format.outer_scale or "",
-            format.column_scale,
-        )
+
+@cache
+def layout_of(format: Format, rows: int, columns: int) -> Layout:
+    return Layout(
+        rows,
+        columns,
+        _padded(columns),
+        format.element,
+        format.bits,
+        tuple(size for _, size in _fields(format.bits)),
+        format.group_count(columns),
+        format.group_width(columns),
+        format.scale_type,
+        format.zero_point or "",
+        format.outer_scale or "",
+        format.column_scale,
+    )
 
 
 class Operands(NamedTuple):
@@ -77,19 +79,20 @@ def _fields(bits: int) -> list[tuple[int, int]]:
 
 
 def _sign_flip(format: Format) -> int:
-    return 128 * (format.element == "int" and format.bits == 8)
+    return 128 if format.element == "int" and format.bits == 8 else 0
 
 
 def pack(components: Components, format: Format, columns: int) -> dict[str, Tensor]:
     codes = unpack_bits(components["qdata"], format.bits, columns) ^ _sign_flip(format)
     codes = F.pad(codes, (0, _padded(columns) - columns))
-    fields = [pack_bits(codes >> low & (1 << n) - 1, n) for low, n in _fields(format.bits)]
-    parts = {"codes": torch.cat(fields, -1)} | {
-        name: tensor.clone(memory_format=torch.contiguous_format)
-        for name, tensor in components.items()
-        if name != "qdata"
-    }
-    return parts | ({"levels": level_table(format, codes.device)} if format.levels else {})
+    fields = [pack_bits((codes >> low) & (2**n - 1), n) for low, n in _fields(format.bits)]
+    parts = {"codes": torch.cat(fields, -1)}
+    for name, tensor in components.items():
+        if name != "qdata":
+            parts[name] = tensor.clone(memory_format=torch.contiguous_format)
+    if format.levels:
+        parts["levels"] = level_table(format, codes.device)
+    return parts
 
 
 def unpack(weight: Packed) -> Components:
@@ -106,11 +109,3 @@ def unpack(weight: Packed) -> Components:
 def stored(weight: Packed) -> Packed:
     """As the reference kernel takes it."""
     return weight._replace(parts=unpack(weight))
-
-
-def some_rows(weight: Packed, rows: Tensor) -> Packed:
-    """Of a matrix, or of each expert."""
-    names = {"codes", "scale", "zero_point"}
-    names |= {"outer_scale"} if weight.format.outer_scale == "row" else set()
-    parts = {n: part[..., rows, :] if n in names else part for n, part in weight.parts.items()}
-    return weight._replace(parts=parts, rows=len(rows))

@@ -9,7 +9,6 @@ import torch
 from tsquant.errors import warn_once
 from tsquant.formats import Format
 from tsquant.kernels.triton.support import Gpu
-from tsquant.kernels.triton.tiles import Tile, tiles_for
 
 # A fused product decodes the weight once for each tile of tokens. From a few tiles on, it costs
 # less to write the weight out once, and have cuBLAS read it.
@@ -19,6 +18,35 @@ PROGRAMS_PER_PROCESSOR = 4
 _MOST_SPLITS, _LEAST_SPLIT_BLOCKS = 8, 2
 
 latest = threading.local()
+
+
+class Tile(NamedTuple):
+    rows: int  # Of the weight.
+    width: int  # Of its columns.
+    tokens: int
+    warps: int
+    stages: int
+
+
+# By the kind of work. A call takes the first tile that holds its tokens, or else the last.
+# Within the 99 KB of shared memory that every GPU from Ampere on has.
+_ANY = {
+    "matvec": [Tile(4, 2048, 1, 4, 1)],
+    "16-bit": [*(Tile(64, 128, tokens, 4, 3) for tokens in (16, 32, 64)), Tile(128, 64, 128, 8, 3)],
+    "32-bit": [Tile(64, 32, 16, 4, 2), Tile(64, 32, 64, 8, 2)],
+    "8-bit": [Tile(64, 128, 16, 4, 3), Tile(64, 128, 64, 4, 3), Tile(128, 128, 128, 8, 3)],
+    "gradient": [Tile(64, 64, 64, 4, 2)],
+    "decode": [Tile(8, 512, 1, 4, 1)],
+}
+_HOPPER = _ANY | {
+    "16-bit": [*_ANY["16-bit"][:3], Tile(128, 64, 128, 8, 4)],
+    "8-bit": [*_ANY["8-bit"][:2], Tile(128, 128, 128, 8, 4)],
+}
+SHIPPED = {80: _ANY, 90: _HOPPER}
+
+
+def tiles_for(capability: int) -> dict[str, list[Tile]]:
+    return SHIPPED.get(capability, _ANY)
 
 
 class Path(NamedTuple):
@@ -60,17 +88,16 @@ def _byte_run(format: Format, columns: int, gpu: Gpu) -> int:
     return run if fits and run >= 32 else 0
 
 
-def tile_for(work: str, tokens: int, columns: int, gpu: Gpu) -> Tile:
+def _tile_for(work: str, tokens: int, columns: int, gpu: Gpu) -> Tile:
     tiles = tiles_for(gpu.capability)[work]
     tile = next((each for each in tiles if each.tokens >= tokens), tiles[-1])
     width = min(tile.width, max(32, 1 << (columns - 1).bit_length()))
-    return tile._replace(
-        width=width, rows=tile.rows * (tile.width // width if tile.tokens == 1 else 1)
-    )
+    rows = tile.rows * (tile.width // width) if tile.tokens == 1 else tile.rows
+    return tile._replace(width=width, rows=rows)
 
 
 def decoding_path(columns: int, gpu: Gpu) -> Path:
-    return Path("decoded", "decode", tile_for("decode", 1, columns, gpu))
+    return Path("decoded", "decode", _tile_for("decode", 1, columns, gpu))
 
 
 @lru_cache(maxsize=4096)
@@ -79,10 +106,10 @@ def product_path(
 ) -> Path:
     """`experts` is 0 for a single matrix."""
     if tokens <= max(1, min(experts, 16)):
-        return Path("matvec", "matvec", tile_for("matvec", 1, columns, gpu))
+        return Path("matvec", "matvec", _tile_for("matvec", 1, columns, gpu))
     run, each = _byte_run(format, columns, gpu), -(-tokens // max(1, experts))
     work = "8-bit" if run else f"{8 * dtype.itemsize}-bit"
-    tile = tile_for(work, each, columns, gpu)
+    tile = _tile_for(work, each, columns, gpu)
     # Scaling the sums of short runs takes longer than the products do.
     if not experts and run < 128 and tokens > MOST_FUSED_TILES * tile.tokens:
         return decoding_path(columns, gpu)
@@ -94,7 +121,7 @@ def product_path(
 
 
 def gradient_path(columns: int, dtype: torch.dtype, tokens: int, gpu: Gpu) -> Path:
-    tile = tile_for("gradient", tokens, columns, gpu)
+    tile = _tile_for("gradient", tokens, columns, gpu)
     if tokens > MOST_FUSED_TILES * tile.tokens or dtype.itemsize > 2:
         return decoding_path(columns, gpu)
     return Path("fused", "gradient", tile)

@@ -4,7 +4,7 @@ So all of it may be captured in a CUDA graph.
 """
 
 from dataclasses import replace
-from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +12,41 @@ from torch import Tensor
 
 from tsquant.kernels.base import Packed
 from tsquant.kernels.triton.device import products, rows
-from tsquant.kernels.triton.launching import launch, ready
-from tsquant.kernels.triton.layout import Layout, Operands
-from tsquant.kernels.triton.paths import Path
-from tsquant.kernels.triton.tiles import Tile
+from tsquant.kernels.triton.layout import Layout, Operands, layout_of
+from tsquant.kernels.triton.paths import Path, Tile
 
 _LINES = Tile(1, 1024, 1, 4, 1)
-_layout = cache(Layout.of)
+_compiled: dict[Any, Any] = {}
+
+
+def ready(tensor: Tensor) -> Tensor:
+    """Triton compiles for the alignment that it first sees, so all tensors get the same."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def launch(
+    kernel: Any,
+    grid: tuple[int, int],
+    tile: Tile,
+    operands: tuple[Any, ...],
+    count: int,
+    constants: tuple[Any, ...],
+    is_exact: bool = False,
+) -> None:
+    """`operands` are `ready`, and on the current device. `is_exact` forbids fused sums."""
+    # The constants decide the types of a weight's parts.
+    kinds = [
+        (each.dtype, each.device) if type(each) is Tensor else each is None for each in operands
+    ]
+    key = (kernel.fn, tile, constants, count >> 31, *kinds)
+    if compiled := _compiled.get(key):
+        compiled[(*grid, 1)](*operands, count, *constants)
+    else:
+        options = {"num_warps": tile.warps, "num_stages": tile.stages}
+        _compiled[key] = kernel[grid](
+            *operands, count, *constants, **options, enable_fp_fusion=not is_exact
+        )
 
 
 def _ceil(count: int, size: int) -> int:
@@ -28,7 +56,7 @@ def _ceil(count: int, size: int) -> int:
 def _operands(weight: Packed) -> tuple[Operands, Layout]:
     parts = {name: ready(part) for name, part in weight.parts.items()}
     operands = Operands(*(parts.get(name, parts["codes"]) for name in Operands._fields))
-    return operands, _layout(*weight[1:])
+    return operands, layout_of(*weight[1:])
 
 
 def decoded(path: Path, weight: Packed, indices: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -38,7 +66,9 @@ def decoded(path: Path, weight: Packed, indices: Tensor | None, dtype: torch.dty
     output = operands.codes.new_empty((count, weight.columns), dtype=dtype)
     grid = _ceil(count, tile.rows), _ceil(weight.columns, tile.width)
     constants = (layout, weight.format.permutation, tile.rows, tile.width)
-    launch(rows.decode_rows, grid, tile, (operands, indices, output), count, constants, True)
+    launch(
+        rows.decode_rows, grid, tile, (operands, indices, output), count, constants, is_exact=True
+    )
     return output
 
 
@@ -50,23 +80,13 @@ def _prepared(
     is_rounded = format.activations in ("int8", "fp8")
     if not is_rounded and not format.permutation:
         return input, None
-    output = torch.empty_like(input, dtype=dtype)
-    steps = input.new_empty(len(input), dtype=torch.float32) if is_rounded else None
-    launch(
-        rows.prepare_tokens,
-        (len(input), 1),
-        _LINES,
-        (input, operands, output, steps, ends),
-        len(input),
-        (
-            layout._replace(has_column_scale=is_rounded and format.column_scale),
-            0 if ends is None else len(ends),
-            format.permutation,
-            format.activations,
-            _LINES.width,
-        ),
-        is_exact=True,
-    )
+    output, count = torch.empty_like(input, dtype=dtype), len(input)
+    steps = input.new_empty(count, dtype=torch.float32) if is_rounded else None
+    layout = layout._replace(has_column_scale=is_rounded and format.column_scale)
+    experts = 0 if ends is None else len(ends)
+    tensors = (input, operands, output, steps, ends)
+    constants = (layout, experts, format.permutation, format.activations, _LINES.width)
+    launch(rows.prepare_tokens, (count, 1), _LINES, tensors, count, constants, is_exact=True)
     return output, steps
 
 
@@ -75,9 +95,8 @@ def _through_cublas(path: Path, weight: Packed, input: Tensor, bias: Tensor | No
         codes, steps = _prepared(input, weight, None, input.dtype)
         assert steps is not None
         input = torch.mul(codes, steps[:, None], out=codes)
-        weight = weight._replace(
-            format=replace(weight.format, column_scale=False, permutation=False)
-        )
+        plain = replace(weight.format, column_scale=False, permutation=False)
+        weight = weight._replace(format=plain)
     return F.linear(input, decoded(path, weight, None, input.dtype), bias)
 
 
@@ -89,9 +108,8 @@ def product(
         return _through_cublas(path, weight, input, bias)
     tile, count, experts = path.tile, len(input), 0 if ends is None else len(ends)
     output = (input.new_zeros if experts else input.new_empty)((count, weight.rows))
-    input, steps = _prepared(
-        input, weight, ends, torch.int8 if path.work == "8-bit" else input.dtype
-    )
+    dtype = torch.int8 if path.work == "8-bit" else input.dtype
+    input, steps = _prepared(input, weight, ends, dtype)
     operands, layout = _operands(weight)
     if steps is not None and layout.has_column_scale:
         layout = layout._replace(has_column_scale=False)
@@ -108,10 +126,8 @@ def product(
     parts = output.new_empty((path.splits, *output.shape), dtype=torch.float32)
     partial = (input, operands, parts, None, None, None)
     launch(products.matmul, grid, tile, partial, count, (*constants, tile.tokens))
-    grid, sizes = (
-        (_ceil(weight.rows, _LINES.width), count),
-        (weight.rows, path.splits, _LINES.width),
-    )
+    grid = _ceil(weight.rows, _LINES.width), count
+    sizes = (weight.rows, path.splits, _LINES.width)
     launch(products.add_splits, grid, _LINES, (parts, output, steps, bias), count, sizes)
     return output
 
