@@ -34,7 +34,7 @@ def kernel(request, monkeypatch):
         pytest.skip(f"Triton's interpreter computes wrong products in {dtype}")
     if request.param == "triton" and IS_INTERPRETED:
         # These tests compare for themselves, and the first-use check would double their time.
-        monkeypatch.setattr("tsquant.kernels.triton.checking.is_sound", lambda *about: True)
+        monkeypatch.setattr("tsquant.kernels.triton.self_check.is_sound", lambda *about: True)
     monkeypatch.setenv(FORCING_VARIABLE, request.param)
     return request.param
 

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 
 class TsQuantWarning(UserWarning):
-    """Something works, but more slowly or less exactly than the caller may expect."""
+    """Warns that something works, but more slowly or less exactly than the caller may expect."""
 
 
 class CheckpointError(ValueError):
-    """A checkpoint is damaged, too new, or made for another model."""
+    """Raised when a checkpoint is damaged, too new, or made for another model."""
 
 
 _already_warned: set[Hashable] = set()

@@ -14,10 +14,10 @@ EVERY_FORMAT = LAYOUTS | {
 }
 
 
-def calibrated(weight, format, inputs, originals=None):
-    moments = Hessian(weight.shape[1])
-    moments.add(inputs, originals)
-    stored, fallbacks = quantize_gptq(weight, format, {0: moments})
+def calibrated(weight, format, inputs, float_inputs=None):
+    hessian = Hessian(weight.shape[1])
+    hessian.add(inputs, float_inputs)
+    stored, fallbacks = quantize_gptq(weight, format, {0: hessian})
     check_weight(stored)
     return decode(stored.components, stored.format, weight.shape[1]), fallbacks
 
@@ -59,14 +59,14 @@ def test_neurons_that_calibration_left_idle_are_not_given_up():
 
 
 def test_earlier_error_is_partly_undone():
-    weight, originals = torch.randn(48, WIDTH), correlated_inputs(3000, WIDTH)
-    drifted = originals @ (torch.eye(WIDTH) + 0.01 * torch.randn(WIDTH, WIDTH))
+    weight, float_inputs = torch.randn(48, WIDTH), correlated_inputs(3000, WIDTH)
+    drifted = float_inputs @ (torch.eye(WIDTH) + 0.01 * torch.randn(WIDTH, WIDTH))
 
     def error(*known):
         values, _ = calibrated(weight, FORMATS["int8"], drifted[:2000], *known)
-        return relative_error(drifted[2000:] @ values.T, originals[2000:] @ weight.T)
+        return relative_error(drifted[2000:] @ values.T, float_inputs[2000:] @ weight.T)
 
-    assert error(originals[:2000]) < 0.65 * error()
+    assert error(float_inputs[:2000]) < 0.65 * error()
 
 
 def test_column_scales_follow_large_inputs(monkeypatch):

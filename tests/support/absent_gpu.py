@@ -16,7 +16,7 @@ from triton.runtime import driver
 
 from tsquant.formats import component_specs
 from tsquant.kernels import Packed
-from tsquant.kernels.triton import layout, running
+from tsquant.kernels.triton import launchers, layout
 
 # What a program may take: on the smallest GPUs from Ampere on, and on Hopper.
 SHARED_BYTES = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -74,7 +74,7 @@ class Driver:
 def absent_gpu(capability):
     with (
         mock.patch.object(driver, "_active", Driver(capability)) as active,
-        mock.patch.object(running, "_compiled", {}),
+        mock.patch.object(launchers, "_compiled", {}),
     ):
         active.stream, active.launches = 0, []
         yield active

@@ -1,4 +1,4 @@
-"""Choosing the codes and scales of one weight."""
+"""Quantization algorithms, which choose the codes and scales of one weight."""
 
 # ruff: noqa: F401
 from tsquant.algorithms.error_estimates import (

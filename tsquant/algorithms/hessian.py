@@ -1,4 +1,4 @@
-"""The second moments of a matrix's inputs, and the model of the error that follows from them."""
+"""The Hessian `H = X.T @ X` of a layer's inputs X, and its damped Cholesky factor for GPTQ."""
 
 import math
 from typing import NamedTuple
@@ -6,118 +6,119 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# With fewer independent inputs than this share of the columns, the fit would chase noise.
-_LEAST_SHARE = 4
+# With more columns than this for each independent sample, GPTQ would fit noise.
+_MAX_COLUMNS_PER_SAMPLE = 4
 _RANK_COLUMNS = 256
 _RANK_TOLERANCE = 1e-4
-# Added to each variance: a share of itself, which keeps the factorisation stable, and a share of
-# a typical one, for the inputs that calibration did not show.
-_OWN_DAMPING = 0.01
-_COMMON_DAMPING = 0.15
+# Damping adds to each diagonal entry a share of itself, which keeps Cholesky stable, and a share of
+# a typical entry, which protects the inputs that calibration did not activate.
+_RELATIVE_DAMPING = 0.01
+_SHARED_DAMPING = 0.15
 _OUTLIER_SHARE = 0.02
 
 
 class UnusableHessian(Exception):
-    """Its message says why, in the words of the report."""
+    """GPTQ cannot be used for a matrix. The message is the reason that the report shows."""
 
 
-class ErrorModel(NamedTuple):
-    """An error e in a row costs `|e[order] @ factor|**2`."""
+class Factorization(NamedTuple):
+    """The damped Hessian, factorized: an error e in a row costs `|e[order] @ cholesky|**2`."""
 
-    order: Tensor  # The columns, from the largest inputs to the smallest.
-    factor: Tensor  # Upper triangular.
-    # A row w does best to aim at `w + w @ correction`, given the drift of its inputs.
+    order: Tensor  # Act-order: the columns by descending diagonal of H.
+    cholesky: Tensor  # Upper triangular. Its inverse is GPTQ's Cholesky factor of H^-1.
+    # The row `w + w @ correction` best reproduces the float model's outputs from the inputs X.
     correction: Tensor | None
 
     @property
     def importance(self) -> Tensor:
-        """The cost of each column's error, once the later columns have made up for it."""
-        costs = self.factor.diagonal().square()
+        """The relative cost of each column's error, after later columns have compensated for it."""
+        costs = self.cholesky.diagonal().square()
         return (costs / costs.mean())[self.order.argsort()]
 
 
 class Hessian:
+    """Accumulates H over the calibration tokens that reach one matrix. `count` counts them."""
+
     def __init__(self, columns: int) -> None:
         self._columns, self.count = columns, 0
-        # An expert may see few rows, and those take less room than their covariance.
-        self._waiting: list[Tensor] = []
-        self._covariance: Tensor | None = None
-        self._drift: Tensor | None = None
+        # Inputs wait here until they are as large as H, because an expert may see few tokens.
+        self._pending: list[Tensor] = []
+        self._hessian: Tensor | None = None
+        self._drift: Tensor | None = None  # (float inputs - X).T @ X
 
-    def add(self, inputs: Tensor, originals: Tensor | None = None) -> None:
-        """`originals` are the rows that the float model has in place of `inputs`."""
+    def add(self, inputs: Tensor, float_inputs: Tensor | None = None) -> None:
+        """Adds `[tokens, columns]` inputs, and optionally the float model's for the same tokens."""
         inputs = inputs.to(torch.float32, copy=True)
-        if originals is not None:
+        if float_inputs is not None:
             if self._drift is None:
                 self._drift = inputs.new_zeros(self._columns, self._columns)
-            self._drift.addmm_((originals.float() - inputs).T, inputs)
-        self._waiting.append(inputs)
+            self._drift.addmm_((float_inputs.float() - inputs).T, inputs)
+        self._pending.append(inputs)
         self.count += len(inputs)
-        if sum(map(len, self._waiting)) >= self._columns:
-            self._fold()
+        if sum(map(len, self._pending)) >= self._columns:
+            self._accumulate()
 
-    def _fold(self) -> Tensor:
-        if self._covariance is None:
-            self._covariance = self._waiting[0].new_zeros(self._columns, self._columns)
-        for inputs in self._waiting:
-            self._covariance.addmm_(inputs.T, inputs)
-        self._waiting.clear()
-        return self._covariance
+    def _accumulate(self) -> Tensor:
+        if self._hessian is None:
+            self._hessian = self._pending[0].new_zeros(self._columns, self._columns)
+        for inputs in self._pending:
+            self._hessian.addmm_(inputs.T, inputs)
+        self._pending.clear()
+        return self._hessian
 
-    def error_model(self) -> ErrorModel:
+    def factorize(self) -> Factorization:
+        """Sorts H in act-order, damps it and factorizes it, or raises `UnusableHessian`."""
         if not self.count:
             raise UnusableHessian("no input reached it")
-        if self.count * _LEAST_SHARE < self._columns:
+        if self.count * _MAX_COLUMNS_PER_SAMPLE < self._columns:
             raise UnusableHessian("too few samples")
-        covariance = self._fold()
-        if not covariance.diagonal().isfinite().all():
+        hessian = self._accumulate()
+        if not hessian.diagonal().isfinite().all():
             raise UnusableHessian("its inputs are too large")
-        order = covariance.diagonal().argsort(descending=True, stable=True)
-        variances = covariance.diagonal()[order]
-        ridge = _typical(variances) * (_COMMON_DAMPING + self._columns / self.count)
-        correlation = _divided(covariance[order][:, order], variances.sqrt().clamp(min=1e-19))
+        order = hessian.diagonal().argsort(descending=True, stable=True)
+        variances = hessian.diagonal()[order]
+        damping = _winsorized_mean(variances) * (_SHARED_DAMPING + self._columns / self.count)
+        correlation = _rescale(hessian[order][:, order], variances.sqrt().clamp(min=1e-19))
         if not _has_enough_rank(correlation):
             raise UnusableHessian("singular covariance")
 
-        # All is done on correlations, which float32 can factorise whatever the variances are.
-        damped = variances * (1 + _OWN_DAMPING) + ridge
-        trust = _trust(correlation, self.count)
-        correlation = _divided(correlation * trust, (damped / variances).sqrt())
-        reverse, failed = torch.linalg.cholesky_ex(correlation.fill_diagonal_(1).flip(0, 1))
+        # This works on correlations, which float32 can factorize whatever the variances are.
+        damped = variances * (1 + _RELATIVE_DAMPING) + damping
+        shrunk = correlation * _ledoit_wolf(correlation, self.count)
+        correlation = _rescale(shrunk, (damped / variances).sqrt())
+        # Flipping both axes turns the lower factor L @ L.T into the upper factor U @ U.T.
+        flipped, failed = torch.linalg.cholesky_ex(correlation.fill_diagonal_(1).flip(0, 1))
         if failed:
             raise UnusableHessian("singular covariance")
         deviations = damped.sqrt()
-        factor = reverse.flip(0, 1) * (deviations / deviations[0])[:, None]
+        cholesky = flipped.flip(0, 1) * (deviations / deviations[0])[:, None]
         if self._drift is None:
-            return ErrorModel(order, factor, None)
+            return Factorization(order, cholesky, None)
         drift = (self._drift[order][:, order] / deviations).flip(1)
-        correction = torch.cholesky_solve(drift.T, reverse).T.flip(1) / deviations
+        correction = torch.cholesky_solve(drift.T, flipped).T.flip(1) / deviations
         inverse = order.argsort()
-        return ErrorModel(order, factor, correction[inverse][:, inverse])
+        return Factorization(order, cholesky, correction[inverse][:, inverse])
 
 
-def _typical(descending: Tensor) -> Tensor:
-    """A mean that a few huge inputs do not decide.
-
-    A median would be next to nothing where most neurons were idle, and other inputs wake those.
-    """
+def _winsorized_mean(descending: Tensor) -> Tensor:
+    """Returns the mean with outliers clipped. A median is near 0 when most neurons are idle."""
     outliers = int((descending > 0).sum() * _OUTLIER_SHARE)
     return descending.clamp(max=descending[outliers]).mean()
 
 
-def _divided(matrix: Tensor, by: Tensor) -> Tensor:
+def _rescale(matrix: Tensor, by: Tensor) -> Tensor:
     return matrix.div_(by).div_(by[:, None])
 
 
 def _has_enough_rank(correlation: Tensor) -> bool:
-    """Judged on some columns. Damping deals with a few dead or dependent ones."""
+    """Tests the rank of a sample of columns. Damping deals with a few dead or dependent ones."""
     stride = math.ceil(len(correlation) / _RANK_COLUMNS)
     values = torch.linalg.eigvalsh(correlation[::stride, ::stride].cpu().double())
-    return int((values > _RANK_TOLERANCE).sum()) * _LEAST_SHARE > len(values)
+    return int((values > _RANK_TOLERANCE).sum()) * _MAX_COLUMNS_PER_SAMPLE > len(values)
 
 
-def _trust(correlation: Tensor, count: int) -> float:
-    """The share of the correlations that is not the noise of so many samples (Ledoit and Wolf)."""
+def _ledoit_wolf(correlation: Tensor, count: int) -> float:
+    """Returns the Ledoit-Wolf shrinkage factor: the share of correlations that is not noise."""
     live = correlation.diagonal().sum().item()
     energy = correlation.square().sum().item() - live
     return max(0, 1 - live * (live - 1) / count / max(energy, 1e-9))

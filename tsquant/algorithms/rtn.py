@@ -1,4 +1,7 @@
-"""Rounding to the nearest code under searched scales, which needs no data."""
+"""Round-to-nearest (RTN): each weight takes the nearest code, and no calibration data is needed.
+
+Scales come from a search for the least weighted squared error, instead of each group's absmax.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,8 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tsquant.algorithms.awq import balancing_scales
-from tsquant.algorithms.scale_search import Fit, search
+from tsquant.algorithms.awq import data_free_scales
+from tsquant.algorithms.scale_search import Fit, search_scales
 from tsquant.algorithms.statistics import Statistics, matrices_of, measure, row_blocks
 from tsquant.formats import Components, Format, StoredWeight, decode
 from tsquant.formats.bits import pack_bits
@@ -17,11 +20,11 @@ from tsquant.formats.format import E4M3_MAX
 from tsquant.formats.scales import encode_scales
 
 _FLOAT16 = torch.finfo(torch.float16)
-_FLOAT16_STEP = 2.0**-24  # Between its subnormal values.
+_FLOAT16_STEP = 2.0**-24  # The spacing of float16's subnormal values.
 _FLOAT32 = torch.finfo(torch.float32)
 _COARSE_INT8 = 8  # Below this, neighbouring int8 scales are far apart.
 
-# Takes the index of an expert, its matrix, the format and the matrix's statistics.
+# Quantizes one matrix, given its expert's index, the matrix, the format and its statistics.
 Method = Callable[[int, Tensor, Format, Statistics], Components]
 
 
@@ -32,7 +35,7 @@ def _fits_float16(format: Format, statistics: Statistics, is_rewrite: bool) -> b
 
 
 def require_scale_type(weight: Tensor, format: Format) -> None:
-    """Refuses a weight for which even a rewrite would have to give up float16 scales."""
+    """Raises a ValueError if the format has float16 scales and they cannot hold the weight."""
     if format.scale_type != "float16":
         return
     for matrix in matrices_of(weight):
@@ -45,12 +48,12 @@ def require_scale_type(weight: Tensor, format: Format) -> None:
 
 
 def _round_up_below(scale: Tensor, limit: float, step: float) -> Tensor:
-    """Small scales are coarse, and rounding one down would clip its group's peak."""
+    """Rounds scales under `limit` away from zero, as a coarse step down would clip the peak."""
     rounded_up = (scale.abs() / step).ceil().copysign(scale) * step
     return torch.where(scale.abs() < limit, rounded_up, scale)
 
 
-def _store_fit(fit: Fit, format: Format, outer_scale: Tensor) -> Components:
+def _encode_fit(fit: Fit, format: Format, outer_scale: Tensor) -> Components:
     if format.scale_type == "int8":
         largest = fit.scale.abs()
         if fit.zero is not None and format.zero_point == "float":
@@ -74,7 +77,7 @@ def _store_fit(fit: Fit, format: Format, outer_scale: Tensor) -> Components:
 def _quantize_block(
     block: Tensor, format: Format, importance: Tensor, outer_scale: Tensor
 ) -> Components:
-    stored = _store_fit(search(block, format, importance, outer_scale), format, outer_scale)
+    stored = _encode_fit(search_scales(block, format, importance, outer_scale), format, outer_scale)
     # Codes are chosen against the scales as stored, so that they make up for the scales' rounding.
     codes = encode_groups(split_groups(block, format), format, *group_parameters(stored, format))
     stored["qdata"] = pack_bits(codes.flatten(-2)[:, : block.shape[1]], format.bits)
@@ -82,16 +85,17 @@ def _quantize_block(
 
 
 def is_near_limit(peak: float, dtype: torch.dtype) -> bool:
-    """At the very top of a dtype's range, rounding upwards can overflow it."""
+    """Says whether `peak` is so large that rounding it upwards could overflow `dtype`."""
     return peak > min(torch.finfo(dtype).max, _FLOAT32.max) / 4
 
 
 def round_matrix(
     matrix: Tensor, format: Format, peak: float, importance: Tensor, column_scale: Tensor
 ) -> Components:
-    """Works on a few rows at a time, so that temporaries stay small.
+    """Searches scales and rounds to nearest, a few rows at a time so that temporaries stay small.
 
-    `column_scale` counts only where the format has one.
+    `peak` is the matrix's absmax, and `importance` weights each column's squared error.
+    `column_scale` is ignored unless the format has column scales.
     """
     components = StoredWeight.zeros(format, matrix.shape, matrix.device).components
     columns = matrix.shape[1]
@@ -108,9 +112,9 @@ def round_matrix(
     for rows in row_blocks(matrix):
         block = matrix[rows].float().contiguous()
         bound, clipped = peak, block
-        while True:
-            evened = clipped / column_scale if format.column_scale else clipped
-            stored = _quantize_block(evened, format, importance, outer_scale)
+        while True:  # Clips the block until its rounded values fit the matrix's dtype.
+            scaled = clipped / column_scale if format.column_scale else clipped
+            stored = _quantize_block(scaled, format, importance, outer_scale)
             if not is_near_limit(bound, matrix.dtype):
                 break
             if decode(stored | shared, format, columns).to(matrix.dtype).isfinite().all():
@@ -123,8 +127,8 @@ def round_matrix(
     return components
 
 
-def round_without_data(matrix: Tensor, format: Format, statistics: Statistics) -> Components:
-    scales = balancing_scales(statistics)
+def rtn_matrix(matrix: Tensor, format: Format, statistics: Statistics) -> Components:
+    scales = data_free_scales(statistics)
     return round_matrix(matrix, format, statistics.largest_peak, statistics.importance, scales)
 
 
@@ -132,10 +136,10 @@ def round_without_data(matrix: Tensor, format: Format, statistics: Statistics) -
 def quantize_with(
     method: Method, weight: Tensor, format: Format, is_rewrite: bool = False
 ) -> StoredWeight:
-    """Quantizes `[experts,] out, in`.
+    """Applies `method` to each matrix of a weight of shape `[experts,] out, in`.
 
-    The returned format has bfloat16 scales if float16 ones cannot hold the weight. A rewrite in
-    place cannot change the format, so there a few tiny groups make do with coarse scales.
+    The result has bfloat16 scales if float16 ones cannot hold the weight. An in-place update
+    (`is_rewrite`) cannot change the format, so there a few tiny groups accept coarse scales.
     """
     if format.scale_type == "int8" and format.outer_scale != "row":
         raise ValueError(f"{format!r} can be loaded, but weights cannot be rounded to it")
@@ -154,4 +158,4 @@ def quantize_with(
 
 
 def quantize_rtn(weight: Tensor, format: Format, is_rewrite: bool = False) -> StoredWeight:
-    return quantize_with(lambda _, *rest: round_without_data(*rest), weight, format, is_rewrite)
+    return quantize_with(lambda _, *rest: rtn_matrix(*rest), weight, format, is_rewrite)

@@ -1,7 +1,7 @@
-"""The search for each group's scale and zero point.
+"""The MSE search for each group's scale and zero point.
 
-Every search tries a few candidates, rounds the group with each, and keeps the one that leaves the
-least importance-weighted squared error.
+It rounds each group with a few candidates, and keeps the one with the least weighted squared error.
+An "element" is the value of a code before scaling, and a group's "peak" is its absmax.
 """
 
 import math
@@ -19,7 +19,7 @@ from tsquant.kernels.cpu import CpuKernel
 
 
 class Fit(NamedTuple):
-    """Float32 values for each group."""
+    """A float32 scale, and a zero point if the format has one, for each group."""
 
     scale: Tensor
     zero: Tensor | None = None
@@ -28,31 +28,32 @@ class Fit(NamedTuple):
 Fits = Iterator[tuple[Fit, Tensor]]  # Candidates, each with the values that it rounds groups to.
 
 
-def _spread(low: float, high: float, count: int) -> list[float]:
+def _linspace(low: float, high: float, count: int) -> list[float]:
     return [low + (high - low) * step / (count - 1) for step in range(count)]
 
 
-def _stretches(format: Format, columns: int) -> list[float]:
-    """How far a group's peak may reach, as a multiple of the largest element. Above 1 it clips."""
+def _clip_ratios(format: Format, columns: int) -> list[float]:
+    """Returns candidates for a scaled peak over the largest element. Ratios above 1 clip."""
     reach = format.midpoint
-    # Wide groups of few bits do best when they clip hard. This is the best step for Gaussian
-    # weights, and their expected peak, in standard deviations.
+    # Wide groups of few bits do best when they clip hard. The next two lines give the best step
+    # for Gaussian weights, and their expected peak, both in standard deviations.
     best_step = 3.1 * 0.57**format.bits
     expected_peak = math.sqrt(2 * math.log(max(format.group_width(columns), 2))) - 0.25
     lowest = 1 - min(max(reach / 8, 0.5), 4) / reach
     highest = max(reach + 1, 1.25 * expected_peak / best_step) / reach
     steps_above = 5 if highest <= 1.15 else 9
-    return _spread(1, lowest, 5) + _spread(1, highest, steps_above)[1:]
+    return _linspace(1, lowest, 5) + _linspace(1, highest, steps_above)[1:]
 
 
 def _targets(format: Format, columns: int) -> list[float]:
-    """The unrounded elements to which a symmetric group's signed peak may be mapped."""
+    """Returns the unrounded elements to which a symmetric group's signed peak may be mapped."""
     # A scale may be negative, so the peak can always take the longer side of the range.
     ends = (min(format.levels), max(format.levels)) if format.levels else (-format.midpoint,)
-    return [end * stretch for end in ends for stretch in _stretches(format, columns)]
+    return [end * ratio for end in ends for ratio in _clip_ratios(format, columns)]
 
 
-def _refit(elements: Tensor, groups: Tensor, importance: Tensor) -> Tensor:
+def _fit_scale(elements: Tensor, groups: Tensor, importance: Tensor) -> Tensor:
+    """Returns the scale that maps `elements` to `groups` with the least weighted squares."""
     weighted = elements * importance
     overlap = (weighted * groups).sum(-1, keepdim=True)
     return (overlap / (weighted * elements).sum(-1, keepdim=True)).nan_to_num_(0, 0, 0)
@@ -70,7 +71,7 @@ def _symmetric_fits(groups: Tensor, format: Format, importance: Tensor, columns:
     peak = torch.where(high > -low, high, low)
     for target in _targets(format, columns):
         elements = _elements(groups, format, Fit(peak / target))
-        scale = _refit(elements, groups, importance)
+        scale = _fit_scale(elements, groups, importance)
         yield Fit(scale), elements.mul_(scale)
 
 
@@ -84,24 +85,24 @@ def _zero_point_fits(groups: Tensor, format: Format, importance: Tensor, columns
         return (values * importance).sum(-1, keepdim=True) / importance.sum(-1, keepdim=True)
 
     centre = mean(groups)
-    for stretch in _stretches(format, columns):
-        step = (high - low) / (top * stretch)
+    for ratio in _clip_ratios(format, columns):
+        step = (high - low) / (top * ratio)
         # Clipping moves both ends towards the bulk of the group, which may lie off its middle.
-        start = centre + (low - centre) / stretch if stretch > 1 else low
+        start = centre + (low - centre) / ratio if ratio > 1 else low
         if format.zero_point == "int":
             zero = (-start / step).nan_to_num_(0).round_().clamp_(0, top)
             elements = _elements(groups, format, Fit(step, zero))
-            scale = _refit(elements, groups, importance)
+            scale = _fit_scale(elements, groups, importance)
             yield Fit(scale, zero), elements.mul_(scale)
         else:
             codes = _elements(groups, format, Fit(step, start))
             mean_code = mean(codes)
-            scale = _refit(codes.sub_(mean_code), groups - centre, importance)
+            scale = _fit_scale(codes.sub_(mean_code), groups - centre, importance)
             yield Fit(scale, centre - scale * mean_code), codes.mul_(scale).add_(centre)
 
 
 def _best(candidates: Fits, groups: Tensor, importance: Tensor) -> Fit:
-    """Each candidate comes with the values that it rounds `groups` to."""
+    """Returns for each group the candidate with the least weighted squared error."""
     scored = (
         (fit, rounded.sub_(groups).square_().mul_(importance).sum(-1, keepdim=True))
         for fit, rounded in candidates
@@ -117,17 +118,17 @@ def _best(candidates: Fits, groups: Tensor, importance: Tensor) -> Fit:
 
 
 def _coarse_fits(groups: Tensor, format: Format, unit: Tensor, outer_scale: Tensor) -> Fits:
-    """Scales of eight bits are too coarse to refit, so stored values near the peak's are tried."""
-    stretches = (1, 2) if format.scale_type == "e8m0" else (1, 1.15, 1.07, 0.92, 0.83, 0.75, 0.67)
-    for stretch in stretches:
-        wanted = unit / outer_scale / format.largest_magnitude / stretch
+    """Yields stored scales near the absmax scale, as 8-bit floats are too coarse to refit."""
+    ratios = (1, 2) if format.scale_type == "e8m0" else (1, 1.15, 1.07, 0.92, 0.83, 0.75, 0.67)
+    for ratio in ratios:
+        wanted = unit / outer_scale / format.largest_magnitude / ratio
         stored = encode_scales(wanted, format.scale_type)
         scale = decode_scales(stored, format.scale_type) * outer_scale / unit
         yield Fit(scale), _elements(groups, format, Fit(scale)).mul_(scale)
 
 
-def search(block: Tensor, format: Format, importance: Tensor, outer_scale: Tensor) -> Fit:
-    """Finds values for `[rows, columns]`, shaped `[rows, groups]`."""
+def search_scales(block: Tensor, format: Format, importance: Tensor, outer_scale: Tensor) -> Fit:
+    """Returns the best `[rows, groups]` scales and zero points for a `[rows, columns]` block."""
     columns = block.shape[1]
     is_coarse = format.scale_type in ("e4m3", "e8m0")
     if not is_coarse and format.element != "e4m3" and not format.zero_point:

@@ -1,4 +1,4 @@
-"""Trainable corrections to the scales of a weight whose codes stay as they are."""
+"""Trainable corrections to a quantized weight's scales, which leave its codes as they are."""
 
 import torch
 from torch import Tensor
@@ -8,12 +8,12 @@ from tsquant.formats.scales import decode_scales, encode_scales
 
 
 def is_tunable(format: Format) -> bool:
-    """Scales in 8-bit floats are so coarse that no small step would change them."""
+    """Says whether training can move the scales. 8-bit floats are too coarse for small steps."""
     return format.scale_type not in ("e4m3", "e8m0")
 
 
 class ScaleCorrections:
-    """The logarithm of a factor for each matrix, each row and each column scale.
+    """Trainable log-factors: one for each matrix, each row and each column scale.
 
     A factor for each group would be more than a short training can learn, and only adds noise.
     """
@@ -26,7 +26,7 @@ class ScaleCorrections:
         self.columns = torch.zeros_like(components.get("column_scale", self.rows[..., :0, :]))
 
     def add_gradient(self, products: Tensor) -> None:
-        """Takes the weight times its gradient."""
+        """Accumulates the log-factors' gradients, given `products = weight * weight.grad`."""
         rows = products.sum(-1, keepdim=True)
         sums = [(self.rows, rows), (self.matrix, rows.sum(-2, keepdim=True))]
         if self._format.column_scale:
@@ -36,7 +36,7 @@ class ScaleCorrections:
             logarithm.grad = gradient if logarithm.grad is None else logarithm.grad + gradient
 
     def components(self) -> Components:
-        """All but the codes."""
+        """Returns every component but the codes, with the corrections applied."""
         format, result = self._format, dict(self._start)
         factor = (self.rows + self.matrix).exp()
         if format.outer_scale == "row":

@@ -1,4 +1,4 @@
-"""What one pass over a weight tells the search."""
+"""Statistics of a weight matrix, which stand in for calibration data when there is none."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from tsquant.formats.codec import split_groups
 # On a CPU, temporaries of this size stay in the cache, and the allocator reuses them.
 _CPU_BLOCK_ELEMENTS = 1 << 18
 _DEVICE_BLOCK_ELEMENTS = 1 << 24
-# Columns start from this many average rows, so that a short matrix does not chase noise.
+# Column statistics include this many average rows as a prior, which steadies a short matrix.
 _PRIOR_ROWS = 64
 _MAX_IMPORTANCE = 32.0
 _MAX_SAMENESS = 256.0
@@ -37,18 +37,18 @@ def matrices_of(weight: Tensor) -> tuple[Tensor, ...]:
 
 
 class Statistics(NamedTuple):
-    largest_peak: float  # A group's peak is its largest magnitude.
-    smallest_peak: float  # Among groups that are not all zero.
-    energy: Tensor  # Of each column, with all rows made equally large. A typical one has 1.
-    importance: Tensor  # Of each column, as guessed without data. A typical one has 1.
-    common_share: float  # How much of the matrix's energy lies in what all rows have in common.
+    largest_peak: float  # A group's peak is its absmax.
+    smallest_peak: float  # This leaves out groups that are all zero.
+    energy: Tensor  # Each column's mean square, after normalizing the rows. The median is 1.
+    importance: Tensor  # A guess at the cost of each column's error. A typical column has 1.
+    common_share: float  # The share of the matrix's energy that lies in its mean row.
 
 
 def measure(matrix: Tensor, format: Format) -> Statistics:
-    """Guesses which columns matter.
+    """Computes the statistics in one pass over the matrix.
 
-    Quiet columns tend to meet large inputs, and so do those that are alike in all rows. Loud ones
-    suffer when clipped.
+    A column counts as important if it is unusually small or alike in all rows, because such columns
+    tend to meet large inputs, or if it is unusually large, because clipping hurts it.
     """
     peaks = []
     total, squares = torch.zeros(2, matrix.shape[1], dtype=torch.float32, device=matrix.device)
@@ -64,12 +64,13 @@ def measure(matrix: Tensor, format: Format) -> Statistics:
     require_finite(largest)
     common = total.square() / len(matrix)
     squares += _PRIOR_ROWS
-    energy, sameness = _relative(squares), _relative(squares / (squares - common).clamp(min=1))
+    energy = _over_median(squares)
+    sameness = _over_median(squares / (squares - common).clamp(min=1))
     importance = torch.maximum(energy, 1 / energy).square().clamp(max=_MAX_IMPORTANCE)
     importance *= sameness.square().clamp(1, _MAX_SAMENESS)
     common_share = (common.sum() / squares.sum()).item()
     return Statistics(largest.max().item(), smallest.min().item(), energy, importance, common_share)
 
 
-def _relative(values: Tensor) -> Tensor:
+def _over_median(values: Tensor) -> Tensor:
     return values / values.sort().values[len(values) // 2]

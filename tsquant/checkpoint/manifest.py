@@ -1,4 +1,4 @@
-"""The JSON in a safetensors header that describes every tensor. See docs/checkpoint.md."""
+"""The manifest: JSON in a safetensors header that describes every tensor of a checkpoint."""
 
 import json
 import math
@@ -25,6 +25,7 @@ _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 
 
 def component_key(name: str, component: str) -> str:
+    """Returns the key of a component in the file, such as `layer._weight_scale`."""
     module, dot, leaf = name.rpartition(".")
     return f"{module}{dot}_{leaf}_{component}"
 
@@ -46,6 +47,8 @@ def _aliases(names: list[Any]) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class QuantizedRecord:
+    """The manifest's entry for a quantized weight. `aliases` names the weights tied to it."""
+
     format: Format
     shape: tuple[int, ...]  # `[experts,] out, in`
     dtype: torch.dtype
@@ -70,7 +73,7 @@ class QuantizedRecord:
         return weight
 
     def _sharding(self) -> dict[str, Any]:
-        """For readers that cut components without knowing the formats."""
+        """Describes how to shard the components, for readers that do not know the formats."""
         format = self.format
         whole_bytes = 8 // math.gcd(format.bits, 8)
         step = whole_bytes if format.group_size == "row" else format.group_size
@@ -111,9 +114,11 @@ class QuantizedRecord:
 
 @dataclass(frozen=True)
 class PlainRecord:
+    """The manifest's entry for a tensor that is stored as it is."""
+
     kind: Kind
     aliases: tuple[str, ...]
-    reason: str | None  # Why it was not quantized.
+    reason: str | None  # Why the tensor was not quantized.
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self)

@@ -1,4 +1,4 @@
-"""What the bits of a quantized weight mean."""
+"""Quantization formats: what the stored bits mean, independent of any device or kernel."""
 
 # ruff: noqa: F401
 from tsquant.formats.codec import decode

@@ -1,4 +1,4 @@
-"""Dense little-endian bit streams: code i of a row takes the bits from i * bits upwards."""
+"""Packs codes densely into bytes. Code i of a row starts at bit `i * bits`, little-endian."""
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ def row_bytes(columns: int, bits: int) -> int:
 
 
 def _low_bits(count: int, lane_bits: int) -> int:
-    """A 64-bit mask with the lowest `count` bits of every lane set."""
+    """Returns a 64-bit mask with the lowest `count` bits of every lane set."""
     return sum(((1 << count) - 1) << at for at in range(0, 64, lane_bits))
 
 
@@ -19,6 +19,7 @@ def _as_words(octets: Tensor) -> Tensor:
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
+    """Packs uint8 codes along the last axis. `unpack_bits` is the inverse."""
     if bits == 8:
         return codes
     columns = codes.shape[-1]

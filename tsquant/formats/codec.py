@@ -1,4 +1,4 @@
-"""Between codes and values."""
+"""Converts between float values and codes, given the scale and zero point of each group."""
 
 from itertools import pairwise
 
@@ -21,7 +21,7 @@ def split_groups(matrix: Tensor, format: Format) -> Tensor:
 
 
 def encode_groups(groups: Tensor, format: Format, scale: Tensor, zero: Tensor | None) -> Tensor:
-    """The nearest codes. `scale` and `zero` are float32 and broadcast against `groups`."""
+    """Returns the nearest codes. `scale` and `zero` are float32 and broadcast over `groups`."""
     if zero is not None and format.zero_point == "float":
         groups = groups - zero
     scaled = groups / torch.where(scale == 0, torch.inf, scale)
@@ -49,8 +49,8 @@ def _nearest_level(scaled: Tensor, levels: tuple[float, ...]) -> Tensor:
 
 
 def level_table(format: Format, device: torch.device) -> Tensor:
-    """The levels in float32; empty if the format has none."""
-    # Built by ops, because torch.export loses a constant that is made during dispatch.
+    """Returns the format's codebook in float32, which is empty if it has none."""
+    # Ops build it, because torch.export loses a constant that is made during dispatch.
     empty = torch.empty(0, dtype=torch.float32, device=device)
     return torch.cat([empty, *(empty.new_full((1,), level) for level in format.levels or ())])
 
@@ -66,7 +66,7 @@ def decode_groups(codes: Tensor, format: Format, scale: Tensor, zero: Tensor | N
 
 
 def group_parameters(components: Components, format: Format) -> tuple[Tensor, Tensor | None]:
-    """The scale and zero point of each group in float32, shaped `[..., groups, 1]`."""
+    """Returns the scale and zero point of each group in float32, shaped `[..., groups, 1]`."""
 
     def scaled(name: str) -> Tensor:
         values = decode_scales(components[name], format.scale_type)
@@ -78,7 +78,7 @@ def group_parameters(components: Components, format: Format) -> tuple[Tensor, Te
 
 
 def decode(components: Components, format: Format, columns: int) -> Tensor:
-    """The float32 weight that the components define. Every kernel is held to this."""
+    """Dequantizes the components to float32. Every kernel must agree with this definition."""
     codes = split_groups(unpack_bits(components["qdata"], format.bits, columns), format)
     groups = decode_groups(codes, format, *group_parameters(components, format))
     return map_columns(groups.flatten(-2)[..., :columns], components)

@@ -1,4 +1,4 @@
-"""The description of a format. docs/checkpoint.md gives the formula that these fields fill in."""
+"""`Format`, which describes a quantization format. `codec.decode` defines what its fields mean."""
 
 import math
 import re
@@ -37,15 +37,15 @@ class Format:
     """
 
     name: str
-    element: Element
+    element: Element  # A code is an integer, an index into `levels`, or an fp8 number.
     bits: int
-    group_size: GroupSize = 32
+    group_size: GroupSize = 32  # The number of neighbouring inputs that share a scale.
     zero_point: ZeroPoint = None
     scale_type: ScaleType = "float16"
-    outer_scale: OuterScale = None
+    outer_scale: OuterScale = None  # A float32 factor on the scales (double quantization).
     levels: tuple[float, ...] | None = None
-    column_scale: bool = False
-    permutation: bool = False
+    column_scale: bool = False  # Each input channel has a scale too, as in AWQ.
+    permutation: bool = False  # Columns are stored reordered, as in GPTQ's act-order.
     activations: Activations = "auto"
 
     def __post_init__(self) -> None:
@@ -116,7 +116,7 @@ class Format:
 
     @property
     def largest_magnitude(self) -> float:
-        """Of an element, before scaling."""
+        """The largest absolute value that a code stands for, before scaling."""
         if self.levels:
             return max(map(abs, self.levels))
         return E4M3_MAX if self.element == "e4m3" else self.midpoint

@@ -25,7 +25,7 @@ def from_e4m3(codes: Tensor) -> Tensor:
 
 
 def encode_scales(scales: Tensor, scale_type: ScaleType) -> Tensor:
-    """The nearest stored value, except that a power of two is rounded up so that nothing clips."""
+    """Rounds scales to their stored type. Powers of two round up, so that nothing clips."""
     if scale_type == "e4m3":
         return to_e4m3(scales)
     if scale_type == "e8m0":

@@ -1,4 +1,4 @@
-"""Cuts and joins weights without loss. It works on the stored layout, so for every kernel."""
+"""Cuts quantized weights into shards and joins them without loss, in the stored layout."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -22,12 +22,14 @@ DISAGREEMENT = (
 
 
 class Piece(NamedTuple):
+    """A shard of a weight, and the index at which it starts along each axis."""
+
     offsets: tuple[int, ...]
     weight: StoredWeight
 
 
 def format_for_cuts(format: Format, columns: Iterable[int]) -> Format:
-    """In which pieces can start at these columns. Both halves of a cut group keep its scale."""
+    """Returns `format` with groups small enough for a shard to start at each of `columns`."""
     cuts = sorted(set(columns))
     if format.permutation and any(cuts):
         raise ValueError(_PERMUTED)
@@ -50,7 +52,10 @@ def _cut_codes(qdata: Tensor, bits: int, kept: range, columns: int) -> Tensor:
 
 
 def cut(whole: StoredWeight, region: Sequence[range], format: Format) -> StoredWeight:
-    """`format` is from `format_for_cuts`. The result may share memory with `whole`."""
+    """Returns a region of `whole`, and may share memory with it.
+
+    `format` comes from `format_for_cuts`. Each part of a split group keeps the group's scale.
+    """
     *leading, kept = whole.oriented(region)
     shape, old = whole.oriented(whole.shape), whole.format
     if old.permutation and len(kept) < shape[-1]:
@@ -76,7 +81,7 @@ def _split_groups(weight: StoredWeight, format: Format) -> StoredWeight:
 
 
 def regroup(weight: StoredWeight, format: Format) -> StoredWeight | None:
-    """The same values in `format`, if that differs in no more than its groups, and holds them."""
+    """Returns the weight in a format with another group size, or None if that is not exact."""
     old, new = weight.format.group_size, format.group_size
     if replace(weight.format, group_size=new, activations=format.activations) != format:
         return None
@@ -104,13 +109,13 @@ def _common_format(pieces: Sequence[Piece]) -> Format:
 
 
 def join(pieces: Sequence[Piece], shape: Sequence[int]) -> StoredWeight:
-    """The inverse of `cut`. What no piece covers is padding, with no meaning."""
+    """Joins shards into one weight. Whatever no shard covers is padding, with no meaning."""
     first, format = pieces[0].weight, _common_format(pieces)
     if len(pieces) == 1 and first.shape == tuple(shape):
         return first
     whole = StoredWeight.zeros(format, shape, first.device, first.transposed)
     joined, stored_shape = whole.components, whole.oriented(shape)
-    # Where two pieces would share a byte, each code gets its own for the time being.
+    # If two shards would share a byte, the codes are joined unpacked and then packed again.
     bits = 8 if any(piece.offsets[first.input_axis] % 8 for piece in pieces) else format.bits
     if bits != format.bits:
         joined["qdata"] = joined["qdata"].new_zeros(stored_shape)

@@ -1,4 +1,4 @@
-"""The stored layout: the device-neutral tensors that make up a quantized weight."""
+"""The stored layout: the device-neutral tensors, or components, that make up a quantized weight."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class ComponentSpec(NamedTuple):
 
 
 def component_specs(format: Format, shape: Sequence[int]) -> dict[str, ComponentSpec]:
-    """For a weight of shape `[experts,] out, in`."""
+    """Returns the shape and dtype of each component of a weight of shape `[experts,] out, in`."""
     *experts, rows, columns = shape
     groups = format.group_count(columns)
     scale_dtype = STORAGE_DTYPES[format.scale_type]
@@ -56,7 +56,7 @@ def stored_nbytes(format: Format, shape: Sequence[int]) -> int:
 
 
 def take_rows(components: Components, format: Format, rows: slice | Tensor) -> Components:
-    """The components of some rows of a matrix."""
+    """Returns the components of some rows of a matrix."""
     specs = component_specs(format, (1, 1))
     return {
         name: tensor[rows] if specs[name].axes[0] == "out" else tensor
@@ -103,7 +103,7 @@ class StoredWeight(NamedTuple):
         return self.components["qdata"].device
 
     def with_transposed(self, transposed: bool) -> "StoredWeight":
-        """Returns the same matrices as a model sees them that does or does not transpose them."""
+        """Returns the same components with `transposed` set, and the shape changed to match."""
         result = self._replace(transposed=transposed)
         return result._replace(shape=result.oriented(self.matrix_shape))
 

@@ -1,4 +1,4 @@
-"""The named formats."""
+"""The table of formats that users can ask for by name."""
 
 from dataclasses import replace
 
@@ -39,7 +39,7 @@ FORMATS = {
         Format("nvfp4", "levels", 4, 16, scale_type="e4m3", outer_scale="tensor", levels=_E2M1),
     )
 }
-# For budgets alone. Lloyd's algorithm gave its levels, for bell-shaped weights and searched scales.
+# Only bit budgets use this. Its levels come from Lloyd's algorithm on bell-shaped weights.
 LUT3 = Format("lut3", "levels", 3, levels=(-127, -77, -45, -19, 4, 27, 54, 93))
 
 
@@ -50,6 +50,7 @@ def named_format(
     zero_point: ZeroPoint = None,
     activations: Activations = "auto",
 ) -> Format:
+    """Returns the format called `name` with these options, or raises a ValueError."""
     if not isinstance(name, str) or name not in FORMATS:
         suggestion = suggestion_for(str(name))
         advice = f"{suggestion}. The formats are" if suggestion else "use one of"

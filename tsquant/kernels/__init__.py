@@ -1,4 +1,4 @@
-"""Kernels, and the choice of one for a weight."""
+"""Lists the kernels that run on this machine, and chooses one for each weight."""
 
 import os
 
@@ -13,7 +13,7 @@ from tsquant.kernels.reference import REFERENCE
 
 FORCING_VARIABLE = "TSQUANT_KERNEL"
 
-# Those that run on this machine, fastest first.
+# The fastest kernel comes first.
 KERNELS: dict[str, Kernel] = {k.name: k for k in (*cpu.KERNELS, *triton.KERNELS, REFERENCE)}
 
 
@@ -31,17 +31,17 @@ def _candidates() -> list[Kernel]:
 
 
 def find_kernel(format: Format, device: torch.device, dtype: torch.dtype) -> Kernel | None:
-    """The fastest allowed kernel that supports such a weight, if there is one."""
+    """Returns the fastest kernel that supports such a weight and TSQUANT_KERNEL allows."""
     return next((k for k in _candidates() if k.supports(format, device, dtype)), None)
 
 
 def attention_kernel() -> cpu.CpuKernel | None:
-    """The fastest allowed kernel that has an attention, if there is one."""
+    """Returns the fastest allowed kernel that implements attention, if there is one."""
     return next((k for k in _candidates() if isinstance(k, cpu.CpuKernel)), None)
 
 
 def choose_kernel(format: Format, device: torch.device, dtype: torch.dtype) -> Kernel:
-    """Like `find_kernel`, but warns once where only the slow reference kernel is left."""
+    """Returns `find_kernel`'s choice, or the slow reference kernel with a warning."""
     kernel = find_kernel(format, device, dtype) or REFERENCE
     forced = os.environ.get(FORCING_VARIABLE)
     if kernel is not REFERENCE or device.type == "meta" or forced == REFERENCE.name:

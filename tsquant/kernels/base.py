@@ -1,4 +1,4 @@
-"""What every kernel provides."""
+"""The `Kernel` interface: a backend packs weights in its own layout and computes with them."""
 
 import json
 from abc import ABC, abstractmethod
@@ -12,17 +12,14 @@ from torch import Tensor
 from tsquant.formats import Components, Format
 from tsquant.formats.stored import take_rows
 
-# Takes the input and the bias.
+# A linear layer with its weight bound. It takes the input and the bias.
 Linear = Callable[[Tensor, Tensor | None], Tensor]
 
 _library = torch.library.Library("tsquant", "FRAGMENT")
 
 
 class Packed(NamedTuple):
-    """One `rows` by `columns` matrix in a kernel's own layout.
-
-    A stack of experts has one more axis in front of each part.
-    """
+    """A matrix in a kernel's own layout. A stack of experts adds a first axis to each part."""
 
     parts: dict[str, Tensor]
     format: Format
@@ -45,7 +42,7 @@ def _from_text(text: str) -> tuple[list[str], Format]:
 
 
 def describe_weight(weight: Packed) -> tuple[list[Tensor], str, int, int]:
-    """In types that an op may take."""
+    """Flattens a weight into the argument types that a `torch.library` op can take."""
     text = _to_text(tuple(weight.parts), weight.format)
     return list(weight.parts.values()), text, weight.rows, weight.columns
 
@@ -70,10 +67,10 @@ def define_op(
 
 
 class Kernel(ABC):
-    """Every method but `grouped_linear` works on a single matrix."""
+    """A compute backend. Every method but `grouped_linear` works on a single matrix."""
 
     name: str
-    # Changes with the signatures of its ops, so that torch's compile cache serves no stale graph.
+    # This must change with the ops' signatures, or torch's compile cache serves stale graphs.
     revision = ""
 
     @abstractmethod
@@ -84,32 +81,32 @@ class Kernel(ABC):
 
     @abstractmethod
     def unpack(self, weight: Packed) -> Components:
-        """The components that `pack` was given, bit for bit."""
+        """Returns the components that `pack` was given, bit for bit."""
 
     def new_part(self, like: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
-        """Unwritten memory for a copy or a stack of packed parts."""
+        """Allocates uninitialized memory for a copy or a stack of packed parts."""
         return like.new_empty(shape, device=device)
 
     def slice_rows(self, weight: Packed, start: int, stop: int) -> Packed:
-        """May or may not share memory with `weight`."""
+        """Returns a range of rows, which may share memory with `weight`."""
         components = take_rows(self.unpack(weight), weight.format, slice(start, stop))
         return self.pack(components, weight.format, stop - start, weight.columns)
 
     @abstractmethod
     def linear(self, weight: Packed) -> Linear:
-        """Binds a weight, so that each call does as little Python as it can."""
+        """Returns `F.linear` with the weight bound, so that each call runs little Python."""
 
     @abstractmethod
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
-        """Expert e takes the rows from `ends[e - 1]` to `ends[e]`. Later rows give zeros."""
+        """Runs a grouped GEMM: expert e takes rows `ends[e - 1]:ends[e]`. Later rows give zeros."""
 
     def input_gradient(self, gradient: Tensor, weight: Packed) -> Tensor:
-        """`gradient @ weight`. The float copy lives only for this product."""
+        """Returns `gradient @ weight`, without keeping a float copy of the weight."""
         return gradient @ self.dequantize(weight, gradient.dtype)
 
     @abstractmethod
     def lookup(self, indices: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
-        """Decodes only the rows asked for."""
+        """Returns `F.embedding(indices, weight)`, and dequantizes only those rows."""
 
     @abstractmethod
     def dequantize(self, weight: Packed, dtype: torch.dtype) -> Tensor: ...

@@ -20,11 +20,11 @@ _BLOCK_ELEMENTS = 1 << 22
 
 
 def round_activations(input: Tensor, mode: Activations) -> Tensor:
-    """Per-token dynamic quantization, scaled back to float32. Other modes change nothing."""
+    """Fake-quantizes each token to float32 if `mode` is "int8" or "fp8", with a dynamic scale."""
     if mode not in ("int8", "fp8"):
         return input
     values = input.float()
-    # A tensor, because a GPU would multiply by the reciprocal of a number, and so round otherwise.
+    # A GPU would divide by a Python number through its reciprocal, which rounds differently.
     limit = values.new_full((), 127 if mode == "int8" else E4M3_MAX)
     step = values.abs().amax(-1, keepdim=True) / limit
     scaled = values / torch.where(step == 0, 1, step)
@@ -44,7 +44,7 @@ def _row_blocks(weight: Packed) -> Iterator[slice]:
 
 
 def _effective_input(weight: Packed, input: Tensor) -> Tensor:
-    """A token is rounded after the column scales have evened it out."""
+    """Returns the input as the product sees it: rounded after the column scales are applied."""
     mode = weight.format.activations
     if mode not in ("int8", "fp8") or not weight.format.column_scale:
         return round_activations(input, mode)
@@ -80,7 +80,7 @@ _grouped_linear_op = define_op(
 
 
 class ReferenceKernel(Kernel):
-    """Its layout is the stored one."""
+    """Keeps weights in the stored layout, and dequantizes blocks of rows for each call."""
 
     name = "reference"
     revision = "2"

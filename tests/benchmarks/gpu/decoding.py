@@ -1,4 +1,4 @@
-"""Compiled decoding with a randomly initialised model in the shape of Llama-3-8B."""
+"""Times compiled decoding with a randomly initialised model in the shape of Llama-3-8B."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -42,7 +42,7 @@ def tokens_per_second(*about):
 
 @contextmanager
 def prepared(config=LLAMA_3_8B, device="cuda"):
-    """Each model compiles in its own process. Gives a function that waits for both, and times."""
+    """Compiles each model in its own process, and yields a function that then times them."""
     sizes = tuple((k, v) for k, v in config.to_diff_dict().items() if type(v) is int)
     spawning = multiprocessing.get_context("spawn")
     with ExitStack() as stack:

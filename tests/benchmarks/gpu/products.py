@@ -1,4 +1,4 @@
-"""One large layer, beside bfloat16 cuBLAS and torch's own int4 kernel."""
+"""Times one large layer beside bfloat16 cuBLAS and torch's own int4 kernel."""
 
 from functools import partial
 
@@ -44,7 +44,7 @@ def times_of(product, weight, inputs):
 
 
 def launch_costs(values):
-    """The host's time for a call whose kernel is too small to matter."""
+    """Prints the host's overhead for a call whose kernel is too small to matter."""
     small = values[:64, :64].clone()
     weights = {"bfloat16": small, "int4": tsquant.quantize(small, "int4")}
     seconds = median_seconds({n: partial(F.linear, small[:1], w) for n, w in weights.items()})

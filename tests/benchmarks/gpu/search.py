@@ -9,7 +9,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 import tsquant
-from tsquant.kernels.triton import paths, running
+from tsquant.kernels.triton import launchers, paths
 from tsquant.kernels.triton.paths import Path, Tile, tiles_for
 from tsquant.kernels.triton.support import gpu_of
 
@@ -40,8 +40,8 @@ def _weight(work, size, device, dtype):
 
 def _call(path, input, weight):
     if path.work == "gradient":
-        return running.input_gradient(path, weight._packed, input)
-    return running.product(path, weight._packed, input, None, None)
+        return launchers.input_gradient(path, weight._packed, input)
+    return launchers.linear(path, weight._packed, input, None, None)
 
 
 def _input(tokens, weight):
@@ -49,7 +49,7 @@ def _input(tokens, weight):
 
 
 def fits(about, path):
-    """It also leaves the compiled kernel in Triton's cache."""
+    """Says whether the tile fits the GPU, and leaves its compiled kernel in Triton's cache."""
     weight = _weight(path.work, *about)
     try:
         _call(path, _input(path.tile.tokens, weight), weight)

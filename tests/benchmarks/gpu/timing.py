@@ -9,7 +9,7 @@ ROTATION_BYTES = 256 << 20
 
 
 def copies_of(weight, nbytes=None):
-    """Of a tensor, or of a tuple of them."""
+    """Returns enough copies of a tensor, or of a tuple of tensors, to overflow the L2 cache."""
     if isinstance(weight, tuple):
         nbytes = sum(each.nbytes for each in weight)
         return list(zip(*(copies_of(each, nbytes) for each in weight), strict=True))
@@ -17,7 +17,7 @@ def copies_of(weight, nbytes=None):
 
 
 def microseconds(call, weights):
-    """For each call. They are replayed from a CUDA graph, which leaves out the launches."""
+    """Returns the time of one call, replayed from a CUDA graph to leave out launch overhead."""
     call(weights[0])
     graph, samples = torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):

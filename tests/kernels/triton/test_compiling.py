@@ -8,7 +8,7 @@ from absent_gpu import absent_gpu, empty_weight
 from samples import LAYOUTS
 
 from tsquant.formats import FORMATS, named_format
-from tsquant.kernels.triton import paths, running
+from tsquant.kernels.triton import launchers, paths
 from tsquant.kernels.triton.paths import SHIPPED, Path
 from tsquant.kernels.triton.support import IS_INTERPRETED, Gpu
 
@@ -36,10 +36,10 @@ def launches_of(capability, path, format, columns=SIZE, dtype=torch.bfloat16, ex
     weight = empty_weight(format, *shape)
     with absent_gpu(capability) as gpu:
         if path.work == "gradient":
-            running.input_gradient(path, weight, empty(64, SIZE, dtype=dtype))
+            launchers.input_gradient(path, weight, empty(64, SIZE, dtype=dtype))
         else:
             ends = empty(experts, dtype=torch.int32) if experts else None
-            running.product(path, weight, empty(64, columns, dtype=dtype), None, ends)
+            launchers.linear(path, weight, empty(64, columns, dtype=dtype), None, ends)
     assert gpu.launches
     # With the masks of a ragged width, ptxas may trade two registers for one more program.
     allowed = 0 if columns == SIZE else 8
@@ -49,7 +49,7 @@ def launches_of(capability, path, format, columns=SIZE, dtype=torch.bfloat16, ex
 
 
 def cases_of(capability, work):
-    """Formats and dtypes, with the instruction that each must reach."""
+    """Returns formats and dtypes, with the instruction that each must compile to."""
     is_hopper = capability == 90
     if work == "8-bit":
         fp8 = [(FP8, torch.bfloat16, "QGMMA")] * is_hopper
@@ -94,19 +94,21 @@ def test_experts_compile(tokens, name):
 def test_a_lookup_compiles():
     weight, indices = empty_weight(HEAVIEST, SIZE, 1000), empty(7, dtype=torch.int64)
     with absent_gpu(80) as gpu:
-        running.decoded(paths.decoding_path(1000, Gpu(80, 100)), weight, indices, torch.bfloat16)
+        launchers.dequantize(
+            paths.decoding_path(1000, Gpu(80, 100)), weight, indices, torch.bfloat16
+        )
     assert [(each.name, each.usage()["STACK"]) for each in gpu.launches] == [("decode_rows", 0)]
 
 
 def test_a_later_launch_is_the_same_but_on_the_current_stream(monkeypatch):
-    """The first goes through Triton's wrapper, and later ones around it."""
+    """The first launch goes through Triton's wrapper, and later ones bypass it."""
     weight, input = empty_weight(FORMATS["int4"], SIZE, SIZE), empty(1, SIZE)
     path = paths.product_path(*weight[1:], input.dtype, 1, 0, Gpu(90, 100))
     with absent_gpu(90) as gpu:
-        running.product(path, weight, input, None, None)
+        launchers.linear(path, weight, input, None, None)
         gpu.stream = 7
-        monkeypatch.setattr(running.products.matvec, "run", None)
-        running.product(path, weight, input, None, None)
+        monkeypatch.setattr(launchers.gemm.matvec, "run", None)
+        launchers.linear(path, weight, input, None, None)
     first, second = gpu.launches
     assert (first.stream, second.stream) == (0, 7)
     assert (first.cubin, first.grid) == (second.cubin, second.grid)

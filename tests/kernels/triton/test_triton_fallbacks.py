@@ -12,7 +12,7 @@ from tsquant.errors import TsQuantWarning
 from tsquant.formats import decode
 from tsquant.kernels import KERNELS
 from tsquant.kernels.reference import round_activations
-from tsquant.kernels.triton import checking, dispatch, paths, running, support, take_last_path
+from tsquant.kernels.triton import dispatch, launchers, paths, self_check, support, take_last_path
 
 pytestmark = pytest.mark.usefixtures("on_triton")
 
@@ -34,7 +34,7 @@ CALLS = {
 
 @pytest.fixture(autouse=True)
 def _nothing_checked_yet(monkeypatch):
-    monkeypatch.setattr(checking, "_verdicts", {})
+    monkeypatch.setattr(self_check, "_verdicts", {})
     paths.product_path.cache_clear()
 
 
@@ -58,7 +58,7 @@ def failing(launch):
     ("fault", "cause"), [(spoiling, "differs from the reference"), (failing, "shared memory")]
 )
 def test_a_faulty_kernel_is_not_used(monkeypatch, call, fault, cause):
-    monkeypatch.setattr(running, "launch", fault(running.launch))
+    monkeypatch.setattr(launchers, "launch", fault(launchers.launch))
     weight, input = random_weight(2, 64, 64, dtype=torch.float16), torch.randn(5, 64).half()
     compute, expect = CALLS[call]
     with pytest.warns(TsQuantWarning, match=cause) as warnings:
@@ -73,7 +73,7 @@ def test_neither_a_zero_weight_nor_a_large_bias_hides_a_fault(monkeypatch):
     def bias_alone(path, weight, input, bias, ends):
         return bias.expand(len(input), -1).clone()
 
-    monkeypatch.setattr(running, "product", bias_alone)
+    monkeypatch.setattr(launchers, "linear", bias_alone)
     input, bias = torch.randn(2, 64), 100 * torch.randn(40)
     zeros, weight = tsquant.quantize(torch.zeros(40, 64), "int4"), random_weight(40, 64)
     assert F.linear(input, zeros, bias).equal(bias.expand(2, -1))
@@ -95,8 +95,8 @@ def test_a_sound_kernel_passes_at_any_magnitude(dtype, magnitude, activations):
 
 
 def test_a_variant_is_checked_once(monkeypatch):
-    launches, launch = [], running.launch
-    monkeypatch.setattr(running, "launch", lambda *each: launches.append(launch(*each)))
+    launches, launch = [], launchers.launch
+    monkeypatch.setattr(launchers, "launch", lambda *each: launches.append(launch(*each)))
     for tokens in (2, 3, 16):
         F.linear(torch.randn(tokens, 32), random_weight(40, 32))
     assert len(launches) == 1 + 3

@@ -1,4 +1,4 @@
-"""The GPU kernel. Triton itself is imported when a weight is first used."""
+"""The GPU kernel, written in Triton. Triton itself is imported when a weight is first used."""
 
 from tsquant.kernels.triton.kernel import TritonKernel
 from tsquant.kernels.triton.paths import take_last_path  # noqa: F401

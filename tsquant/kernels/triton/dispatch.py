@@ -1,13 +1,13 @@
-"""What the ops do: they check their operands, choose a path, and take it if it is sound."""
+"""The ops' bodies. Each runs its path if that passes the self-check, or else the reference."""
 
 import torch
 from torch import Tensor
 
 from tsquant.kernels.base import Packed
 from tsquant.kernels.reference import REFERENCE
-from tsquant.kernels.triton import checking, paths, running
+from tsquant.kernels.triton import launchers, paths, self_check
+from tsquant.kernels.triton.launchers import ready
 from tsquant.kernels.triton.layout import stored
-from tsquant.kernels.triton.running import ready
 from tsquant.kernels.triton.support import gpu_of
 
 
@@ -27,8 +27,8 @@ def _matrix(input: Tensor, width: int) -> Tensor:
     return ready(input.reshape(-1, width))
 
 
-def _passes(trial: checking.Trial, path: paths.Path, weight: Packed, *arguments: object) -> bool:
-    is_sound = checking.is_sound(trial, path, weight, *arguments)
+def _passes(trial: self_check.Trial, path: paths.Path, weight: Packed, *arguments: object) -> bool:
+    is_sound = self_check.is_sound(trial, path, weight, *arguments)
     paths.latest.path = path if is_sound else None
     return is_sound
 
@@ -44,8 +44,8 @@ def linear(weight: Packed, input: Tensor, bias: Tensor | None, ends: Tensor | No
     experts = 0 if ends is None else len(ends)
     path = paths.product_path(*weight[1:], input.dtype, len(matrix), experts, gpu_of(device))
     bias, ends = (None if each is None else ready(each) for each in (bias, ends))
-    if _passes(checking.try_product, path, weight, matrix, bias, ends):
-        output = running.product(path, weight, matrix, bias, ends)
+    if _passes(self_check.try_product, path, weight, matrix, bias, ends):
+        output = launchers.linear(path, weight, matrix, bias, ends)
     elif ends is None:
         output = REFERENCE.linear(stored(weight))(matrix, bias)
     else:
@@ -56,8 +56,8 @@ def linear(weight: Packed, input: Tensor, bias: Tensor | None, ends: Tensor | No
 def input_gradient(weight: Packed, gradient: Tensor) -> Tensor:
     gpu, matrix = gpu_of(_device_of(weight, gradient)), _matrix(gradient, weight.rows)
     path = paths.gradient_path(weight.columns, gradient.dtype, len(matrix), gpu)
-    if len(matrix) and _passes(checking.try_gradient, path, weight, matrix):
-        output = running.input_gradient(path, weight, matrix)
+    if len(matrix) and _passes(self_check.try_gradient, path, weight, matrix):
+        output = launchers.input_gradient(path, weight, matrix)
         return output.view(*gradient.shape[:-1], weight.columns)
     return REFERENCE.input_gradient(gradient, stored(weight))
 
@@ -66,12 +66,12 @@ def decode(weight: Packed, indices: Tensor | None, dtype: torch.dtype) -> Tensor
     path = paths.decoding_path(weight.columns, gpu_of(_device_of(weight, indices)))
     if indices is not None:
         indices = ready(indices)
-        # So that a bad index fails in torch's own way, which does not wait for the GPU.
+        # This makes a bad index fail in torch's own way, which does not wait for the GPU.
         weight.parts["scale"][:, 0].index_select(0, indices)
         if not len(indices):
             return indices.new_empty((0, weight.columns), dtype=dtype)
-    if _passes(checking.try_decoding, path, weight, indices, dtype):
-        return running.decoded(path, weight, indices, dtype)
+    if _passes(self_check.try_decoding, path, weight, indices, dtype):
+        return launchers.dequantize(path, weight, indices, dtype)
     if indices is None:
         return REFERENCE.dequantize(stored(weight), dtype)
     return REFERENCE.lookup(indices, stored(weight), dtype)

@@ -1,4 +1,4 @@
-"""The Triton ops behind the `Kernel` interface."""
+"""The Triton kernel and its ops. An op picks its path inside, so a compiler sees no branches."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,8 +1,8 @@
-"""The GPU's layout. It is the stored one, but for the codes.
+"""The layout of a weight on the GPU. Only the codes differ from the stored layout.
 
-A row of codes is padded to 32 columns, and cut into fields of 4, 2 and 1 bits, lowest first. So
-eight codes of a field fill one integer, whatever the width. Codes of 8 bits stay bytes, and
-integers among those are signed, as tensor cores take them.
+A row of codes is padded to a multiple of 32, and split into bit planes ("fields") of 4, 2 and 1
+bits, lowest first, so that eight codes of a field fill one integer. Codes of 8 bits stay bytes, and
+int8 codes are signed, as tensor cores take them.
 """
 
 from functools import cache
@@ -22,7 +22,7 @@ _CHUNK_COLUMNS = 32
 
 
 class Layout(NamedTuple):
-    """What a kernel is compiled for."""
+    """The compile-time constants that describe a weight. Device code calls this `L`."""
 
     rows: int
     columns: int
@@ -57,7 +57,7 @@ def layout_of(format: Format, rows: int, columns: int) -> Layout:
 
 
 class Operands(NamedTuple):
-    """The parts that a decoder reads. The codes stand in for absent ones."""
+    """The tensors of a weight that a kernel reads. The codes stand in for absent ones."""
 
     codes: Tensor
     scale: Tensor
@@ -73,7 +73,7 @@ def _padded(columns: int) -> int:
 
 
 def _fields(bits: int) -> list[tuple[int, int]]:
-    """The lowest bit and the width of each."""
+    """Returns the lowest bit and the width of each field of a code."""
     widths = [width for width in (8, 4, 2, 1) if bits & width]
     return list(zip(accumulate(widths, initial=0), widths, strict=False))
 
@@ -107,5 +107,5 @@ def unpack(weight: Packed) -> Components:
 
 
 def stored(weight: Packed) -> Packed:
-    """As the reference kernel takes it."""
+    """Returns the weight in the stored layout, which the reference kernel takes."""
     return weight._replace(parts=unpack(weight))

@@ -1,4 +1,4 @@
-"""Chooses how a product is computed."""
+"""Heuristics that choose the path of a product: its kernel, tile sizes and split-K factor."""
 
 import threading
 from functools import lru_cache
@@ -13,24 +13,24 @@ from tsquant.kernels.triton.support import Gpu
 # A fused product decodes the weight once for each tile of tokens. From a few tiles on, it costs
 # less to write the weight out once, and have cuBLAS read it.
 MOST_FUSED_TILES = 2
-# Programs for each processor, which split-K aims at, so that one's waiting is another's turn.
-PROGRAMS_PER_PROCESSOR = 4
-_MOST_SPLITS, _LEAST_SPLIT_BLOCKS = 8, 2
+# Split-K aims at this many programs for each SM, which hides the latency of memory.
+_PROGRAMS_PER_SM = 4
+_MAX_SPLITS, _MIN_BLOCKS_PER_SPLIT = 8, 2
 
-latest = threading.local()
+latest = threading.local()  # Its `path` is the one that this thread took last.
 
 
 class Tile(NamedTuple):
-    rows: int  # Of the weight.
-    width: int  # Of its columns.
-    tokens: int
+    rows: int  # BLOCK_N: the rows of the weight.
+    width: int  # BLOCK_K: the columns of the weight.
+    tokens: int  # BLOCK_M: the rows of the input.
     warps: int
     stages: int
 
 
-# By the kind of work. A call takes the first tile that holds its tokens, or else the last.
-# Within the 99 KB of shared memory that every GPU from Ampere on has.
-_ANY = {
+# The tiles for each kind of work. They fit the 99 KB of shared memory that every GPU from Ampere on
+# has. `python -m tests.benchmarks.gpu tune` searches for better ones.
+_DEFAULT = {
     "matvec": [Tile(4, 2048, 1, 4, 1)],
     "16-bit": [*(Tile(64, 128, tokens, 4, 3) for tokens in (16, 32, 64)), Tile(128, 64, 128, 8, 3)],
     "32-bit": [Tile(64, 32, 16, 4, 2), Tile(64, 32, 64, 8, 2)],
@@ -38,20 +38,20 @@ _ANY = {
     "gradient": [Tile(64, 64, 64, 4, 2)],
     "decode": [Tile(8, 512, 1, 4, 1)],
 }
-_HOPPER = _ANY | {
-    "16-bit": [*_ANY["16-bit"][:3], Tile(128, 64, 128, 8, 4)],
-    "8-bit": [*_ANY["8-bit"][:2], Tile(128, 128, 128, 8, 4)],
+_HOPPER = _DEFAULT | {
+    "16-bit": [*_DEFAULT["16-bit"][:3], Tile(128, 64, 128, 8, 4)],
+    "8-bit": [*_DEFAULT["8-bit"][:2], Tile(128, 128, 128, 8, 4)],
 }
-SHIPPED = {80: _ANY, 90: _HOPPER}
+SHIPPED = {80: _DEFAULT, 90: _HOPPER}
 
 
 def tiles_for(capability: int) -> dict[str, list[Tile]]:
-    return SHIPPED.get(capability, _ANY)
+    return SHIPPED.get(capability, _DEFAULT)
 
 
 class Path(NamedTuple):
-    regime: str  # "matvec", "fused", or "decoded", after which cuBLAS multiplies.
-    work: str  # The key of its tile.
+    regime: str  # "matvec", "fused" (GEMM on tensor cores) or "decoded" (dequantize, then cuBLAS).
+    work: str  # The key of the tile in `tiles_for`.
     tile: Tile
     splits: int = 1
 
@@ -62,13 +62,13 @@ class Path(NamedTuple):
 
 
 def take_last_path() -> str | None:
-    """How this thread's latest call was computed, such as "split 16-bit". For tests."""
+    """Returns and clears this thread's latest path, such as "split 16-bit". Tests use it."""
     path = vars(latest).pop("path", None)
     return path and str(path)
 
 
-def _byte_run(format: Format, columns: int, gpu: Gpu) -> int:
-    """How many columns 8-bit tensor cores may sum under one scale, or 0 if they are of no use."""
+def _max_8bit_block(format: Format, columns: int, gpu: Gpu) -> int:
+    """Returns how many columns 8-bit tensor cores may sum under one scale, or 0 if unusable."""
     if format.activations == "fp8" and format.element == "e4m3":
         fits = gpu.has_fp8_cores
         if not fits:
@@ -104,19 +104,19 @@ def decoding_path(columns: int, gpu: Gpu) -> Path:
 def product_path(
     format: Format, rows: int, columns: int, dtype: torch.dtype, tokens: int, experts: int, gpu: Gpu
 ) -> Path:
-    """`experts` is 0 for a single matrix."""
+    """Chooses the path of a linear layer. `experts` is 0 for a single matrix."""
     if tokens <= max(1, min(experts, 16)):
         return Path("matvec", "matvec", _tile_for("matvec", 1, columns, gpu))
-    run, each = _byte_run(format, columns, gpu), -(-tokens // max(1, experts))
+    run, per_expert = _max_8bit_block(format, columns, gpu), -(-tokens // max(1, experts))
     work = "8-bit" if run else f"{8 * dtype.itemsize}-bit"
-    tile = _tile_for(work, each, columns, gpu)
+    tile = _tile_for(work, per_expert, columns, gpu)
     # Scaling the sums of short runs takes longer than the products do.
     if not experts and run < 128 and tokens > MOST_FUSED_TILES * tile.tokens:
         return decoding_path(columns, gpu)
     tile = tile._replace(width=min(tile.width, run or tile.width))
     programs = -(-rows // tile.rows) * -(-tokens // tile.tokens)
-    wanted = gpu.processors * (PROGRAMS_PER_PROCESSOR if tile.tokens <= 64 else 1) // programs
-    splits = min(wanted, _MOST_SPLITS, columns // (_LEAST_SPLIT_BLOCKS * tile.width))
+    wanted = gpu.sm_count * (_PROGRAMS_PER_SM if tile.tokens <= 64 else 1) // programs
+    splits = min(wanted, _MAX_SPLITS, columns // (_MIN_BLOCKS_PER_SPLIT * tile.width))
     return Path("fused", work, tile, 1 if experts else 1 << max(1, splits).bit_length() - 1)
 
 

@@ -1,4 +1,4 @@
-"""Where the Triton kernel runs, and on what hardware."""
+"""Says whether the Triton kernel can run, and describes the GPU."""
 
 import os
 from functools import cache
@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-# Triton's own switch. Its interpreter runs kernels on a CPU, very slowly, which serves tests.
+# Triton's interpreter runs kernels on a CPU, very slowly, which serves tests.
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Gpu(NamedTuple):
-    capability: int  # Such as 90, for sm_90.
-    processors: int
+    capability: int  # The compute capability, such as 90 for sm_90.
+    sm_count: int
 
     @property
     def has_fp8_cores(self) -> bool:
@@ -25,12 +25,12 @@ class Gpu(NamedTuple):
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return Gpu(90, 2)
-    facts = torch.cuda.get_device_properties(device)
-    return Gpu(10 * facts.major + facts.minor, facts.multi_processor_count)
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
 def is_available() -> bool:
-    """Without asking the driver, after which the process could not fork."""
+    """Looks for Triton and CUDA without starting the driver, which would prevent forking."""
     return (IS_INTERPRETED or torch.version.cuda is not None) and find_spec("triton") is not None
 
 

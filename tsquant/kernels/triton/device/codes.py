@@ -1,6 +1,6 @@
-"""Reads the codes of a tile.
+"""Loads and unpacks the codes of a tile, for a weight whose `Layout` is L.
 
-A tile is `rows`, a vector of int64 that counts through all experts, by WIDTH columns from `start`.
+A tile is WIDTH columns from `start`, of the int64 `rows`, which count through all experts.
 """
 
 import triton
@@ -13,7 +13,7 @@ from tsquant.kernels.triton.layout import Operands
 def load_rows(
     first: tl.tensor, start: tl.tensor, COUNT: tl.constexpr, LENGTH: tl.constexpr
 ) -> tl.tensor:
-    """COUNT entries of rows that have LENGTH, from `start`, which COUNT divides."""
+    """Loads COUNT entries from each row of LENGTH entries. COUNT must divide `start`."""
     places = tl.multiple_of(start, COUNT) + tl.arange(0, COUNT)[None, :]
     if LENGTH % COUNT == 0:
         entries = tl.load(first[:, None] + places)
@@ -44,7 +44,7 @@ def _load_field(
 def _moved_field(
     words: tl.tensor, L: tl.constexpr, SIZE: tl.constexpr, COLUMN: tl.constexpr, PLACE: tl.constexpr
 ) -> tl.tensor:
-    """One field of one code, where it belongs if the code starts at the bit PLACE."""
+    """Extracts one field of one code, shifted so that the code would start at bit PLACE."""
     SOURCE: tl.constexpr = SIZE * COLUMN
     TARGET: tl.constexpr = (L.bits & -2 * SIZE) + PLACE
     if SOURCE > TARGET:
@@ -58,10 +58,10 @@ def _moved_field(
 def _plane(
     fields: tl.tuple, L: tl.constexpr, COLUMN: tl.constexpr, MIDDLE: tl.constexpr
 ) -> tl.tensor:
-    """The same column of every eight.
+    """Extracts the code at position COLUMN from each word of eight codes.
 
-    A code in the low 23 bits of a float needs only the right exponent, and a subtraction. So most
-    codes are not shifted, and none goes through the GPU's slow conversion.
+    A code in the low 23 bits of a float needs only the right exponent and a subtraction. So most
+    codes are not shifted, and none goes through the GPU's slow int-to-float conversion.
     """
     PLACE: tl.constexpr = 0 if MIDDLE is None else L.field_sizes[0] * COLUMN % 16
     # The grid's depth is 1, which the compiler cannot know. So the exponent stays in a register,
@@ -83,7 +83,7 @@ def narrow_codes(
     WIDTH: tl.constexpr,
     MIDDLE: tl.constexpr,
 ) -> tl.tensor:
-    """Codes of less than 8 bits, as int32. With a MIDDLE, as float32 and less that."""
+    """Returns codes of under 8 bits as int32, or as float32 `code - MIDDLE` if that is given."""
     first = weight.codes + rows * (L.padded_columns // 8 * L.bits)
     fields: tl.tuple = ()
     planes: tl.tuple = ()

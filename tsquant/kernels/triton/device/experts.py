@@ -1,4 +1,4 @@
-"""Finds the expert of some tokens from `ends`, on the GPU, so that the host never waits."""
+"""Maps a tile of tokens to its expert on the GPU, so that the host never waits for `ends`."""
 
 import triton
 import triton.language as tl
@@ -8,15 +8,15 @@ import triton.language as tl
 def find_tokens(
     ends: tl.tensor, count: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, TOKENS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The expert, first token and end of a tile. Each expert's tokens start a new one.
+    """Returns a tile's expert, first token and end. Each expert's tokens start a new tile.
 
-    A tile that is left over ends before it starts. With no EXPERTS, `ends` is not read.
+    A spare tile gets an empty range. If EXPERTS is 0, `ends` is not read.
     """
     if EXPERTS == 0:
         expert, first, end = tl.zeros((), tl.int64), tile.to(tl.int64) * TOKENS, count.to(tl.int64)
     else:
         experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
-        # Clamped, so that no value of `ends` leads outside a tensor.
+        # These are clamped, so that no value of `ends` leads outside a tensor.
         stops = tl.minimum(tl.load(ends + experts, experts < EXPERTS, 0).to(tl.int64), count)
         starts = tl.load(ends + experts - 1, (experts > 0) & (experts < EXPERTS), 0)
         starts = tl.maximum(starts.to(tl.int64), 0)

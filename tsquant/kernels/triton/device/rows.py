@@ -1,9 +1,9 @@
-"""Kernels that write whole rows: decoded weights, and tokens that are ready for a product."""
+"""Kernels that write whole rows: dequantized weights, and inputs prepared for a GEMM."""
 
 import triton
 import triton.language as tl
 
-from tsquant.kernels.triton.device.decoders import column_scales, decode
+from tsquant.kernels.triton.device.dequant import column_scales, decode
 from tsquant.kernels.triton.device.experts import find_tokens
 from tsquant.kernels.triton.layout import Operands
 
@@ -54,7 +54,7 @@ def _read_token(
 
 @triton.jit
 def _rounded(values: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
-    """Adding a large number pushes out the bits below a step, to the nearest even."""
+    """Rounds to int8 or e4m3, ties to even. Adding a large number pushes out the low bits."""
     if MODE == "int8":
         large, LIMIT = 1.5 * 2.0**23, 127.0
     else:
@@ -68,7 +68,7 @@ def prepare_tokens(
     input: tl.tensor,
     weight: Operands,
     output: tl.tensor,
-    steps: tl.tensor | None,
+    token_scales: tl.tensor | None,
     ends: tl.tensor | None,
     count: tl.tensor,
     L: tl.constexpr,
@@ -77,24 +77,24 @@ def prepare_tokens(
     MODE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Puts a token in the weight's order. With `steps`, also rounds it to multiples of one."""
+    """Permutes a token to the weight's column order. With `token_scales`, also quantizes it."""
     expert, token, end = find_tokens(ends, count, tl.program_id(0), EXPERTS, 1)
     if token < end:
         line = input + token * L.columns
-        if steps is not None:
+        if token_scales is not None:
             peaks = tl.zeros((WIDTH,), tl.float32)
             for start in range(0, L.columns, WIDTH):
                 columns = start + tl.arange(0, WIDTH)
                 sizes = tl.abs(_read_token(line, weight, expert, columns, L, IS_PERMUTED))
-                # A GPU's maximum ignores NaN. An infinite step spoils the token, as NaN should.
+                # A GPU's maximum ignores NaN. An infinite scale spoils the token, as NaN should.
                 peaks = tl.maximum(peaks, tl.where(sizes == sizes, sizes, float("inf")))
-            step = tl.math.div_rn(tl.max(peaks), 127.0 if MODE == "int8" else 448.0)
-            tl.store(steps + token, step + step * 0.0)
-            divisor = tl.where(step == 0, 1.0, step)
+            scale = tl.math.div_rn(tl.max(peaks), 127.0 if MODE == "int8" else 448.0)
+            tl.store(token_scales + token, scale + scale * 0.0)
+            divisor = tl.where(scale == 0, 1.0, scale)
         for start in range(0, L.columns, WIDTH):
             columns = start + tl.arange(0, WIDTH)
             values = _read_token(line, weight, expert, columns, L, IS_PERMUTED)
-            if steps is not None:
+            if token_scales is not None:
                 values = _rounded(tl.math.div_rn(values, divisor), MODE)
             if output.dtype.element_ty == tl.int8 and MODE == "fp8":
                 bits = (values * 2.0**-120).to(tl.int32, bitcast=True)

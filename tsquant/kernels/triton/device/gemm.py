@@ -1,9 +1,9 @@
-"""Matrix products. All sums are in float32, and all offsets that can grow large in int64."""
+"""GEMV and GEMM kernels that dequantize as they go. Sums are float32, and large offsets int64."""
 
 import triton
 import triton.language as tl
 
-from tsquant.kernels.triton.device.decoders import (
+from tsquant.kernels.triton.device.dequant import (
     byte_operands,
     column_scales,
     decode,
@@ -14,15 +14,15 @@ from tsquant.kernels.triton.layout import Operands
 
 
 @triton.jit
-def _finished(
+def _epilogue(
     sums: tl.tensor,
-    steps: tl.tensor | None,
+    token_scales: tl.tensor | None,
     bias: tl.tensor | None,
     tokens: tl.tensor,
     outputs: tl.tensor,
 ) -> tl.tensor:
-    if steps is not None:
-        sums *= tl.load(steps + tokens)
+    if token_scales is not None:
+        sums *= tl.load(token_scales + tokens)
     if bias is not None:
         sums += tl.load(bias + outputs).to(tl.float32)
     return sums
@@ -39,7 +39,7 @@ def matvec(
     input: tl.tensor,
     weight: Operands,
     output: tl.tensor,
-    steps: tl.tensor | None,
+    token_scales: tl.tensor | None,
     bias: tl.tensor | None,
     ends: tl.tensor | None,
     count: tl.tensor,
@@ -48,7 +48,7 @@ def matvec(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """One token against a few whole rows, without tensor cores."""
+    """Multiplies one token by a few whole rows of the weight (GEMV), without tensor cores."""
     expert, token, end = find_tokens(ends, count, tl.program_id(1), EXPERTS, 1)
     if token < end:
         outputs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -63,13 +63,13 @@ def matvec(
                 values *= column_scales(weight, expert, columns, L)
             products = decode(weight, rows, start, L, WIDTH) * values[None, :]
             sums += tl.sum(products.reshape(ROWS, WIDTH // 32, 32), 2)
-        result = _finished(tl.sum(sums, 1), steps, bias, token, inside)
+        result = _epilogue(tl.sum(sums, 1), token_scales, bias, token, inside)
         tl.store(output + token * L.rows + outputs, result, outputs < L.rows)
 
 
 @triton.jit
-def _place_of_tile(L: tl.constexpr, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Tiles go in bands of 8 along the tokens, so that neighbours in time share the L2 cache."""
+def _swizzle(L: tl.constexpr, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns this program's row and token tile, in bands of 8 that share the L2 cache."""
     ROW_TILES: tl.constexpr = (L.rows + ROWS - 1) // ROWS
     first = tl.program_id(0) // (8 * ROW_TILES) * 8
     band = tl.minimum(tl.num_programs(0) // ROW_TILES - first, 8)
@@ -82,7 +82,7 @@ def matmul(
     input: tl.tensor,
     weight: Operands,
     output: tl.tensor,
-    steps: tl.tensor | None,
+    token_scales: tl.tensor | None,
     bias: tl.tensor | None,
     ends: tl.tensor | None,
     count: tl.tensor,
@@ -92,12 +92,12 @@ def matmul(
     WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """On tensor cores. The grid's second axis splits the columns, and the output has one too.
+    """Runs a GEMM on tensor cores. The grid's second axis is split-K; each split has an output.
 
     An input of bytes holds int8 or e4m3, as the weight does. The weight is the left operand,
     because only that side of Hopper's product may stay in registers.
     """
-    row_tile, token_tile = _place_of_tile(L, ROWS)
+    row_tile, token_tile = _swizzle(L, ROWS)
     expert, first, end = find_tokens(ends, count, token_tile, EXPERTS, TOKENS)
     if first < end:
         outputs, tokens = row_tile * ROWS + tl.arange(0, ROWS), first + tl.arange(0, TOKENS)
@@ -129,7 +129,7 @@ def matmul(
                 if L.has_column_scale:
                     tile *= column_scales(weight, expert, columns, L)[None, :]
                 sums = _dot(tile.to(values.dtype), values, sums)
-        result = _finished(sums, steps, bias, present[None, :], inside[:, None])
+        result = _epilogue(sums, token_scales, bias, present[None, :], inside[:, None])
         lines = split.to(tl.int64) * count + tokens
         is_real = (outputs[:, None] < L.rows) & (tokens[None, :] < end)
         tl.store(output + lines[None, :] * L.rows + outputs[:, None], result, is_real)
@@ -139,20 +139,20 @@ def matmul(
 def add_splits(
     parts: tl.tensor,
     output: tl.tensor,
-    steps: tl.tensor | None,
+    token_scales: tl.tensor | None,
     bias: tl.tensor | None,
     count: tl.tensor,
     LENGTH: tl.constexpr,
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """In a fixed order. Atomic sums would give another result on each run."""
+    """Sums the split-K outputs in a fixed order, as atomic adds would differ from run to run."""
     token = tl.program_id(1).to(tl.int64)
     outputs = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     sums = tl.zeros((WIDTH,), tl.float32)
     for split in tl.static_range(SPLITS):
         sums += tl.load(parts + (token + split * count) * LENGTH + outputs, outputs < LENGTH, 0.0)
-    result = _finished(sums, steps, bias, token, tl.minimum(outputs, LENGTH - 1))
+    result = _epilogue(sums, token_scales, bias, token, tl.minimum(outputs, LENGTH - 1))
     tl.store(output + token * LENGTH + outputs, result, outputs < LENGTH)
 
 
@@ -167,7 +167,7 @@ def input_gradient(
     WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """The product that sums over the weight's rows. Columns come out in their stored order."""
+    """Computes `gradient @ weight`. The columns come out in their stored order."""
     start = tl.program_id(0) * WIDTH
     columns = start + tl.arange(0, WIDTH)
     tokens = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)

@@ -1,4 +1,4 @@
-"""Turns a tile of codes into numbers, for every kernel and format."""
+"""Dequantizes a tile of a weight in registers, for every kernel and format."""
 
 import triton
 import triton.language as tl
@@ -12,7 +12,7 @@ _IS_INTERPRETED = tl.constexpr(IS_INTERPRETED)
 
 @triton.jit
 def from_e4m3(codes: tl.tensor) -> tl.tensor:
-    """By moving bits, since not every GPU has the type."""
+    """Converts fp8 codes to float32 by moving bits, since not every GPU has the type."""
     bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 20) & -0x78100000
     return bits.to(tl.float32, bitcast=True) * 2.0**120
 
@@ -21,7 +21,7 @@ def from_e4m3(codes: tl.tensor) -> tl.tensor:
 def _group_values(
     part: tl.tensor, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """One entry for each run of columns that is sure to lie in one group."""
+    """Loads one scale or zero point for each run of columns that is sure to lie in one group."""
     RUN: tl.constexpr = WIDTH if L.groups == 1 else min(WIDTH, L.group_size & -L.group_size)
     first = part + rows * L.groups
     if L.groups == 1:
@@ -59,7 +59,7 @@ def group_scales(
 
 @triton.jit
 def _levels(places: tl.tensor) -> tl.tensor:
-    """Triton would send a plain load of a whole tile through shared memory, at thrice the work."""
+    """Looks up codebook entries. A plain load would go through shared memory, at 3x the work."""
     if _IS_INTERPRETED:
         levels = tl.load(places)
     else:
@@ -72,7 +72,7 @@ def _levels(places: tl.tensor) -> tl.tensor:
 def _elements(
     weight: Operands, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """What the codes stand for, before any zero point and scale."""
+    """Returns the values that the codes stand for, before any zero point and scale."""
     MIDDLE: tl.constexpr = 1 << (L.bits - 1) if L.zero_point == "" else 0
     if L.element == "e4m3":
         values = from_e4m3(byte_codes(weight, rows, start, L, WIDTH))
@@ -90,7 +90,7 @@ def _elements(
 def decode(
     weight: Operands, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """In float32 and without the column scales. Columns past the last are zero."""
+    """Returns the tile in float32, without column scales. Columns past the last are zero."""
     scales = group_scales(weight.scale, weight, rows, start, L, WIDTH)
     values = _elements(weight, rows, start, L, WIDTH)
     values = values.reshape(rows.shape[0], scales.shape[1], WIDTH // scales.shape[1])
@@ -116,7 +116,7 @@ def column_scales(
 def byte_operands(
     weight: Operands, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """Unscaled, as int8 or e4m3, for a format whose elements fit. The tile is in one group."""
+    """Returns a tile that lies in one group as unscaled int8 or e4m3, for 8-bit tensor cores."""
     if L.element == "e4m3":
         operands = byte_codes(weight, rows, start, L, WIDTH).to(tl.float8e4nv, bitcast=True)
     elif L.element == "levels":

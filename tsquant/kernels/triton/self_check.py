@@ -1,4 +1,4 @@
-"""Tries each variant of a kernel on its device, against the reference, before it is relied on."""
+"""Compares each compiled variant of a kernel with the reference kernel before its first use."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,21 +9,21 @@ from torch import Tensor
 from tsquant.errors import warn_once
 from tsquant.kernels.base import Packed
 from tsquant.kernels.reference import REFERENCE
-from tsquant.kernels.triton import running
+from tsquant.kernels.triton import launchers
 from tsquant.kernels.triton.layout import stored
 from tsquant.kernels.triton.paths import Path
 
 _SAMPLE_ROWS, _PROBE_TOKENS = 128, 19
-# Above the rounding of bfloat16. A faulty kernel is off by far more.
+# This exceeds the rounding error of bfloat16. A faulty kernel is off by far more.
 _TOLERANCE = 0.02
 _verdicts: dict[Any, bool] = {}
 
-# Gives what the kernel computed, and what it should have.
+# A trial returns what the kernel computed, and what it should have computed.
 Trial = Callable[..., tuple[Tensor, Tensor]]
 
 
 def _sample(weight: Packed) -> tuple[Tensor, Packed]:
-    """Rows from all over the weight, and a copy of them for the reference kernel on the CPU."""
+    """Returns evenly spaced row indices, and those rows on the CPU in the stored layout."""
     count = min(weight.rows, _SAMPLE_ROWS)
     rows = torch.arange(count, device="cpu") * (weight.rows - 1) // max(1, count - 1)
     by_row = {"codes", "scale", "zero_point"}
@@ -46,14 +46,14 @@ def try_product(
     if ends is None:
         expected = REFERENCE.linear(sample)(probe.float(), None)
         if bias is not None:
-            # The real one may be so large that it would hide a wrong product.
+            # The real bias may be so large that it would hide a wrong product.
             bias = _probe(1, weight.rows, bias)[0] * (weight.rows**0.5 * expected.abs().mean())
             expected, bias = expected + bias[rows], bias.to(input.device)
     else:
         ends = torch.full_like(ends, len(probe) // 2)
         ends[-1] = len(probe)
         expected = REFERENCE.grouped_linear(probe.float(), sample, ends.cpu())
-    return running.product(path, weight, probe.to(input.device), bias, ends)[:, rows], expected
+    return launchers.linear(path, weight, probe.to(input.device), bias, ends)[:, rows], expected
 
 
 def try_gradient(path: Path, weight: Packed, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,7 +61,7 @@ def try_gradient(path: Path, weight: Packed, gradient: Tensor) -> tuple[Tensor, 
     probe = _probe(_PROBE_TOKENS, len(rows), gradient)
     whole = probe.new_zeros(len(probe), weight.rows).index_copy_(1, rows, probe)
     expected = probe.float() @ REFERENCE.dequantize(sample, torch.float32)
-    return running.input_gradient(path, weight, whole.to(gradient.device)), expected
+    return launchers.input_gradient(path, weight, whole.to(gradient.device)), expected
 
 
 def try_decoding(
@@ -69,9 +69,9 @@ def try_decoding(
 ) -> tuple[Tensor, Tensor]:
     rows, sample = _sample(weight)
     if indices is None:
-        actual = running.decoded(path, weight, None, dtype)[rows]
+        actual = launchers.dequantize(path, weight, None, dtype)[rows]
     else:
-        actual = running.decoded(path, weight, rows.to(indices), dtype)
+        actual = launchers.dequantize(path, weight, rows.to(indices), dtype)
     return actual, REFERENCE.dequantize(sample, torch.float32)
 
 
@@ -83,7 +83,7 @@ def _is_close(actual: Tensor, expected: Tensor) -> bool:
 
 
 def _judge(trial: Trial, path: Path, weight: Packed, *arguments: Any) -> tuple[bool, bool]:
-    """Whether it passed, and whether that says anything about other weights."""
+    """Returns whether the trial passed, and whether that result holds for other weights too."""
     try:
         actual, expected = trial(path, weight, *arguments)
         if _is_close(actual, expected):
@@ -103,15 +103,17 @@ def _judge(trial: Trial, path: Path, weight: Packed, *arguments: Any) -> tuple[b
 
 
 def is_sound(trial: Trial, path: Path, weight: Packed, *arguments: Any) -> bool:
+    """Says whether this variant computes correctly. Only the first call runs the trial."""
     codes = weight.parts["codes"]
     kinds = (each.dtype if isinstance(each, Tensor) else each for each in arguments)
     variant = (trial, path, *weight[1:], codes.shape, codes.device, *kinds)
     if (verdict := _verdicts.get(variant)) is not None:
         return verdict
-    if (alone := (variant, codes.data_ptr())) in _verdicts:
+    this_weight = (variant, codes.data_ptr())  # An all-zero weight vouches only for itself.
+    if this_weight in _verdicts:
         return True
     if codes.is_cuda and torch.cuda.is_current_stream_capturing():
         return True  # Nothing may wait for the GPU now. The warm-up before a capture is checked.
-    verdict, is_telling = _judge(trial, path, weight, *arguments)
-    _verdicts[variant if is_telling else alone] = verdict
+    verdict, is_general = _judge(trial, path, weight, *arguments)
+    _verdicts[variant if is_general else this_weight] = verdict
     return verdict
