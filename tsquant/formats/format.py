@@ -1,8 +1,8 @@
-"""The description of a format. docs/checkpoint.md gives the formula that these fields fill in."""
+"""`Format`, which describes a quantization format. `codec.decode` defines what its fields mean."""
 
 import math
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import Field, dataclass, fields
 from typing import Any, Literal, get_args
 
 Element = Literal["int", "levels", "e4m3"]
@@ -24,20 +24,28 @@ def _require_one_of(option: str, value: object, allowed: tuple[Any, ...]) -> Non
         raise ValueError(f"{option}={value!r} is not valid; use one of {choices}")
 
 
+def _added_in(field: Field[Any]) -> int:
+    return field.metadata.get("version", 1)
+
+
 @dataclass(frozen=True)
 class Format:
-    """How one weight is encoded, and what its kernel may do to activations."""
+    """How one weight is encoded, and how its kernel may quantize activations.
+
+    Declare a new field as `field(default=..., metadata={"version": 2})`, with the checkpoint
+    version that adds it. Its default must mean what older files mean, and can never change.
+    """
 
     name: str
-    element: Element
+    element: Element  # A code is an integer, an index into `levels`, or an fp8 number.
     bits: int
-    group_size: GroupSize = 32
+    group_size: GroupSize = 32  # The number of neighbouring inputs that share a scale.
     zero_point: ZeroPoint = None
     scale_type: ScaleType = "float16"
-    outer_scale: OuterScale = None
+    outer_scale: OuterScale = None  # A float32 factor on the scales (double quantization).
     levels: tuple[float, ...] | None = None
-    column_scale: bool = False
-    permutation: bool = False
+    column_scale: bool = False  # Each input channel has a scale too, as in AWQ.
+    permutation: bool = False  # Columns are stored reordered, as in GPTQ's act-order.
     activations: Activations = "auto"
 
     def __post_init__(self) -> None:
@@ -70,18 +78,36 @@ class Format:
         ):
             raise ValueError(f"levels must be {2**self.bits} numbers within ±{_LARGEST_LEVEL:g}")
 
+    @property
+    def version(self) -> int:
+        """The lowest checkpoint version that can hold this format."""
+        return max(_added_in(f) for f in fields(self) if getattr(self, f.name) != f.default)
+
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """Returns the fields, without those added after version 1 that have their default."""
+        kept = (f for f in fields(self) if _added_in(f) == 1 or getattr(self, f.name) != f.default)
+        return {field.name: getattr(self, field.name) for field in kept}
 
     @classmethod
     def from_dict(cls, values: object) -> "Format":
-        """Takes untrusted data, and needs every field: a default may change between releases."""
-        names = {field.name for field in fields(cls)}
-        if not isinstance(values, dict) or values.keys() != names:
-            raise ValueError(f"a format must have exactly the fields {', '.join(sorted(names))}")
+        """Builds a format from untrusted data, which must have every field of version 1."""
+        required = {field.name for field in fields(cls) if _added_in(field) == 1}
+        if not isinstance(values, dict) or not required <= values.keys():
+            raise ValueError(f"a format must have the fields {', '.join(sorted(required))}")
+        if unknown := values.keys() - {field.name for field in fields(cls)}:
+            raise ValueError(
+                f"the format has the unknown field {min(map(repr, unknown))[:80]}; "
+                "if a newer release wrote it, upgrade tsquant"
+            )
         if isinstance(values["levels"], list):
             values = values | {"levels": tuple(values["levels"])}
         return cls(**values)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.to_dict()  # Pickles are versioned in the same way as files.
+
+    def __setstate__(self, state: object) -> None:
+        vars(self).update(vars(self.from_dict(state)))
 
     @property
     def midpoint(self) -> int:
@@ -90,7 +116,7 @@ class Format:
 
     @property
     def largest_magnitude(self) -> float:
-        """Of an element, before scaling."""
+        """The largest absolute value that a code stands for, before scaling."""
         if self.levels:
             return max(map(abs, self.levels))
         return E4M3_MAX if self.element == "e4m3" else self.midpoint

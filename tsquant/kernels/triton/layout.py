@@ -1,10 +1,11 @@
-"""The GPU's layout. It is the stored one, but for the codes.
+"""The layout of a weight on the GPU. Only the codes differ from the stored layout.
 
-A row of codes is padded to 32 columns, and cut into fields of 4, 2 and 1 bits, lowest first. So
-eight codes of a field fill one integer, whatever the width. Codes of 8 bits stay bytes, and
-integers among those are signed, as tensor cores take them.
+A row of codes is padded to a multiple of 32, and split into bit planes ("fields") of 4, 2 and 1
+bits, lowest first, so that eight codes of a field fill one integer. Codes of 8 bits stay bytes, and
+int8 codes are signed, as tensor cores take them.
 """
 
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ _CHUNK_COLUMNS = 32
 
 
 class Layout(NamedTuple):
-    """What a kernel is compiled for."""
+    """The compile-time constants that describe a weight. Device code calls this `L`."""
 
     rows: int
     columns: int
@@ -36,26 +37,27 @@ class Layout(NamedTuple):
     outer_scale: str
     has_column_scale: bool
 
-    @classmethod
-    def of(cls, format: Format, rows: int, columns: int) -> "Layout":
-        return cls(
-            rows,
-            columns,
-            _padded(columns),
-            format.element,
-            format.bits,
-            tuple(size for _, size in _fields(format.bits)),
-            format.group_count(columns),
-            format.group_width(columns),
-            format.scale_type,
-            format.zero_point or "",
-            format.outer_scale or "",
-            format.column_scale,
-        )
+
+@cache
+def layout_of(format: Format, rows: int, columns: int) -> Layout:
+    return Layout(
+        rows,
+        columns,
+        _padded(columns),
+        format.element,
+        format.bits,
+        tuple(size for _, size in _fields(format.bits)),
+        format.group_count(columns),
+        format.group_width(columns),
+        format.scale_type,
+        format.zero_point or "",
+        format.outer_scale or "",
+        format.column_scale,
+    )
 
 
 class Operands(NamedTuple):
-    """The parts that a decoder reads. The codes stand in for absent ones."""
+    """The tensors of a weight that a kernel reads. The codes stand in for absent ones."""
 
     codes: Tensor
     scale: Tensor
@@ -71,25 +73,26 @@ def _padded(columns: int) -> int:
 
 
 def _fields(bits: int) -> list[tuple[int, int]]:
-    """The lowest bit and the width of each."""
+    """Returns the lowest bit and the width of each field of a code."""
     widths = [width for width in (8, 4, 2, 1) if bits & width]
     return list(zip(accumulate(widths, initial=0), widths, strict=False))
 
 
 def _sign_flip(format: Format) -> int:
-    return 128 * (format.element == "int" and format.bits == 8)
+    return 128 if format.element == "int" and format.bits == 8 else 0
 
 
 def pack(components: Components, format: Format, columns: int) -> dict[str, Tensor]:
     codes = unpack_bits(components["qdata"], format.bits, columns) ^ _sign_flip(format)
     codes = F.pad(codes, (0, _padded(columns) - columns))
-    fields = [pack_bits(codes >> low & (1 << n) - 1, n) for low, n in _fields(format.bits)]
-    parts = {"codes": torch.cat(fields, -1)} | {
-        name: tensor.clone(memory_format=torch.contiguous_format)
-        for name, tensor in components.items()
-        if name != "qdata"
-    }
-    return parts | ({"levels": level_table(format, codes.device)} if format.levels else {})
+    fields = [pack_bits((codes >> low) & (2**n - 1), n) for low, n in _fields(format.bits)]
+    parts = {"codes": torch.cat(fields, -1)}
+    for name, tensor in components.items():
+        if name != "qdata":
+            parts[name] = tensor.clone(memory_format=torch.contiguous_format)
+    if format.levels:
+        parts["levels"] = level_table(format, codes.device)
+    return parts
 
 
 def unpack(weight: Packed) -> Components:
@@ -104,13 +107,5 @@ def unpack(weight: Packed) -> Components:
 
 
 def stored(weight: Packed) -> Packed:
-    """As the reference kernel takes it."""
+    """Returns the weight in the stored layout, which the reference kernel takes."""
     return weight._replace(parts=unpack(weight))
-
-
-def some_rows(weight: Packed, rows: Tensor) -> Packed:
-    """Of a matrix, or of each expert."""
-    names = {"codes", "scale", "zero_point"}
-    names |= {"outer_scale"} if weight.format.outer_scale == "row" else set()
-    parts = {n: part[..., rows, :] if n in names else part for n, part in weight.parts.items()}
-    return weight._replace(parts=parts, rows=len(rows))
