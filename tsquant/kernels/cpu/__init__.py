@@ -1,12 +1,8 @@
 """The native CPU kernel. Its C++ is in `native/`."""
 
+from tsquant.kernels.cpu import library
 from tsquant.kernels.cpu.kernel import CpuKernel
-from tsquant.kernels.cpu.library import (
-    UNAVAILABLE_BECAUSE,
-    supported_backends,
-    take_last_attention,
-    take_last_product,
-)
+from tsquant.kernels.cpu.library import UNAVAILABLE_BECAUSE, take_last_attention, take_last_product
 
 __all__ = [
     "KERNELS",
@@ -16,4 +12,4 @@ __all__ = [
     "take_last_product",
 ]
 
-KERNELS = [CpuKernel(name, index) for index, name in supported_backends()]
+KERNELS = [CpuKernel(name, index) for index, name in library.supported_backends()]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import get_args
 
 from tsquant.formats import Activations, Format
@@ -10,6 +11,7 @@ from tsquant.formats.format import Element, ScaleType
 from tsquant.formats.scales import STORAGE_DTYPES
 
 _FIELD_BITS = 5
+_BITS, _GROUP_SIZE, _SCALE_TYPE, _ZERO_POINT, _OUTER_SCALE = range(1, 6)  # Positions of fields.
 PANEL_ROWS = 16
 TABLE_LEVELS = 16
 _CHUNK_COLUMNS = 32
@@ -26,6 +28,7 @@ def _level_factor(format: Format) -> int:
     return 0
 
 
+@cache
 def describe(format: Format, backend: int) -> int:
     """One integer, because each argument of an op costs time on every call."""
     fields = (
@@ -43,26 +46,26 @@ def describe(format: Format, backend: int) -> int:
 
 
 def _field(descriptor: int, position: int) -> int:
-    return descriptor >> _FIELD_BITS * position & (1 << _FIELD_BITS) - 1
+    return (descriptor >> (_FIELD_BITS * position)) % (1 << _FIELD_BITS)
 
 
 def group_count(descriptor: int, columns: int) -> int:
-    return -(-columns // (16 * _field(descriptor, 2) or columns))
+    return -(-columns // (16 * _field(descriptor, _GROUP_SIZE) or columns))
 
 
 def stored_widths(descriptor: int, columns: int) -> tuple[int, int, int, int]:
     """The bytes in one row of the codes, scales, zero points and outer scales."""
     groups = group_count(descriptor, columns)
-    scale_size = STORAGE_DTYPES[get_args(ScaleType)[_field(descriptor, 3)]].itemsize
-    zero_size = (0, 1, scale_size)[_field(descriptor, 4)]
-    codes = row_bytes(columns, _field(descriptor, 1))
-    return codes, groups * scale_size, groups * zero_size, 4 * _field(descriptor, 5)
+    scale_size = STORAGE_DTYPES[get_args(ScaleType)[_field(descriptor, _SCALE_TYPE)]].itemsize
+    zero_size = (0, 1, scale_size)[_field(descriptor, _ZERO_POINT)]
+    codes = row_bytes(columns, _field(descriptor, _BITS))
+    return codes, groups * scale_size, groups * zero_size, 4 * _field(descriptor, _OUTER_SCALE)
 
 
 def packed_shape(descriptor: int, rows: int, columns: int) -> tuple[int, int]:
     """The number of panels, and the bytes in each."""
     head_bytes = PANEL_ROWS * sum(stored_widths(descriptor, columns)[1:])
-    code_lines = -(-columns // _CHUNK_COLUMNS) * _field(descriptor, 1)
+    code_lines = -(-columns // _CHUNK_COLUMNS) * _field(descriptor, _BITS)
     lines = -(-head_bytes // _LINE_BYTES) + code_lines
     return -(-rows // PANEL_ROWS), lines * _LINE_BYTES
 
@@ -84,8 +87,7 @@ def packed_nbytes(format: Format, shape: Sequence[int]) -> int:
     """Of a weight of shape `[experts,] out, in`. No other layout is larger."""
     *experts, rows, columns = shape
     panels = math.prod(packed_shape(describe(format, 0), rows, columns))
-    words = columns * (format.column_scale + format.permutation) + TABLE_LEVELS * bool(
-        format.levels
-    )
-    energies = padded_columns(columns) * stores_energies(format, rows)
-    return math.prod(experts) * (panels + 4 * words + energies)
+    column_maps = 4 * columns * sum((format.column_scale, format.permutation))
+    levels = 4 * TABLE_LEVELS if format.levels else 0
+    energies = padded_columns(columns) if stores_energies(format, rows) else 0
+    return math.prod(experts) * (panels + column_maps + levels + energies)

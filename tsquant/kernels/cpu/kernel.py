@@ -1,7 +1,7 @@
 """The native ops behind the `Kernel` interface."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,20 +9,18 @@ from torch import Tensor
 from tsquant.formats import Components, Format, component_specs
 from tsquant.formats.codec import level_table, map_columns
 from tsquant.kernels.base import Kernel, Linear, Packed
-from tsquant.kernels.cpu import ops
+from tsquant.kernels.cpu import library, ops
 from tsquant.kernels.cpu.descriptor import PANEL_ROWS, TABLE_LEVELS, describe, stores_energies
-from tsquant.kernels.cpu.library import prefer_huge_pages
 
 _COMPONENT_ORDER = ("qdata", "scale", "zero_point", "outer_scale")
 COLUMN_PARTS = ("column_scale", "permutation")
-_descriptor = cache(describe)
 
 
 def _floats(values: Sequence[float]) -> Tensor:
     return torch.tensor(values, dtype=torch.float32, device="cpu")
 
 
-def _whole_table(levels: Tensor) -> Tensor:
+def _fill_table(levels: Tensor) -> Tensor:
     return levels.repeat(TABLE_LEVELS // len(levels))
 
 
@@ -40,19 +38,18 @@ class CpuKernel(Kernel):
         self._backend = backend
 
     def _layout(self, weight: Packed) -> tuple[Tensor | None, int, int, int]:
-        descriptor = _descriptor(weight.format, self._backend)
+        descriptor = describe(weight.format, self._backend)
         return weight.parts.get("levels"), descriptor, weight.rows, weight.columns
 
-    def _constants(self, weight: Packed) -> tuple[Tensor | int | None, ...]:
+    def _weight_arguments(self, weight: Packed) -> tuple[Tensor | int | None, ...]:
         """The arguments with which a product's op ends."""
-        maps = map(weight.parts.get, COLUMN_PARTS)
-        return *maps, *self._layout(weight), weight.parts.get("energies")
+        column_maps = map(weight.parts.get, COLUMN_PARTS)
+        return *column_maps, *self._layout(weight), weight.parts.get("energies")
 
     def _with_panels(self, weight: Packed, panels: Tensor) -> Packed:
         """Gives the weight these panels, and the column energies that go with them."""
-        parts = {"panels": panels} | {
-            name: part for name, part in weight.parts.items() if name not in ("panels", "energies")
-        }
+        kept = [name for name in weight.parts if name not in ("panels", "energies")]
+        parts = {"panels": panels} | {name: weight.parts[name] for name in kept}
         if stores_energies(weight.format, weight.rows):
             parts["energies"] = ops.energies(panels, *self._layout(weight))
         return weight._replace(parts=parts)
@@ -66,14 +63,14 @@ class CpuKernel(Kernel):
             _as_bytes(components[name].expand(rows, -1)) if name in components else absent
             for name in _COMPONENT_ORDER
         ]
-        small = {
+        parts = {
             name: components[name].clone(memory_format=torch.contiguous_format)
             for name in COLUMN_PARTS
             if name in components
         }
         if format.levels:
-            small["levels"] = _whole_table(level_table(format, absent.device))
-        weight = Packed(small, format, rows, columns)
+            parts["levels"] = _fill_table(level_table(format, absent.device))
+        weight = Packed(parts, format, rows, columns)
         return self._with_panels(weight, ops.pack(*matrices, *self._layout(weight)))
 
     def unpack(self, weight: Packed) -> Components:
@@ -86,7 +83,7 @@ class CpuKernel(Kernel):
 
     def new_part(self, like: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
         part = super().new_part(like, shape, device)
-        prefer_huge_pages(part)
+        library.prefer_huge_pages(part)
         return part
 
     def slice_rows(self, weight: Packed, start: int, stop: int) -> Packed:
@@ -96,8 +93,8 @@ class CpuKernel(Kernel):
         return self._with_panels(weight._replace(rows=stop - start), panels)
 
     def linear(self, weight: Packed) -> Linear:
-        op, panels, constants = ops.linear, weight.parts["panels"], self._constants(weight)
-        return lambda input, bias: op(input, panels, bias, *constants)
+        op, panels, arguments = ops.linear, weight.parts["panels"], self._weight_arguments(weight)
+        return lambda input, bias: op(input, panels, bias, *arguments)
 
     def operands(self, weight: Packed, spare_parts: Collection[str]) -> list[Tensor | None]:
         """The weight as `ops.linears` takes it, in which all formats look alike.
@@ -105,17 +102,13 @@ class CpuKernel(Kernel):
         Of the parts that it lacks, the energies and those in `spare_parts` are empty tensors, and
         the rest None.
         """
-        descriptor = torch.tensor([_descriptor(weight.format, self._backend)], device="cpu")
+        descriptor = torch.tensor([describe(weight.format, self._backend)], device="cpu")
         levels = weight.parts.get("levels", _floats([0] * TABLE_LEVELS))
         format = torch.cat([descriptor.view(torch.int32), levels.view(torch.int32)])
         parts = {name: _floats([]) for name in spare_parts} | weight.parts
         energies = parts.get("energies", parts["panels"].new_empty(0))
-        return [
-            parts["panels"],
-            format.view(torch.float32),
-            *map(parts.get, COLUMN_PARTS),
-            energies,
-        ]
+        column_maps = map(parts.get, COLUMN_PARTS)
+        return [parts["panels"], format.view(torch.float32), *column_maps, energies]
 
     def attention(
         self,
@@ -130,9 +123,8 @@ class CpuKernel(Kernel):
         return ops.attention(query, key, value, mask, scale, is_causal, self._backend)
 
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
-        return ops.grouped_linear(
-            input, experts.parts["panels"], ends.long(), *self._constants(experts)
-        )
+        panels = experts.parts["panels"]
+        return ops.grouped_linear(input, panels, ends.long(), *self._weight_arguments(experts))
 
     def _decode(self, op: Callable[..., Tensor], weight: Packed, dtype: torch.dtype) -> Tensor:
         # Column scales apply in float32, so that the result is rounded once.
@@ -151,6 +143,6 @@ class CpuKernel(Kernel):
         self, weight: Tensor, format: Format, importance: Tensor, targets: Sequence[float]
     ) -> Tensor:
         """A fused form of the symmetric search in `tsquant.algorithms.scale_search`."""
-        levels = _whole_table(_floats(format.levels)).sort().values if format.levels else None
-        layout = (levels, _descriptor(format, self._backend), *weight.shape)
+        levels = _fill_table(_floats(format.levels)).sort().values if format.levels else None
+        layout = (levels, describe(format, self._backend), *weight.shape)
         return ops.search(weight, importance[None], _floats(targets)[None], *layout)

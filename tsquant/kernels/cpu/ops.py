@@ -1,5 +1,6 @@
 """Declares the native ops, and their shapes for tracing. native/*_ops.cpp implement them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,103 +10,92 @@ from tsquant.kernels.cpu.descriptor import group_count, packed_shape, padded_col
 
 # Ops name a dtype by its position here.
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+SCHEMAS: list[str] = []
 
 _library = torch.library.Library("tsquant", "FRAGMENT")
 _LAYOUT = "Tensor? levels, int descriptor, int rows, int columns"
-_MAPS = "Tensor? column_scale, Tensor? permutation"
-_WEIGHT = f"{_MAPS}, {_LAYOUT}, Tensor? energies=None"
+_WEIGHT = f"Tensor? column_scale, Tensor? permutation, {_LAYOUT}, Tensor? energies=None"
 _PROJECTION = (
     "Tensor packed{0}, Tensor format{0}, Tensor? column_scale{0}, Tensor? permutation{0}, "
     "Tensor? energies{0}, Tensor? bias{0}, int rows{0}"
 )
-# An op for each number of weights, because Inductor's C++ calls an op with a list through Python.
-_LINEARS = tuple(
-    f"cpu_linears{count}(Tensor input, int columns, "
-    f"{', '.join(map(_PROJECTION.format, range(count)))}) -> ({', '.join(['Tensor'] * count)})"
-    for count in (1, 2, 3)
-)
-_ATTENTION = (
-    "cpu_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale, "
-    "bool is_causal, int backend) -> Tensor"
-)
-SCHEMAS = (
-    *_LINEARS,
-    _ATTENTION,
-    f"cpu_pack(Tensor codes, Tensor scales, Tensor zeros, Tensor outer, {_LAYOUT}) -> Tensor",
-    f"cpu_unpack(Tensor packed, {_LAYOUT}) -> (Tensor, Tensor, Tensor, Tensor)",
-    f"cpu_energies(Tensor packed, {_LAYOUT}) -> Tensor",
-    f"cpu_linear(Tensor input, Tensor packed, Tensor? bias, {_WEIGHT}) -> Tensor",
-    f"cpu_grouped_linear(Tensor input, Tensor packed, Tensor ends, {_WEIGHT}) -> Tensor",
-    f"cpu_dequantize(Tensor packed, int float_type, {_LAYOUT}) -> Tensor",
-    f"cpu_lookup(Tensor indices, Tensor packed, int float_type, {_LAYOUT}) -> Tensor",
-    f"cpu_search(Tensor weight, Tensor importance, Tensor targets, {_LAYOUT}) -> Tensor",
-)
-for _schema in SCHEMAS:
-    # Or Inductor would copy the cache of keys to the strides that it had while tracing.
-    _layout = (torch.Tag.flexible_layout,) if _schema is _ATTENTION else ()
-    _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, *_layout))
-
-pack = torch.ops.tsquant.cpu_pack.default
-unpack = torch.ops.tsquant.cpu_unpack.default
-energies = torch.ops.tsquant.cpu_energies.default
-linear = torch.ops.tsquant.cpu_linear.default
-grouped_linear = torch.ops.tsquant.cpu_grouped_linear.default
-dequantize = torch.ops.tsquant.cpu_dequantize.default
-lookup = torch.ops.tsquant.cpu_lookup.default
-search = torch.ops.tsquant.cpu_search.default
-attention = torch.ops.tsquant.cpu_attention.default
-linears = [getattr(torch.ops.tsquant, schema.partition("(")[0]).default for schema in _LINEARS]
 
 
-@torch.library.register_fake(pack, lib=_library)
-def _pack_shape(codes: Tensor, *arguments: Any) -> Tensor:
-    return codes.new_empty(packed_shape(*arguments[-3:]))
+def _op(schema: str, *tags: torch.Tag) -> Callable[[Callable[..., Any]], Any]:
+    """Returns a decorator that defines an op, takes the function as its fake, and gives the op."""
+
+    def define(fake: Callable[..., Any]) -> Any:
+        SCHEMAS.append(schema)
+        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        torch.library.register_fake(f"tsquant::{name}", fake, lib=_library)
+        return getattr(torch.ops.tsquant, name).default
+
+    return define
 
 
-@torch.library.register_fake(unpack, lib=_library)
-def _unpack_shapes(packed: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    *_, descriptor, rows, columns = arguments
-    return tuple(packed.new_empty(rows, width) for width in stored_widths(descriptor, columns))
+def _linears_schema(count: int) -> str:
+    weights = ", ".join(map(_PROJECTION.format, range(count)))
+    results = ", ".join(["Tensor"] * count)
+    return f"cpu_linears{count}(Tensor input, int columns, {weights}) -> ({results})"
 
 
-@torch.library.register_fake(energies, lib=_library)
-def _energies_shape(packed: Tensor, *arguments: Any) -> Tensor:
-    return packed.new_empty(1, padded_columns(arguments[-1]))
-
-
-@torch.library.register_fake(grouped_linear, lib=_library)
-@torch.library.register_fake(linear, lib=_library)
-def _linear_shape(input: Tensor, *arguments: Any) -> Tensor:
-    rows = arguments[6]
-    return input.new_empty(*input.shape[:-1], rows)
-
-
-def _linears_shapes(input: Tensor, columns: int, *projections: Any) -> Tensor | tuple[Tensor, ...]:
+def _linears_fake(input: Tensor, columns: int, *projections: Any) -> Tensor | tuple[Tensor, ...]:
     outputs = tuple(input.new_empty(*input.shape[:-1], rows) for rows in projections[6::7])
     return outputs if len(outputs) > 1 else outputs[0]
 
 
-for _op in linears:
-    torch.library.register_fake(_op, _linears_shapes, lib=_library)
+# An op for each number of weights, because Inductor's C++ calls an op with a list through Python.
+linears = [_op(_linears_schema(count))(_linears_fake) for count in (1, 2, 3)]
 
 
-@torch.library.register_fake(attention, lib=_library)
-def _attention_shape(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Tensor:
+@_op(
+    "cpu_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale, "
+    "bool is_causal, int backend) -> Tensor",
+    torch.Tag.flexible_layout,  # Stops Inductor from copying the KV cache to its traced strides.
+)
+def attention(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Tensor:
     batch, heads, tokens, _ = query.shape
     return query.new_empty(batch, tokens, heads, value.shape[-1])
 
 
-@torch.library.register_fake(dequantize, lib=_library)
-def _dequantize_shape(packed: Tensor, float_type: int, *arguments: Any) -> Tensor:
+@_op(f"cpu_pack(Tensor codes, Tensor scales, Tensor zeros, Tensor outer, {_LAYOUT}) -> Tensor")
+def pack(codes: Tensor, *arguments: Any) -> Tensor:
+    return codes.new_empty(packed_shape(*arguments[-3:]))
+
+
+@_op(f"cpu_unpack(Tensor packed, {_LAYOUT}) -> (Tensor, Tensor, Tensor, Tensor)")
+def unpack(packed: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    *_, descriptor, rows, columns = arguments
+    return tuple(packed.new_empty(rows, width) for width in stored_widths(descriptor, columns))
+
+
+@_op(f"cpu_energies(Tensor packed, {_LAYOUT}) -> Tensor")
+def energies(packed: Tensor, *arguments: Any) -> Tensor:
+    return packed.new_empty(1, padded_columns(arguments[-1]))
+
+
+def _linear_fake(input: Tensor, *arguments: Any) -> Tensor:
+    rows = arguments[6]
+    return input.new_empty(*input.shape[:-1], rows)
+
+
+_LINEAR = f"cpu_linear(Tensor input, Tensor packed, Tensor? bias, {_WEIGHT}) -> Tensor"
+_GROUPED = f"cpu_grouped_linear(Tensor input, Tensor packed, Tensor ends, {_WEIGHT}) -> Tensor"
+linear = _op(_LINEAR)(_linear_fake)
+grouped_linear = _op(_GROUPED)(_linear_fake)
+
+
+@_op(f"cpu_dequantize(Tensor packed, int float_type, {_LAYOUT}) -> Tensor")
+def dequantize(packed: Tensor, float_type: int, *arguments: Any) -> Tensor:
     return packed.new_empty(arguments[-2:], dtype=FLOAT_TYPES[float_type])
 
 
-@torch.library.register_fake(lookup, lib=_library)
-def _lookup_shape(indices: Tensor, packed: Tensor, float_type: int, *arguments: Any) -> Tensor:
+@_op(f"cpu_lookup(Tensor indices, Tensor packed, int float_type, {_LAYOUT}) -> Tensor")
+def lookup(indices: Tensor, packed: Tensor, float_type: int, *arguments: Any) -> Tensor:
     return packed.new_empty((*indices.shape, arguments[-1]), dtype=FLOAT_TYPES[float_type])
 
 
-@torch.library.register_fake(search, lib=_library)
-def _search_shape(weight: Tensor, importance: Tensor, *arguments: Any) -> Tensor:
+@_op(f"cpu_search(Tensor weight, Tensor importance, Tensor targets, {_LAYOUT}) -> Tensor")
+def search(weight: Tensor, importance: Tensor, *arguments: Any) -> Tensor:
     *_, descriptor, rows, columns = arguments
     return importance.new_empty(rows, group_count(descriptor, columns))
