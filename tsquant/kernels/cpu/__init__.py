@@ -1,4 +1,4 @@
-"""The native CPU kernel. Its C++ is in `native/`."""
+"""The native CPU kernel. Its C++ is in `native/`, where kernels.h defines the terms."""
 
 from tsquant.kernels.cpu import library
 from tsquant.kernels.cpu.kernel import CpuKernel

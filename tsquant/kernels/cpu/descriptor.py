@@ -1,4 +1,4 @@
-"""Describes a format to native code. native/layout.cpp reads what this file writes."""
+"""Encodes a format for native/layout.cpp, and computes the sizes of the layout in layout.h."""
 
 import math
 from collections.abc import Sequence
@@ -16,12 +16,12 @@ PANEL_ROWS = 16
 TABLE_LEVELS = 16
 _CHUNK_COLUMNS = 32
 _LINE_BYTES = 64
-# In a column of fewer bits than this, a byte for its energy would be a noticeable part.
+# A column of fewer bits than this would grow noticeably by a byte for its energy.
 _LEAST_BITS_WITH_ENERGIES = 256
 
 
 def _level_factor(format: Format) -> int:
-    """The factor that makes every level an int8 value, or 0 if there is none."""
+    """Returns the factor that makes every level an int8 value, or 0 if there is none."""
     for factor in (1, 2):
         if format.levels and all(level * factor in range(-128, 128) for level in format.levels):
             return factor
@@ -30,7 +30,7 @@ def _level_factor(format: Format) -> int:
 
 @cache
 def describe(format: Format, backend: int) -> int:
-    """One integer, because each argument of an op costs time on every call."""
+    """Packs a format and a backend into one descriptor, as each op argument costs time per call."""
     fields = (
         get_args(Element).index(format.element),
         format.bits,
@@ -54,7 +54,7 @@ def group_count(descriptor: int, columns: int) -> int:
 
 
 def stored_widths(descriptor: int, columns: int) -> tuple[int, int, int, int]:
-    """The bytes in one row of the codes, scales, zero points and outer scales."""
+    """Returns the bytes in one row of the codes, scales, zero points and outer scales."""
     groups = group_count(descriptor, columns)
     scale_size = STORAGE_DTYPES[get_args(ScaleType)[_field(descriptor, _SCALE_TYPE)]].itemsize
     zero_size = (0, 1, scale_size)[_field(descriptor, _ZERO_POINT)]
@@ -63,7 +63,7 @@ def stored_widths(descriptor: int, columns: int) -> tuple[int, int, int, int]:
 
 
 def packed_shape(descriptor: int, rows: int, columns: int) -> tuple[int, int]:
-    """The number of panels, and the bytes in each."""
+    """Returns the number of 16-row panels in a packed weight, and the bytes in each."""
     head_bytes = PANEL_ROWS * sum(stored_widths(descriptor, columns)[1:])
     code_lines = -(-columns // _CHUNK_COLUMNS) * _field(descriptor, _BITS)
     lines = -(-head_bytes // _LINE_BYTES) + code_lines
@@ -75,16 +75,16 @@ def padded_columns(columns: int) -> int:
 
 
 def stores_energies(format: Format, rows: int) -> bool:
-    """Whether a weight keeps the energies of its columns, which steer the rounding of inputs.
+    """Returns whether a weight stores its columns' energies (sums of squares).
 
-    A short weight has them measured for each product instead.
+    Energies decide how finely inputs are rounded. With few rows, each product measures them anew.
     """
     may_round = format.activations == "auto" and format.element != "e4m3"
     return may_round and rows * format.bits >= _LEAST_BITS_WITH_ENERGIES
 
 
 def packed_nbytes(format: Format, shape: Sequence[int]) -> int:
-    """Of a weight of shape `[experts,] out, in`. No other layout is larger."""
+    """Returns the packed size of an `[experts,] out, in` weight. No kernel's layout is larger."""
     *experts, rows, columns = shape
     panels = math.prod(packed_shape(describe(format, 0), rows, columns))
     column_maps = 4 * columns * sum((format.column_scale, format.permutation))

@@ -1,4 +1,4 @@
-"""The native ops behind the `Kernel` interface."""
+"""Implements the `Kernel` interface with the native ops. native/kernels.h defines the terms."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -29,7 +29,11 @@ def _as_bytes(matrix: Tensor) -> Tensor:
 
 
 class CpuKernel(Kernel):
-    """One instruction set. All share a layout: a tensor of panels, beside a few small ones."""
+    """The native kernel for one instruction set. All instruction sets share one packed layout.
+
+    The part "panels" holds the codes, scales and zero points, in panels of 16 rows. A weight may
+    also have the small parts "levels" (a lookup table), "energies" and those in `COLUMN_PARTS`.
+    """
 
     revision = "\n".join(ops.SCHEMAS)
 
@@ -42,12 +46,12 @@ class CpuKernel(Kernel):
         return weight.parts.get("levels"), descriptor, weight.rows, weight.columns
 
     def _weight_arguments(self, weight: Packed) -> tuple[Tensor | int | None, ...]:
-        """The arguments with which a product's op ends."""
+        """Returns the last arguments of `ops.linear` and `ops.grouped_linear`."""
         column_maps = map(weight.parts.get, COLUMN_PARTS)
         return *column_maps, *self._layout(weight), weight.parts.get("energies")
 
     def _with_panels(self, weight: Packed, panels: Tensor) -> Packed:
-        """Gives the weight these panels, and the column energies that go with them."""
+        """Returns the weight with these panels, and with column energies measured from them."""
         kept = [name for name in weight.parts if name not in ("panels", "energies")]
         parts = {"panels": panels} | {name: weight.parts[name] for name in kept}
         if stores_energies(weight.format, weight.rows):
@@ -97,10 +101,10 @@ class CpuKernel(Kernel):
         return lambda input, bias: op(input, panels, bias, *arguments)
 
     def operands(self, weight: Packed, spare_parts: Collection[str]) -> list[Tensor | None]:
-        """The weight as `ops.linears` takes it, in which all formats look alike.
+        """Returns the weight's arguments for `ops.linears`, which takes the format as a tensor.
 
-        Of the parts that it lacks, the energies and those in `spare_parts` are empty tensors, and
-        the rest None.
+        One compiled graph can then serve all formats. A missing part is None, except that missing
+        energies and missing `spare_parts` are empty tensors.
         """
         descriptor = torch.tensor([describe(weight.format, self._backend)], device="cpu")
         levels = weight.parts.get("levels", _floats([0] * TABLE_LEVELS))
@@ -119,7 +123,7 @@ class CpuKernel(Kernel):
         scale: float,
         is_causal: bool,
     ) -> Tensor:
-        """As torch's with grouped heads, but the result is `[batch, tokens, heads, width]`."""
+        """Computes grouped-query SDPA, with a result of shape `[batch, tokens, heads, width]`."""
         return ops.attention(query, key, value, mask, scale, is_causal, self._backend)
 
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
@@ -142,7 +146,7 @@ class CpuKernel(Kernel):
     def search_scales(
         self, weight: Tensor, format: Format, importance: Tensor, targets: Sequence[float]
     ) -> Tensor:
-        """A fused form of the symmetric search in `tsquant.algorithms.scale_search`."""
+        """Returns each group's scale, by the symmetric search of `algorithms.scale_search`."""
         levels = _fill_table(_floats(format.levels)).sort().values if format.levels else None
         layout = (levels, describe(format, self._backend), *weight.shape)
         return ops.search(weight, importance[None], _floats(targets)[None], *layout)

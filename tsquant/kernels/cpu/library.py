@@ -44,7 +44,7 @@ except OSError as error:
 
 
 def supported_backends() -> list[tuple[int, str]]:
-    """The index and name of each instruction set that this processor has, fastest first."""
+    """Returns the index and name of each instruction set that this CPU has, fastest first."""
     if _library is None:
         return []
     names = takewhile(bool, map(_library.tsquant_backend_name, count()))
@@ -56,21 +56,22 @@ def supported_backends() -> list[tuple[int, str]]:
 
 
 def prefer_huge_pages(fresh: torch.Tensor) -> None:
-    # A subclass here is a tracer's stand-in, which has no memory.
+    """Asks for huge pages under a tensor that is not yet written, to save TLB misses."""
+    # A subclass here is a fake tensor, which has no memory.
     if _library is not None and type(fresh) is torch.Tensor:
         _library.tsquant_prefer_huge_pages(fresh.data_ptr(), fresh.nbytes)
 
 
 def take_last_product() -> str | None:
-    """How native code ran this thread's latest product, as in "avx2 int8 streamed".
+    """Returns how this thread's latest matrix product ran, such as "avx2 int8 streamed".
 
-    None if it has run none since the last call.
+    The record is then cleared, so the result is None until another native product has run.
     """
     text = _library.tsquant_take_last_product() if _library else None
     return text.decode() if text else None
 
 
 def take_last_attention() -> str | None:
-    """The same for attention, as in "avx2 tiled"."""
+    """Returns and clears how this thread's latest attention ran: "avx2 tiled", say, or None."""
     text = _library.tsquant_take_last_attention() if _library else None
     return text.decode() if text else None

@@ -1,4 +1,7 @@
-"""Declares the native ops, and their shapes for tracing. native/*_ops.cpp implement them."""
+"""Declares the torch ops that native/*_ops.cpp implement.
+
+The function bodies here are only the fake implementations, which give tracers the output shapes.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +25,7 @@ _PROJECTION = (
 
 
 def _op(schema: str, *tags: torch.Tag) -> Callable[[Callable[..., Any]], Any]:
-    """Returns a decorator that defines an op, takes the function as its fake, and gives the op."""
+    """Returns a decorator that replaces a function by a new op, whose fake it becomes."""
 
     def define(fake: Callable[..., Any]) -> Any:
         SCHEMAS.append(schema)
@@ -44,7 +47,8 @@ def _linears_fake(input: Tensor, columns: int, *projections: Any) -> Tensor | tu
     return outputs if len(outputs) > 1 else outputs[0]
 
 
-# An op for each number of weights, because Inductor's C++ calls an op with a list through Python.
+# `linears[n - 1]` multiplies one input by n weights. There is an op for each n because Inductor's
+# C++ wrapper would go through Python to call an op that takes a list.
 linears = [_op(_linears_schema(count))(_linears_fake) for count in (1, 2, 3)]
 
 
