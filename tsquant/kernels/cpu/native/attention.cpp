@@ -1,11 +1,11 @@
-// Cuts attention into tasks and spreads them over the threads.
+// Cuts attention into tasks and spreads them over the threads. See kernels.h for terms.
 #include "kernels.h"
 
 namespace tsquant {
 
 namespace {
 
-// Multiply-adds, below which waking another thread costs more than it saves.
+// Waking a thread pays only for at least this many multiply-adds.
 constexpr int64_t kAttentionGrain = 1 << 15;
 constexpr int64_t kTasksPerWorker = 4;
 
@@ -18,7 +18,7 @@ bool attention(const ThreadPool& pool, int backend_index, const Attention& job) 
                         job.key_width % backend.lanes || job.value_width % backend.lanes;
   if (heads == 0 || rows == 0) return is_tiled;
 
-  // Streamed rows share their keys, unless there are too few heads to go round.
+  // The streamed rows of a KV head share a task, unless there are too few heads for all threads.
   const int64_t splits = pool.size == 1 ? 1 : ceil_div(pool.size * kTasksPerWorker, heads);
   const int64_t task_rows = is_tiled ? backend.attention_rows : ceil_div(rows, splits);
   const int64_t parts = ceil_div(rows, task_rows), tasks = heads * parts;

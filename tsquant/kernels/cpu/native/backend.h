@@ -1,4 +1,4 @@
-// What each instruction set provides. compute/backend.cpp is compiled once for each.
+// The functions that each backend provides, and their arguments. See kernels.h for terms.
 #pragma once
 
 #include "layout.h"
@@ -19,7 +19,7 @@ struct Matrix {
   TSQ_INLINE Matrix from_row(int64_t row) const { return {at(row, 0), type, row_stride}; }
 };
 
-// Column i of the codes meets input `permutation[i]` times `scales[i]`. Either may be null.
+// Column i of the weight multiplies `input[permutation[i]] * scales[i]`. Either may be null.
 struct ColumnMap {
   const float* scales;
   const int32_t* permutation;
@@ -32,13 +32,13 @@ struct Product {
   const uint8_t* bias;  // Null, or of the output's type.
   int64_t rows;
   ColumnMap column_map;
-  const uint8_t* energies;  // From measure_energies() if the layout needs them, or else null.
+  const uint8_t* energies;  // Null unless layout.needs_energies().
 };
 
-// How one product is computed. A strip is a few input rows that share registers.
+// The arithmetic, the path and the buffer sizes that plan_product() chooses for one product.
 struct Plan {
   Math math;
-  bool decodes_once;  // Or else codes are decoded in registers, for each strip anew.
+  bool decodes_once;  // True on the tiled path, and false on the streamed one.
   int strip_rows, tile_panels;
   int64_t strip_bytes, task_scratch_bytes;
 };
@@ -46,7 +46,7 @@ struct Plan {
 constexpr int kMaxStripRows = 6;
 constexpr int kMaxTaskStrips = 64;
 
-// One tile of weight rows against consecutive strips.
+// A thread's unit of work: one tile of the weight, multiplied by consecutive strips.
 struct Task {
   int64_t first_panel, first_row, rows;
   const uint8_t* strips;
@@ -55,11 +55,11 @@ struct Task {
   uint8_t* scratch;
 };
 
-// The inputs of algorithms/search.py's search for the scales of a symmetric format.
+// The arguments of the search for symmetric scales in algorithms/scale_search.py.
 struct ScaleSearch {
-  Layout layout;  // Its levels ascend.
+  Layout layout;  // The levels must be in ascending order.
   Matrix weight;
-  const float* importance;  // Of each column.
+  const float* importance;  // The weight of each column's squared error.
   const float* targets;
   int64_t target_count;
   float* scales;  // [rows][groups]
@@ -85,7 +85,7 @@ struct Attention {
   bool is_causal;  // Token t sees the keys up to t.
 };
 
-// The queries that share a head of keys are its rows: `group` of them for each token.
+// Some query rows of one KV head. That head has `group` rows for each token, one per query head.
 struct AttentionTask {
   int64_t batch, key_head, first_row, rows;
   bool is_tiled;
@@ -99,14 +99,14 @@ TSQ_INLINE constexpr int64_t attention_scratch_floats(int64_t key_width, int64_t
   return widths * (kKeyBlock + kMaxAttentionRows) + kKeyBlock * kMaxAttentionRows;
 }
 
-// Its values, and two for each chunk, in whole cache lines.
+// Returns the room for an input row, and a step and an error per chunk, in whole cache lines.
 TSQ_INLINE constexpr int64_t scratch_floats_per_row(int64_t chunks) {
   return chunks * kChunkColumns + 2 * ceil_div(chunks, 16) * 16;
 }
 
 struct Backend {
   Plan (*plan)(const Product&, bool has_bf16_dot);
-  // `scratch` has room for scratch_floats_per_row() for each row of the strip.
+  // Packs one strip. `scratch` has room for scratch_floats_per_row() for each of its rows.
   void (*prepare_strip)(const Product&, const Plan&, int64_t first_row, uint8_t* strip,
                         float* scratch);
   void (*multiply)(const Product&, const Plan&, const Task&);
@@ -115,9 +115,9 @@ struct Backend {
                       const Matrix& output);
   // `energies` and `scratch` have room for the layout's padded columns.
   void (*measure_energies)(const Layout&, const uint8_t* packed, uint8_t* energies, float* scratch);
-  // `scratch` has room for 17 rows of whole chunks, as floats.
+  // Finds the scales of one panel. `scratch` has room for 17 padded rows of floats.
   void (*search_panel)(const ScaleSearch&, int64_t panel, float* scratch);
-  // A streamed task needs widths that are multiples of `lanes`.
+  // Runs one attention task. A streamed one needs head widths that are multiples of `lanes`.
   void (*attend)(const Attention&, const AttentionTask&);
   int lanes, attention_rows;
 };
@@ -126,17 +126,16 @@ struct BackendChoice {
   const char* name;
   const Backend* backend;
   bool has_bf16_dot;
-  bool is_supported;  // By this processor.
+  bool is_supported;  // True if this processor can run it.
 };
 
-// The backends of this build, fastest first. The last runs everywhere. Null past the end.
+// Returns a backend of this build, or null past the end. The fastest is first, the portable last.
 const BackendChoice* backend_choice(int index);
 
-// The first supported backend from `index` on, so that an exported graph runs on an older
-// processor.
+// Returns the first supported backend from `index` on, so that exported graphs run on older CPUs.
 const BackendChoice& usable_backend(int index);
 
-// Zen 4 reads memory a fifth slower or more when it prefetches into its first-level cache.
+// Sends streamed prefetches to L2. Zen 4 reads memory at least a fifth slower if they go to L1.
 extern const bool kStreamsToSecondLevel;
 
 }  // namespace tsquant

@@ -1,4 +1,4 @@
-// Finds out which instruction sets this processor has.
+// Lists the backends of this build, and finds out which of them this processor can run.
 #include <iterator>
 
 #include "backend.h"
@@ -42,7 +42,7 @@ bool has_dot_product() {
 
 bool is_zen4() {
 #if defined(__x86_64__)
-  // AMD's family 19h, which it shares with Zen 3. Older compilers have no name for it.
+  // Zen 4 shares family 19h with Zen 3, which lacks AVX-512. Older compilers have no name for it.
   unsigned signature, ebx, ecx, edx;
   __cpuid(1, signature, ebx, ecx, edx);
   return has_avx512_vnni() && __builtin_cpu_is("amd") && 0xf + (signature >> 20 & 0xff) == 0x19;

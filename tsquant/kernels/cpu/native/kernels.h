@@ -1,4 +1,26 @@
-// The library's operations on raw memory. Callers have checked every size against the layout.
+// The CPU kernels, as functions on raw memory whose sizes the caller has checked. Start here.
+//
+// A product is output = input * weight^T + bias, with a weight that pack.cpp has packed once. In
+// each call, linear.cpp packs the input (compute/prepare.h) and spreads tasks (compute/multiply.h)
+// over threads. Each task runs the micro-kernel (compute/tile.h). All files use these terms:
+//
+// code        The stored bits of one weight. It stands for an integer, an e4m3 float, or a level
+//             (an entry of a lookup table). Each group of columns in a row shares a scale.
+// panel       16 weight rows (output channels), packed together as a GEMM packs its B matrix.
+// chunk       32 columns, which are one iteration of the K loop. A quad is 4 of them.
+// tile        The panels that the micro-kernel covers at once, one weight row in each lane (NR).
+// strip       The input rows (tokens) that it covers at once (MR), packed as a list of records.
+// record      One chunk of a strip: a header, and then a block for each input row.
+// block       32 inputs with their scale and sums. Blocks of rows or of keys are cache blocks.
+// step        The activation scale under which a block is rounded to integers. In kSteps and in the
+//             micro-kernel's loop, a step is instead one multiply-add instruction.
+// digit       One such rounding. If it loses too much, the residual is rounded too, as the next
+//             digit, in an extra record. TwoDigitMath similarly splits a level into two bytes.
+// energies    The sums of squares of the weight's columns, which decide where digits are added.
+// streamed    The GEMV path, for a few input rows (token generation). It decodes in registers.
+// tiled       The GEMM path (prefill). It decodes a tile once, into L1, for many strips.
+// vocabulary  The SIMD wrappers of one instruction set, in simd/. A backend is compute/ built with
+//             one vocabulary, and backends.cpp chooses among them at run time.
 #pragma once
 
 #include "backend.h"
@@ -14,25 +36,25 @@ struct Components {
   uint8_t* outer_scales;  // One float32 for each row.
 };
 
-// Takes effect only on memory that has not been written yet.
+// Asks the system for huge pages. This affects only memory that has not been written yet.
 void prefer_huge_pages(uint8_t* memory, int64_t bytes);
 
 void pack(const ThreadPool&, const Layout&, const Components&, uint8_t* packed);
 void unpack(const ThreadPool&, const Layout&, const uint8_t* packed, const Components&);
 
-// Writes one byte for each of the layout's padded columns: see compute/energies.h.
+// Writes the energy of each padded column as one byte (see compute/energies.h).
 void measure_energies(const Layout&, const uint8_t* packed, uint8_t* energies);
 
-// output = input * weight^T + bias. Returns how it was computed. Several products must have one
-// format and one shape of input. The threads then wake once for all of them.
+// Computes `count` products and returns the plan that they ran by. They must share one format and
+// one shape of input, so that the threads wake once for all of them.
 Plan linear(const ThreadPool&, const Product* products, int count = 1);
 
-// Returns whether it was tiled.
+// Computes scaled dot-product attention. Returns true if it was tiled, and false if streamed.
 bool attention(const ThreadPool&, int backend, const Attention&);
 
 void dequantize(const ThreadPool&, const Layout&, const uint8_t* packed, const Matrix& output);
 
-// Throws std::out_of_range if an index names no row.
+// Dequantizes the rows that `indices` names. Throws std::out_of_range if one does not exist.
 void lookup(const ThreadPool&, const Layout&, const uint8_t* packed, const int64_t* indices,
             int64_t count, const Matrix& output);
 

@@ -1,8 +1,8 @@
-// The packed form of a weight, which is the same for every instruction set.
+// The packed layout of a weight, which all instruction sets share. See kernels.h for terms.
 //
-// Sixteen output rows form a panel: [outer scales][scales][zero points][codes], each part
-// interleaved so that one vector load serves neighbouring rows. Codes come in chunks of 32 columns.
-// A chunk takes `bits` lines of 64 bytes, and a line holds one 32-bit word for each row.
+// A panel holds [outer scales][scales][zero points][codes], each part interleaved so that one
+// vector load serves neighbouring rows. An outer scale is a float32 that multiplies all scales of a
+// row. A chunk of codes takes `bits` lines of 64 bytes, and a line has a 32-bit word for each row.
 #pragma once
 
 #include <cstdint>
@@ -40,37 +40,37 @@ struct Layout {
   bool has_outer_scale;
   int level_factor;  // Turns every level into an int8 value; 0 if no factor does.
   Activations activations;
-  int backend;          // The first one to try.
-  const float* levels;  // Sixteen, of which narrower codes use the first. Null if there are none.
+  int backend;          // The index of the first backend to try.
+  const float* levels;  // A table of 16, or null. 3-bit codes use the first 8.
 
   int64_t panels, chunks, groups;
   int scale_size, zero_size;
   int64_t scales_at, zeros_at, codes_at, panel_bytes;
 
   TSQ_INLINE bool fits_int8() const { return element == Element::kInteger || level_factor != 0; }
-  // Whether products may round their input in chunks, for which they need the columns' energies.
+  // True if products may round their input to digits, for which they need the columns' energies.
   TSQ_INLINE bool needs_energies() const {
     return activations == Activations::kAuto && element != Element::kE4M3;
   }
   TSQ_INLINE int64_t padded_columns() const { return chunks * kChunkColumns; }
   TSQ_INLINE bool has_byte_operands() const { return element != Element::kInteger || bits == 8; }
-  // Whether a group can end in the middle of a chunk.
+  // True if a group can end in the middle of a chunk, whose halves then have different scales.
   TSQ_INLINE bool splits_chunks() const { return group_size % kChunkColumns != 0; }
   TSQ_INLINE int64_t group_of(int64_t column) const {
     return least(column / group_size, groups - 1);
   }
 };
 
-// Throws std::invalid_argument unless the arguments describe a weight that the kernels can run.
+// Unpacks a descriptor from descriptor.py. Throws std::invalid_argument if no kernel can run it.
 Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns, const float* levels);
 
-// A code is split into planes of 8, 4, 2 and 1 bits, so that no field crosses a byte. A quad is
-// four neighbouring columns: they sit in the four bytes of one word, ready for a dot-product
-// instruction.
+// The place of one bit plane of a quad. A code is split into planes of 8, 4, 2 and 1 bits, so that
+// no field crosses a byte. A quad's columns sit in the four bytes of one word, ready for a
+// dot-product instruction.
 struct PlaneField {
-  int line;      // Within the chunk.
-  int shift;     // Of the field within each byte.
-  int position;  // Of the field within the code.
+  int line;      // The index of the line within the chunk.
+  int shift;     // The field's lowest bit within each byte.
+  int position;  // The field's lowest bit within the code.
 };
 
 TSQ_INLINE constexpr PlaneField plane_field(int bits, int width, int quad) {

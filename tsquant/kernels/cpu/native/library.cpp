@@ -7,7 +7,7 @@
 
 namespace tsquant {
 
-// Returns null, or why the kernels could not be registered.
+// Registers the ops with torch's dispatcher. Returns null on success, or else the error message.
 TSQ_EXPORT const char* tsquant_register(const char* torch_library_path) {
   static std::string failure;
   try {
@@ -45,7 +45,7 @@ TSQ_EXPORT const char* tsquant_take_last_product() {
   return text;
 }
 
-// The same for attention.
+// Describes this thread's latest attention call and forgets it. Null if there has been none since.
 TSQ_EXPORT const char* tsquant_take_last_attention() {
   thread_local char text[64];
   if (!latest.attention_backend) return nullptr;

@@ -1,20 +1,21 @@
-// Cuts a matrix product into tasks and spreads them over the threads.
+// Cuts a matrix product into tasks and spreads them over the threads. See kernels.h for terms.
 #include "kernels.h"
 
 namespace tsquant {
 
 namespace {
 
-// Multiply-adds and prepared elements, below which waking another thread costs more than it saves.
+// Waking a thread pays only for at least this many multiply-adds, or input values to pack.
 constexpr int64_t kProductGrain = 1 << 16;
 constexpr int64_t kPrepareGrain = 1 << 13;
 constexpr int64_t kTasksPerWorker = 8;
 
+// The input rows that are packed and multiplied together.
 struct RowBlock {
   int64_t first_row, rows, strips;
 };
 
-// The tiles of several weights, numbered through.
+// The tiles of several weights, numbered in one sequence.
 struct Tiles {
   const Product* products;
   int product_count, tile_panels;
@@ -41,7 +42,7 @@ struct Tiles {
   }
 };
 
-// Each product gets its own run of strips, because the rounding of an input depends on the weight.
+// Packs a block of input rows into strips, once per product, as rounding depends on the weight.
 void prepare_block(const ThreadPool& pool, const Backend& backend, const Tiles& weights,
                    const Plan& plan, const RowBlock& block, const Scratch& strips) {
   const Layout& layout = weights.products->layout;
@@ -61,8 +62,8 @@ void multiply_block(const ThreadPool& pool, const Backend& backend, const Tiles&
                     const Plan& plan, const RowBlock& block, const Scratch& strips) {
   const Layout& layout = weights.products->layout;
   const int64_t tiles = weights.count;
-  // A narrow layer has too few tiles to go round, so its rows are split as well. Each split decodes
-  // the weight again, which is why a task keeps several strips.
+  // A narrow layer has too few tiles for all threads, so the input rows are split as well. Each
+  // split decodes the weight again, which is why a task keeps several strips.
   const int64_t wanted_splits =
       least(ceil_div(pool.size * kTasksPerWorker, tiles), block.strips / 8);
   const int64_t task_strips =
@@ -106,8 +107,8 @@ Plan linear(const ThreadPool& pool, const Product* products, int count) {
   const Plan plan = backend.plan(product, choice.has_bf16_dot);
   if (product.rows == 0) return plan;
 
-  // Rows go through in even blocks, so that the prepared input stays in cache and its size is
-  // bounded.
+  // Input rows are processed in blocks of equal size, so that their strips stay in cache and take
+  // bounded memory.
   const Tiles tiles(products, count, plan.tile_panels);
   const int64_t all_strips = ceil_div(product.rows, plan.strip_rows);
   const int64_t largest_block = kMaxTaskStrips * ceil_div(pool.size * kTasksPerWorker, tiles.count);

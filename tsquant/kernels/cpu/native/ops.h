@@ -1,5 +1,5 @@
-// The CPU implementations of the ops that kernels/cpu/ops.py declares, and how they read their
-// arguments. Every size and type is checked before a kernel sees a pointer.
+// Reads the arguments of the ops that kernels/cpu/ops.py declares and *_ops.cpp implement. Every
+// size and type is checked before a function of kernels.h sees a pointer.
 #pragma once
 
 #include "check.h"
@@ -35,7 +35,7 @@ inline const float* table_in(Tensor& levels) {
   return floats_in(levels);
 }
 
-// An op on one weight ends with these four arguments.
+// The arguments that describe an op's weight: levels, descriptor, rows and columns.
 struct LayoutArguments {
   Tensor levels;
   Layout layout;

@@ -1,4 +1,4 @@
-// Moves a weight between the stored layout and the packed one, bit for bit.
+// Converts a weight between its stored and its packed layout, bit for bit. See kernels.h for terms.
 #include <cstring>
 
 #if defined(__linux__)
@@ -82,7 +82,7 @@ void move_codes(const Layout& layout, uint8_t* packed, uint8_t* stored, int rows
   }
 }
 
-// Stored as [row][group], packed as [group][row].
+// Copies scales or zero points, which are stored as [row][group] and packed as [group][row].
 template <bool kPacking>
 void move_group_values(uint8_t* packed, uint8_t* stored, int64_t groups, int rows, int size) {
   unroll<3>([&](auto power) TSQ_LAMBDA {
@@ -126,8 +126,7 @@ void move_panels(const ThreadPool& pool, const Layout& layout, uint8_t* packed,
 
 }  // namespace
 
-// Decoding reads every weight once for each token, which with small pages means a TLB miss every 4
-// KiB.
+// Each generated token reads every weight, which with small pages means a TLB miss every 4 KiB.
 void prefer_huge_pages([[maybe_unused]] uint8_t* memory, [[maybe_unused]] int64_t bytes) {
 #if defined(MADV_HUGEPAGE)
   constexpr int64_t kHugePage = 2 << 20;

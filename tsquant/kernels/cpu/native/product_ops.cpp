@@ -1,4 +1,4 @@
-// The ops that run on every token: matrix products and attention.
+// The ops that run on every token: matrix products and attention. See kernels.h for terms.
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -14,7 +14,7 @@ void run_products(const Product* products, int count) {
   latest.product_backend = usable_backend(products->layout.backend).name;
 }
 
-// The two optional arguments that hold a ColumnMap for each matrix. Empty means absent.
+// The two optional arguments that hold each matrix's ColumnMap. An empty tensor counts as absent.
 struct ColumnMaps {
   Tensor scales, permutations;
 
@@ -39,8 +39,8 @@ struct ColumnMaps {
   }
 };
 
-// The optional argument that holds the column energies of each matrix. A short weight stores none,
-// and one that was joined from shards holds those of each shard. Both are measured for each call.
+// The optional argument that holds each matrix's energies. They are measured in each call if the
+// weight has too few rows to store any, or was joined from shards and holds those of each shard.
 struct Energies {
   Tensor stored;
   std::vector<uint8_t> measured;
@@ -59,7 +59,7 @@ struct Energies {
   }
 };
 
-// Also makes the output.
+// Checks the arguments of one product, allocates `output`, and returns the product to run.
 Product checked_product(Tensor& input, const Layout& layout, Tensor& packed, Tensor& bias,
                         ColumnMaps& maps, Energies& energies, Tensor& output) {
   const DType dtype = input.dtype();
@@ -93,7 +93,7 @@ void linear_op(Slot* stack, uint64_t, uint64_t) {
   stack[0] = output.release();
 }
 
-// One weight of cpu_linears. Its format is data: a descriptor, and then the 16 levels.
+// One weight of cpu_linears. Its `format` tensor holds the 64-bit descriptor and then 16 levels.
 struct Projection {
   static constexpr int kSlots = 7;
   Tensor packed, format;
@@ -131,6 +131,7 @@ void linears_op(Slot* stack, uint64_t, uint64_t count) {
   products.reserve(count);
   for (Projection& weight : weights) products.push_back(weight.product(input, stack[1]));
 
+  // Neighbouring weights of one format run together, so that the threads wake once for them.
   for (uint64_t first = 0, end = 1; first < count; first = end++) {
     while (end < count && weights[end].descriptor == weights[first].descriptor) ++end;
     run_products(&products[first], end - first);
@@ -178,7 +179,7 @@ void grouped_linear_op(Slot* stack, uint64_t, uint64_t) {
   stack[0] = result.release();
 }
 
-// An axis of one entry serves every index.
+// Returns a tensor's data and byte strides. An axis of size 1 is broadcast.
 Heads heads_in(Tensor& tensor, int element_size) {
   const uint8_t* data = tensor.row_data();
   const auto stride = [&](int axis) {

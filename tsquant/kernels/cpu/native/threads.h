@@ -1,4 +1,4 @@
-// Work runs on a pool that the caller lends, so this library starts no thread of its own.
+// Parallel loops and scratch memory. The caller lends the thread pool, so no thread starts here.
 #pragma once
 
 #include <atomic>
@@ -28,8 +28,8 @@ void on_workers(const ThreadPool& pool, int64_t workers, Work work) {
       &work);
 }
 
-// Hands out runs of consecutive tasks. Runs shrink as the work drains, so that memory is read in
-// long streams and a stalled core still delays nobody for long.
+// Hands out runs of consecutive tasks (guided scheduling). Early runs are long, so that memory is
+// read in long streams. Late runs are short, so that a stalled core delays the others little.
 class TaskQueue {
  public:
   struct Run {
@@ -60,7 +60,7 @@ void for_each_task(const ThreadPool& pool, int64_t tasks, int64_t workers, Work 
   });
 }
 
-// How many workers a job deserves, if waking one pays only for `grain` units of work or more.
+// Returns the number of workers for a job, so that each gets at least `grain` units of work.
 inline int64_t workers_for(const ThreadPool& pool, int64_t tasks, int64_t work, int64_t grain) {
   return most(1, least(least(pool.size, tasks), work / grain));
 }

@@ -13,8 +13,7 @@ using Handle = void*;
 using Slot = uint64_t;  // One argument or result on the dispatcher's stack.
 using BoxedKernel = void (*)(Slot* stack, uint64_t arguments, uint64_t results);
 
-// Looks the interface up in the libtorch_cpu that the process has loaded. Throws if a part is
-// missing.
+// Finds the interface in the libtorch_cpu that the process has loaded. Throws if part is missing.
 void connect(const char* library_path);
 void register_cpu_kernel(const char* name, BoxedKernel kernel);
 ThreadPool thread_pool();
@@ -24,7 +23,7 @@ enum class DType { kFloat32, kBFloat16, kFloat16, kUInt8, kInt64, kInt32, kBool,
 // Owns one reference to a CPU tensor, or nothing.
 class Tensor {
  public:
-  // The dispatcher hands its arguments over, so these constructors never fail.
+  // Takes over the reference that the dispatcher passes. Neither this nor from_optional() fails.
   explicit Tensor(Slot slot) noexcept : handle_(reinterpret_cast<Handle>(slot)) {}
   static Tensor from_optional(Slot slot) noexcept;
   static Tensor empty(const int64_t* sizes, int64_t rank, DType dtype);
@@ -40,12 +39,12 @@ class Tensor {
   const int64_t* sizes() const;
   int64_t numel() const;
   DType dtype() const;
-  // Copies the tensor first if it is strided.
+  // Returns the data, after replacing the tensor by a contiguous copy if it is strided.
   uint8_t* contiguous_data();
-  // Copies it only if its last axis is strided. Call this before `strides`.
+  // Returns the data, and copies it only if the last axis is strided. Call this before strides().
   const uint8_t* row_data();
   const int64_t* strides() const;
-  // For results, where a copy would lose what is written. Throws if the tensor is strided.
+  // Returns the data of a result. Throws if it is strided, because a copy would lose the writes.
   uint8_t* data() const;
 
  private:

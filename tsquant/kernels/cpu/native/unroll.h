@@ -1,5 +1,4 @@
-// Loops whose index is a compile-time constant: shifts become immediates and arrays stay in
-// registers.
+// Unrolls loops at compile time, so that shifts become immediates and arrays stay in registers.
 #pragma once
 
 #include <type_traits>
@@ -17,7 +16,7 @@ struct Index {
   TSQ_INLINE constexpr operator int() const { return kValue; }
 };
 
-// An index that a nested lambda has captured is no longer a constant, but its type still knows it.
+// Recovers an index as a constant from its type, which a nested lambda needs once it captures it.
 template <class IndexType>
 constexpr int value_of = std::remove_reference_t<IndexType>::value;
 

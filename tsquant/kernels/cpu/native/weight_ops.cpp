@@ -1,4 +1,4 @@
-// The ops that make, pack and decode a weight.
+// The ops that pack, unpack and decode a weight, or search for scales. See kernels.h for terms.
 #include <vector>
 
 #include "ops.h"

@@ -1,5 +1,5 @@
-// The kinds of inner product. Each takes kSteps instructions for a quad of columns, and reads four
-// bytes of input for each instruction.
+// The micro-kernel's kinds of multiply-add (see kernels.h for terms). Each takes kSteps calls of
+// add() for a quad, and each call reads four bytes of input, broadcast to all lanes.
 #pragma once
 
 template <int kBits>
@@ -17,7 +17,7 @@ struct Int8Math {
   }
 };
 
-// Weights of 11 bits, as a digit of 7 and one of 4, for levels that are not int8 values.
+// An 11-bit weight as 7 high and 4 low bits, for levels that are not int8 values.
 struct Digits {
   Words high, low;
 };
@@ -59,8 +59,8 @@ struct Float32Math : FloatSums {
   }
 };
 
-// With two steps, the first takes columns 0 and 2 of a quad and the second the others: that is how
-// its bytes lie in 16-bit lanes.
+// In the kinds below, the first step takes columns 0 and 2 of a quad and the second takes 1 and 3,
+// because that is how the quad's bytes lie in 16-bit lanes.
 
 #ifdef TSQ_SHORT_DOT
 struct Int16Math {

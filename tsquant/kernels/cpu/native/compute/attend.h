@@ -1,12 +1,13 @@
-// Attention in float32, a block of keys at a time, under a running softmax. Blocks that no row sees
-// are not read.
+// Flash attention in float32: an online softmax over blocks of keys, which skips masked blocks.
+// `peak` is the running maximum, `total` the running denominator, and `keep` the factor that
+// rescales earlier sums when the peak rises. See kernels.h for terms.
 #pragma once
 
 constexpr int kBlockVectors = kKeyBlock / kLanes;
 constexpr int kTileVectors = kFloatTile.vectors, kTileQueries = kTileVectors * kLanes;
 constexpr int kTileDepth = 4;
 
-// Lane i is the sum of the lanes of `vectors[i]`.
+// Returns in lane i the sum of the lanes of `vectors[i]`.
 template <int kCount = kLanes>
 TSQ_INLINE Floats sum_each(const Floats* vectors) {
   if constexpr (kCount == 1) {
@@ -18,7 +19,7 @@ TSQ_INLINE Floats sum_each(const Floats* vectors) {
   }
 }
 
-// A few rows, straight from the cache of keys and values. Memory sets the pace.
+// One block of keys and values, read straight from the KV cache. This path is memory-bound.
 template <FloatType kType>
 struct StreamedBlock {
   static constexpr int kSize = size_of(kType);
@@ -60,6 +61,7 @@ struct StreamedBlock {
     unroll<kVectors>([&](auto v) TSQ_LAMBDA { store(to + v * kLanes, sums[v]); });
   }
 
+  // Adds this block to one query row's online softmax and to its weighted sum of values.
   void add(const QueryRow& row, int64_t first_key, const float* query, float& peak, Floats& total,
            float* sums) const {
     Floats weights[kBlockVectors], peaks = splat(peak);
@@ -117,8 +119,8 @@ struct PerQuery {
   TSQ_INLINE float& operator[](int64_t row) { return reinterpret_cast<float*>(vectors)[row]; }
 };
 
-// results[i] = results[i] * keep + the sum over k of factors[i * step + k * term_step] * terms[k].
-// Without `keep`, the old results are not read.
+// The micro-kernel of both attention products. If `keep` is null, the old results are not read.
+// results[i] = results[i] * keep + the sum over k of factors[i * step + k * term_step] * terms[k]
 __attribute__((noinline)) void combine(const float* factors, int64_t step, int64_t term_step,
                                        const PerQuery* terms, int64_t term_count,
                                        const PerQuery* keep, PerQuery* results, int64_t count) {
@@ -140,7 +142,7 @@ __attribute__((noinline)) void combine(const float* factors, int64_t step, int64
   }
 }
 
-// Turns scores into weights, and gives the factor by which earlier blocks now count.
+// Turns a block's scores into softmax weights, updates `peaks` and `totals`, and returns `keep`.
 PerQuery weigh(PerQuery* scores, int64_t count, PerQuery& peaks, PerQuery& totals) {
   PerQuery keep;
   for (int v = 0; v < kTileVectors; ++v) {
@@ -155,7 +157,7 @@ PerQuery weigh(PerQuery* scores, int64_t count, PerQuery& peaks, PerQuery& total
   return keep;
 }
 
-// Many rows: each block is converted once, and both products run in register tiles.
+// Attends for many rows. Each block is converted once, and both products run in register tiles.
 void attend_tiled(const Attention& job, const AttentionTask& task, const QueryRow* rows) {
   const int64_t key_width = ceil_div(job.key_width, kLanes) * kLanes;
   const int64_t value_width = ceil_div(job.value_width, kLanes) * kLanes;

@@ -1,6 +1,6 @@
-// Compiled once for each instruction set: TSQ_VOCABULARY names its header and TSQ_BACKEND its
-// table. The headers below are parts of this file. They land in an unnamed namespace, so that no
-// function built for one instruction set can be linked into another.
+// One backend (see kernels.h for terms). This file is compiled once for each instruction set:
+// TSQ_VOCABULARY names its SIMD header and TSQ_BACKEND its table of functions. The headers below
+// land in an unnamed namespace, so that the linker cannot mix code of different instruction sets.
 #include "../backend.h"
 
 #include <type_traits>

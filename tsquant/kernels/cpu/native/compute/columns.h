@@ -1,5 +1,5 @@
-// Reads the codes, scales and zero points of kLanes neighbouring weight rows: a vector of output
-// columns.
+// Reads the codes, scales and zero points of kLanes neighbouring weight rows. These give one vector
+// of output columns, hence the name ColumnVector. See kernels.h for terms.
 #pragma once
 
 TSQ_INLINE Floats load_scales(const uint8_t* from, ScaleType type) {
@@ -22,7 +22,7 @@ struct ColumnVector {
         zeros(panel + layout.zeros_at + layout.zero_size * lane),
         outer_scale(layout.has_outer_scale ? load<Floats>(panel + 4 * lane) : splat(1)) {}
 
-  // Vector `index` of the tile at `first_panel`. Past the last panel it repeats that one.
+  // Returns vector `index` of the tile at `first_panel`. Past the end, the last panel repeats.
   TSQ_INLINE static ColumnVector in_tile(const Product& product, int64_t first_panel, int index) {
     const Layout& layout = product.layout;
     const int64_t panel = least(first_panel + index / kPanelVectors, layout.panels - 1);
@@ -41,7 +41,7 @@ struct ColumnVector {
     return to_floats(load_bytes(zeros + group * kPanelRows));
   }
 
-  // What a zero point adds to each weight, compared with the symmetric reading of its code.
+  // Returns what the zero point adds to each weight, relative to a symmetric reading of its code.
   TSQ_INLINE Floats offset(const Layout& layout, int64_t group, Floats scale) const {
     const Floats middle = splat(1 << (layout.bits - 1));
     if (layout.zero_point == ZeroPoint::kInteger) return scale * (middle - integer_zero(group));
@@ -49,8 +49,8 @@ struct ColumnVector {
   }
 };
 
-// Calls emit(quad, weights[4]) with the weights of each quad of a chunk, rounded as the format
-// defines.
+// Dequantizes a chunk, rounding exactly as the format defines, and calls emit(quad, weights[4]) for
+// each of its quads.
 template <class Decoder, class Emit>
 TSQ_INLINE void for_each_quad(const Layout& layout, const Decoder& decoder,
                               const ColumnVector& column, int64_t chunk, Emit emit) {

@@ -1,4 +1,4 @@
-// Conversions between float32 and the narrower float types.
+// Conversions between float32 and the narrower float types, and small helpers on vectors.
 #pragma once
 
 constexpr int kVectorBytes = 4 * kLanes;
@@ -10,7 +10,7 @@ TSQ_INLINE Floats to_floats(Vector integers) {
   return __builtin_convertvector((Ints)integers, Floats);
 }
 
-// The bits of |value|. As integers they order like the floats, with NaN above infinity.
+// Returns the bits of |value|. As integers they order like the floats, with NaN above infinity.
 TSQ_INLINE Ints magnitude_bits(Floats value) { return (Ints)value & 0x7fffffff; }
 
 template <class Vector>
@@ -37,7 +37,7 @@ TSQ_INLINE Floats shift_e4m3(Words top_byte) {
   return (Floats)((Words)((Ints)top_byte >> 4) & 0x87f00000);
 }
 
-// The nearest e4m3 value, for magnitudes up to 448. Adding 2^20 times the leading power of two
+// Rounds magnitudes up to 448 to the nearest e4m3 value. Adding 2^20 times the leading power of two
 // pushes all but three mantissa bits out.
 TSQ_INLINE Floats round_to_e4m3(Floats value) {
   const Ints exponent = larger((Ints)value & 0x7f800000, Ints{} + (121 << 23));
@@ -80,7 +80,7 @@ TSQ_INLINE void write_row(const float* from, int64_t count, uint8_t* to, FloatTy
   }
 }
 
-// NaN if any value is NaN.
+// Returns the largest absolute value, or NaN if any value is NaN.
 TSQ_INLINE float largest_magnitude(const float* values, int64_t count) {
   Ints peak{};
   for (int64_t i = 0; i < count; i += kLanes)
@@ -89,8 +89,8 @@ TSQ_INLINE float largest_magnitude(const float* values, int64_t count) {
   return load<float>(&bits);
 }
 
-// values / step, within +-limit. A step that is zero, infinite or NaN gives finite results: it is
-// the multiplication by the step, later, that carries a NaN to the output.
+// Returns values / step, clamped to +-limit. A step that is zero, infinite or NaN gives finite
+// results, and the later multiplication by the step carries a NaN to the output.
 TSQ_INLINE Floats in_steps(Floats values, float step, float limit) {
   if (!(step > 0)) return Floats{};
   return smaller(larger(values / step, splat(-limit)), splat(limit));

@@ -1,10 +1,10 @@
-// From the lines of a chunk to operands: one decoder for each kind of element.
+// Decoders turn a chunk's codes into the micro-kernel's weight operands. See kernels.h for terms.
 //
-// bytes() gives a quad of columns for integer arithmetic, and value() one column as floats. Both
-// may exceed the element's value by a constant, which the input's sums cancel: see operand_bias().
+// bytes() returns a quad for integer arithmetic, and value() one column as floats, both unscaled.
+// They may exceed the true value by operand_bias(), which Block::initial cancels.
 #pragma once
 
-// The four codes of a quad, one in each byte.
+// Returns the four codes of a quad, one in each byte.
 template <int kBits, int kQuad>
 TSQ_INLINE Words quad_codes(const uint8_t* chunk) {
   Words codes{};
@@ -23,7 +23,7 @@ TSQ_INLINE Words quad_codes(const uint8_t* chunk) {
   return codes;
 }
 
-// One column's 4-bit code in the low bits of each lane, under its neighbours' bits.
+// Returns one column's 4-bit code in the low bits of each lane. The higher bits are not cleared.
 template <int kQuad, int kColumn>
 TSQ_INLINE Words unmasked_nibble(const uint8_t* chunk) {
   constexpr PlaneField field = plane_field(4, 4, kQuad);
@@ -32,6 +32,7 @@ TSQ_INLINE Words unmasked_nibble(const uint8_t* chunk) {
 
 constexpr int kTwoDigitMiddle = 1 << 10;
 
+// Returns the constant by which a decoder's operands exceed the values that the codes stand for.
 TSQ_INLINE int operand_bias(const Layout& layout, Math math) {
   if (math == Math::kInt8 && !layout.fits_int8()) return kTwoDigitMiddle;
   if (math == Math::kInt8 && layout.has_byte_operands()) return kSignedBytes ? 0 : 128;
@@ -84,7 +85,7 @@ struct LevelDecoder {
   }
 };
 
-// Any 16 levels, as multiples of `unit`. That rounds them by about 2^-11 of the largest at most.
+// Decodes any 16 levels as 11-bit multiples of `unit`, within about 2^-11 of the largest level.
 struct TwoDigitDecoder {
   static constexpr int kBits = 4;
   float unit;
@@ -109,7 +110,7 @@ struct TwoDigitDecoder {
   }
 };
 
-// Leaves kE4M3Factor to its user, so that a streamed product can fold it into the input.
+// Decodes e4m3 to its value / kE4M3Factor. A streamed product folds that factor into the input.
 struct E4M3Decoder {
   static constexpr int kBits = 8, kOperandBits = 8;
   static constexpr bool kFitsInt8 = false;
@@ -122,7 +123,7 @@ struct E4M3Decoder {
 };
 
 #ifdef TSQ_BF16_DOT
-// Any 4-bit element, two columns at a time, for bfloat16 arithmetic.
+// Decodes any 4-bit codes to bfloat16, two columns at a time.
 struct NibblePairDecoder {
   static constexpr int kBits = 4;
   Words table;

@@ -1,13 +1,13 @@
-// Rounds input rows to integers, within a bound on the error that this adds to the output.
+// Quantizes input rows to integers, within a bound on the error that this adds to the output.
 //
-// Each chunk is rounded under a step of its own, which gives its first digit. One large channel
-// coarsens the step of its whole chunk, and adds nothing to the output if its weights are small. So
+// Each chunk is rounded under a step of its own, which gives its first digit. One outlier channel
+// coarsens the step of its whole chunk, yet adds nothing to the output if its weights are small. So
 // both the rounding errors and the inputs are weighted by the energies of their columns. Where a
 // row's error is too large a part of its signal, its worst chunks get a further record that holds
-// the next digit: what rounding has lost so far.
+// the next digit, which is the rounded residual. See kernels.h for terms.
 #pragma once
 
-// The promise is 1%. The rest is room for rounded levels, and for columns that are correlated.
+// We promise 1% relative error. The margin is for rounded levels and for correlated columns.
 constexpr float kErrorBudget = 0.008f;
 
 template <class Input>
@@ -15,7 +15,7 @@ constexpr int kMaxDigits = 4 / sizeof(Input);
 template <class Input>
 constexpr float kLargestDigit = (1 << (8 * sizeof(Input) - 1)) - 1;
 
-// Lane i is the largest magnitude, as bits, in chunk `first + i` of a row. Zero past its end.
+// Returns in lane i the bits of the largest magnitude in chunk `first + i`, or 0 past the end.
 template <int kCount = kLanes>
 TSQ_INLINE Ints chunk_peaks(const float* values, int64_t first, int64_t chunks) {
   if constexpr (kCount == 1) {
@@ -33,7 +33,8 @@ TSQ_INLINE Ints chunk_peaks(const float* values, int64_t first, int64_t chunks) 
   }
 }
 
-// The step at which each chunk's peak becomes `limit`, or the token's 127. Fills whole vectors.
+// Writes the step that maps each chunk's peak to `limit`, or with int8 activations the row's peak
+// to 127. It writes whole vectors of steps.
 void measure_steps(const Layout& layout, const FloatRows& input, int row, float limit) {
   const bool per_token = layout.activations == Activations::kInt8;
   const float row_peak =
@@ -67,7 +68,7 @@ TSQ_INLINE void store_chunk(int8_t* to, const Ints (&codes)[kVectors]) {
   unroll<kVectors>([&](auto i) TSQ_LAMBDA { store_bytes(to + i * kLanes, codes[i]); });
 }
 
-// Rounds a chunk to multiples of `step`, under which its values must fit a digit.
+// Rounds a chunk to multiples of `step`, which must be large enough for them to fit in `Input`.
 template <class Input>
 TSQ_INLINE Rounding round_block(const Layout& layout, const ChunkEnergies& energies,
                                 const float* values, float step, Block<Input>& block) {
@@ -97,7 +98,7 @@ TSQ_INLINE Rounding round_block(const Layout& layout, const ChunkEnergies& energ
   return rounding;
 }
 
-// Replaces a chunk by what round_block() loses of it.
+// Replaces a chunk by its residual, which is what round_block() loses of it.
 template <class Input>
 TSQ_INLINE void keep_rounding_error(float* values, float step) {
   for (int i = 0; i < kChunkColumns; i += kLanes) {
@@ -107,14 +108,15 @@ TSQ_INLINE void keep_rounding_error(float* values, float step) {
   }
 }
 
-// What decides which chunks of a row get another digit.
+// The error limits that decide which chunks of a row get another digit.
 struct RowBudget {
   float per_unit;       // Squares are in units of the row's largest step, so that none overflows.
-  float budget, limit;  // On the squared error of the row, and of one chunk.
+  float budget, limit;  // The squared error allowed in the row, and in one chunk.
 
   TSQ_INLINE float squared(float step) const { return (step * per_unit) * (step * per_unit); }
 
-  // Lowers the limit until the chunks within it keep the budget. False if all do, or on NaN.
+  // Lowers the limit until the errors of the chunks within it fit the budget. Returns false if no
+  // chunk needs another digit, or on NaN.
   bool set_limit(const float* errors, int64_t chunks) {
     const auto total_error = [&] {
       Floats total{};
@@ -127,7 +129,7 @@ struct RowBudget {
     limit = __builtin_inff();
     const float total = total_error();
     if (!(total > budget)) return false;
-    // So far over, a few columns may decide the estimate. It is less sure then, so aim lower.
+    // This far over budget, a few columns may dominate the estimate and make it unsure. Aim lower.
     if (total > 16 * budget) budget /= 4;
     limit = smaller(largest_magnitude(errors, chunks), budget);
     while (total_error() > budget) limit = 0.8f * limit - __FLT_MIN__;
@@ -171,6 +173,7 @@ uint8_t* add_digits(const Layout& layout, const uint8_t* energies, const FloatRo
   return new_end;
 }
 
+// Writes a strip with one digit for each chunk, and more where needed. Returns the strip's end.
 template <class Input>
 uint8_t* write_integer_records(const Layout layout, const uint8_t* energies, const FloatRows input,
                                int rows, uint8_t* strip) {

@@ -1,13 +1,13 @@
-// The energy of each column of a weight, which is its sum of squares, relative to the largest.
+// Measures the energy of each weight column: its sum of squares, relative to the largest.
 //
 // An error in one input reaches the output in proportion to that column's energy, so the energies
-// tell how finely inputs must be rounded. Each takes one byte: a float of 6 exponent bits and 2
-// mantissa bits.
+// tell digits.h how finely to round inputs. Each takes one byte: a float of 6 exponent bits and 2
+// mantissa bits. See kernels.h for terms.
 #pragma once
 
 constexpr int kEnergyShift = 21;
 constexpr int32_t kLeastEnergyBits = 64 << 23;
-// So many evenly spaced panels stand for the whole weight, which keeps loading fast.
+// Only this many evenly spaced panels are measured, which keeps loading fast.
 constexpr int64_t kSampledPanels = 16;
 
 TSQ_INLINE Floats load_energies(const uint8_t* from) {

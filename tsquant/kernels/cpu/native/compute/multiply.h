@@ -1,12 +1,13 @@
-// Chooses how a product is computed, and runs one task of it.
+// Plans a product, and runs one task of it around the micro-kernel. See kernels.h for terms.
 #pragma once
 
-// Up to this many rows, decoding again for each strip is cheaper than a round trip through the
-// cache.
+// Products of up to this many input rows are streamed, because decoding again for each strip is
+// then cheaper than writing decoded weights to the cache and reading them back.
 constexpr int64_t kMaxStreamedInt8Rows = 8, kMaxStreamedFloatRows = kStreamTile.rows;
-// A decoded block of a tile stays in the first-level cache while every strip passes over it.
+// The tiled path decodes this much of a tile at a time, which stays in L1 for all strips.
 constexpr int64_t kDecodedBytes = 24576;
 
+// Chooses the arithmetic from the format, its activation mode and the number of input rows.
 Math choose_math(const Product& product, bool has_bf16_dot) {
   const Activations mode = product.layout.activations;
   if (product.layout.fits_int8() && (mode == Activations::kAuto || mode == Activations::kInt8)) {
@@ -16,7 +17,7 @@ Math choose_math(const Product& product, bool has_bf16_dot) {
 #endif
     return Math::kInt8;
   }
-  // Two digits take twice the multiplications, but spare the slow lookup of float levels.
+  // TwoDigitMath takes twice the multiplications, but avoids the slow lookup of float levels.
   if (product.layout.element == Element::kLevels && product.layout.bits == 4 &&
       mode == Activations::kAuto && product.rows <= kMaxStreamedInt8Rows)
     return Math::kInt8;
@@ -54,6 +55,7 @@ __attribute__((noinline)) void write_rows(const float* from, int64_t stride, int
     write_row(from + row * stride, columns, to.at(row, 0), to.type);
 }
 
+// The state of one task. stream() is the streamed path, and decode_once() the tiled one.
 struct TileJob {
   const Product& product;
   const Plan& plan;
@@ -63,8 +65,8 @@ struct TileJob {
   float* results;
   Prefetcher prefetcher;
 
-  // Takes every strip through chunks [begin, end), from where `records` says that each has got to.
-  // A finished strip is written at once, so that the scattered stores overlap the next one's sums.
+  // Multiplies every strip by chunks [begin, end), resuming each at its entry in `records`. A
+  // finished strip is written at once, so that its scattered stores overlap the next strip's sums.
   template <int kMaxRows, class Weights>
   void multiply_strips(Weights& weights, int64_t begin, int64_t end) const {
     constexpr int kWidth = Weights::kVectors * kLanes;

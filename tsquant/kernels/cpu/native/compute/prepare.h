@@ -1,7 +1,7 @@
-// Reads input rows and turns them into a strip, for the arithmetic that the plan names.
+// Packs input rows into a strip, in the type that the plan names. See kernels.h for terms.
 #pragma once
 
-// Per-token quantization for float arithmetic: rounds a row and scales it back.
+// Fake-quantizes a row under one per-token scale, for products that run in float arithmetic.
 void round_token(Activations mode, float* values, int64_t count) {
   const float limit = mode == Activations::kInt8 ? 127 : 448;
   const float step = largest_magnitude(values, count) / limit;
@@ -21,6 +21,7 @@ float absorb_e4m3_factor(float* values, int64_t count) {
   return rest;
 }
 
+// Writes a strip of float32 or bfloat16 values, one record per chunk. Returns the strip's end.
 template <class Input>
 uint8_t* write_float_records(const Layout& layout, const Plan& plan, const FloatRows& input,
                              int rows, uint8_t* record) {
@@ -76,7 +77,7 @@ uint8_t* write_records(const Product& product, const Plan& plan, const FloatRows
   return write_float_records<uint16_t>(layout, plan, input, rows, strip);
 }
 
-// Like read_row(), in the order of `permutation`.
+// Reads a row as read_row() does, in the order of `permutation`.
 template <class Bits>
 void gather_row(const uint8_t* from, FloatType type, const int32_t* permutation, int64_t count,
                 float* to, int64_t padded) {
@@ -91,7 +92,7 @@ void gather_row(const uint8_t* from, FloatType type, const int32_t* permutation,
   }
 }
 
-// A weight's column scales and permutation go onto the input, which is far smaller.
+// Reads an input row and applies the weight's column map to it, as the input is far smaller.
 void read_input(const Product& product, int64_t row, float* to) {
   const auto [scales, permutation] = product.column_map;
   const uint8_t* from = product.input.at(row, 0);

@@ -1,4 +1,4 @@
-// Decodes weight rows to a float matrix.
+// Dequantizes rows of one panel to a float matrix. See kernels.h for terms.
 #pragma once
 
 void decode_rows(const Layout& layout, const uint8_t* panel, int first, int count,

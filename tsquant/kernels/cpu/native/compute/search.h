@@ -18,8 +18,8 @@ struct NearestLevel {
   }
 };
 
-// Tries each target as the element that the group's peak maps to, refits the scale by weighted
-// least squares, and keeps the fit that leaves the least error.
+// Returns a group's best scale. It maps the group's peak to each target value in turn, rounds,
+// refits the scale by weighted least squares, and keeps the fit that leaves the least error.
 template <class Nearest>
 Floats best_scale(const ScaleSearch& search, Floats* values, const float* importance, int64_t count,
                   const Nearest& nearest) {

@@ -1,11 +1,11 @@
-// What both forms of attention share: a task's rows, the keys that they see, and the exponential.
+// The parts that streamed and tiled attention (attend.h) share: query rows, masking and exp().
 #pragma once
 
 constexpr float kHidden = -__builtin_inff();
-// The peak before any key. It is finite, so that a hidden score minus it is not NaN.
+// The running maximum before any key. It is finite, so that a masked score minus it is not NaN.
 constexpr float kNoPeak = -__FLT_MAX__;
 
-// e^x for x up to 0, to about 2e-7. NaN stays NaN.
+// Returns e^x for x <= 0, accurate to about 2e-7. NaN stays NaN.
 TSQ_INLINE Floats exponential(Floats x) {
   const Ints power = round_to_int(smaller(larger(x, splat(-87)), Floats{}) * 1.44269504f);
   const Floats rest =
@@ -26,7 +26,7 @@ TSQ_INLINE float largest_lane(Floats value) {
 struct QueryRow {
   const uint8_t *query, *mask;
   uint8_t* output;
-  int64_t end;  // It sees no key from here on.
+  int64_t end;  // The row sees no key from this index on.
 
   QueryRow() = default;
   TSQ_INLINE QueryRow(const Attention& job, const AttentionTask& task, int64_t index) {
@@ -41,7 +41,7 @@ struct QueryRow {
 
   TSQ_INLINE bool sees(int64_t key) const { return key < end && (!mask || mask[key]); }
 
-  // All ones in lane i if it sees key `first + i`.
+  // Returns all ones in lane i if the row sees key `first + i`.
   TSQ_INLINE Ints visible(int64_t first) const {
     if (first + kLanes <= end) return mask ? (Ints)load_bytes(mask + first) != 0 : ~Ints{};
     int32_t lanes[kLanes] = {};
@@ -49,7 +49,7 @@ struct QueryRow {
     return load<Ints>(lanes);
   }
 
-  // How many keys of a block it sees.
+  // Returns how many keys the row sees in the block that starts at `first`.
   TSQ_INLINE int64_t count_visible(int64_t first) const {
     if (!mask) return most(0, least(kKeyBlock, end - first));
     Ints count{};
@@ -58,5 +58,5 @@ struct QueryRow {
   }
 };
 
-// As in torch, a row that sees nothing gives zeros.
+// Returns 1 / total, or 0 for a fully masked row, which then gives zeros as it does in torch.
 TSQ_INLINE Floats inverse_of_total(Floats total) { return total == 0 ? Floats{} : 1 / total; }

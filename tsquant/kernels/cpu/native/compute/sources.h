@@ -1,4 +1,5 @@
-// Where the tile loop gets its weights: straight from the packed panels, or from a decoded copy.
+// The micro-kernel's two sources of weights (see kernels.h for terms). It calls seek() for each
+// record, operand() for each step, and scale() and offset() to dequantize unscaled sums.
 #pragma once
 
 enum Cache { kSecondLevel = 2, kFirstLevel = 3 };  // As `__builtin_prefetch` numbers them.
@@ -10,7 +11,7 @@ TSQ_INLINE void prefetch(uintptr_t address) {
   });
 }
 
-// Walks through the tile that comes next while this one is being multiplied.
+// Prefetches the next tile while the current one is being multiplied.
 struct Prefetcher {
   uintptr_t next, end;
 
@@ -22,7 +23,7 @@ struct Prefetcher {
   }
 };
 
-// Decodes in registers. With few rows, memory sets the pace and decoding costs nothing.
+// The streamed source, which decodes in registers. A GEMV is memory-bound, which hides that work.
 template <class Kind, class Decoder>
 struct PackedWeights {
   using Arithmetic = Kind;
@@ -38,7 +39,7 @@ struct PackedWeights {
   // than one, as long as each runs on for a few pages.
   int stream_bits;
   int64_t stream_bytes;
-  // Each strip fetches its share, or memory would stand idle during all but the first.
+  // Each strip prefetches its share of the next tile, so that memory is busy during all strips.
   static constexpr int kShareBits = 16;
   int64_t share, passed_chunks = 0;
   bool to_second_level;
@@ -103,6 +104,7 @@ struct DecodedChunk<Kind, false> {
   Floats scales[2][kVectors], offsets[2][kVectors];
 };
 
+// The tiled source, which reads the chunks that decode_tile() has written.
 template <class Kind, bool kSplitsChunks = false>
 struct DecodedWeights {
   using Arithmetic = Kind;
@@ -136,6 +138,7 @@ struct DecodedWeights {
   }
 };
 
+// Decodes a chunk for integer arithmetic, with its scales apart. The float overload applies them.
 template <class Decoder, class Kind>
 TSQ_INLINE void decode_chunk(const Layout& layout, const Decoder& decoder,
                              const ColumnVector& column, int v, int64_t chunk,

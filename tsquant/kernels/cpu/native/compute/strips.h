@@ -1,23 +1,24 @@
-// Input rows, converted and interleaved in the order that the tile loop reads them.
+// The layout of packed input, in the order that the micro-kernel reads. See kernels.h for terms.
 //
-// A strip is a list of records that ends with a header of chunk kEndOfStrip. A record is a header
-// and then one Block for each row.
+// A strip's records are sorted by chunk, and a chunk has one record for each of its digits. A
+// header whose chunk is kEndOfStrip ends the strip.
 #pragma once
 
 constexpr int32_t kEndOfStrip = INT32_MAX;
 
 struct RecordHeader {
   int32_t chunk;
-  int32_t group[2];  // Of each half of the chunk.
+  int32_t group[2];  // The weight's group in each half of the chunk.
 };
 
-// Where no group ends inside a chunk, entry 0 of `initial` and `sum` covers all of it.
+// One input row's part of a record. `scale` is its activation scale. `initial` and `sum` have an
+// entry for each half of the chunk, but entry 0 covers both halves if no group ends inside a chunk.
 template <class Input>
 struct Block {
   Input values[kChunkColumns];
   float scale;
   int32_t initial[2];  // Bits of the accumulator's first value, which cancels the operands' bias.
-  float sum[2];        // Of the inputs, for weights with a zero point.
+  float sum[2];        // The sum of the inputs, for weights with a zero point.
 };
 
 template <class Input>
@@ -37,7 +38,7 @@ TSQ_INLINE void write_header(const Layout& layout, int64_t chunk, uint8_t* recor
                               static_cast<int32_t>(layout.group_of(column + kChunkColumns / 2))}});
 }
 
-// Calls emit(half, sum) for each half, or once for the whole.
+// Calls emit(half, sum) for each half of a chunk if `separately`, or else once for all of it.
 template <class Vector, class Emit>
 TSQ_INLINE void sum_halves(const Vector (&vectors)[kChunkVectors], bool separately, Emit emit) {
   Vector halves[2] = {};
@@ -46,7 +47,7 @@ TSQ_INLINE void sum_halves(const Vector (&vectors)[kChunkVectors], bool separate
   unroll<2>([&](auto half) TSQ_LAMBDA { emit(half, sum_lanes(halves[half])); });
 }
 
-// The rows of a strip as floats. Each is followed by the steps of its chunks and by their errors.
+// Scratch for a strip's rows as floats. Each row is followed by its chunks' steps and errors.
 struct FloatRows {
   float* data;
   int64_t chunks;

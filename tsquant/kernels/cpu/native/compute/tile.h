@@ -1,18 +1,18 @@
-// The one inner loop: a strip of input rows against a tile of weight rows, summed in registers.
+// The micro-kernel: multiplies a strip by a tile, with sums in registers. See kernels.h for terms.
 //
-// `Weights` is one of the sources in sources.h. Its operands either have their scales multiplied in
-// (kIsScaled), or are bare codes whose sums are scaled after each chunk, or each half of one.
+// `Weights` is one of the sources in sources.h. Its operands are either dequantized weights
+// (kIsScaled), or unscaled values whose sums are scaled after each chunk, or each half of one.
 #pragma once
 
-// Adds the records before `end_chunk` to `results`, which is [kRows][kVectors]. Returns the next
-// record.
+// Adds the products of the records before `end_chunk` to `results`, which is [kRows][kVectors]
+// vectors, or cells. Returns the first record that it has not read.
 template <int kRows, class Weights>
 __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const uint8_t* record,
                                                         int64_t end_chunk, float* results) {
   using Arithmetic = typename Weights::Arithmetic;
   using Input = typename Arithmetic::Input;
   constexpr int kVectors = Weights::kVectors;
-  // With few cells, each float addition would wait for the last. Steps then alternate between sums.
+  // With few cells, each float addition would wait for the last, so steps alternate between sums.
   constexpr int kChains = kIsFloat<Arithmetic> && kRows * kVectors <= 2 ? 2 : 1;
   const auto for_each_cell = [](auto body) TSQ_LAMBDA {
     unroll<kRows * kVectors>([&](auto cell) TSQ_LAMBDA { body(cell / kVectors, cell % kVectors); });
@@ -37,6 +37,7 @@ __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const u
         if constexpr (kChains == 2) sums[row][v][1] = Arithmetic::start(0);
       });
     };
+    // Dequantizes the sums by the weight and activation scales, and adds the zero points' term.
     const auto scale_sums = [&](int half) TSQ_LAMBDA {
       if constexpr (!Weights::kIsScaled) {
         Floats scales[kVectors];

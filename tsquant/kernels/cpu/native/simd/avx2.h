@@ -1,4 +1,4 @@
-// The vocabulary of AVX2 with FMA and F16C. portable.h says what each word means.
+// The SIMD wrappers for AVX2 with FMA and F16C. portable.h documents them.
 #pragma once
 
 constexpr int kLanes = 8;
@@ -94,7 +94,7 @@ struct ByteDot {
                               ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w))
                               : _mm256_maddubs_epi16(w, x);
     sum = kSumsShorts ? (Ints)_mm256_add_epi16((__m256i)sum, pairs) : sum + (Ints)widen(pairs);
-    asm("" : "+x"(sum));  // Or the compiler regroups the additions and runs out of registers.
+    asm("" : "+x"(sum));  // Stops the compiler from regrouping sums and spilling registers.
     return sum;
   }
   TSQ_INLINE static Ints finish(Ints sum, int32_t initial) {
@@ -120,7 +120,7 @@ TSQ_INLINE void store_chunk(int16_t* to, const Ints (&codes)[4]) {
   });
 }
 
-// This takes a third of the instructions of the general store_chunk().
+// Stores a chunk as int8 values, in a third of the instructions of the general store_chunk().
 TSQ_INLINE void store_chunk(int8_t* to, const Ints (&codes)[4]) {
   const __m256i bytes =
       _mm256_packs_epi16(_mm256_packs_epi32((__m256i)codes[0], (__m256i)codes[1]),

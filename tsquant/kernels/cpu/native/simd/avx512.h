@@ -1,4 +1,4 @@
-// The vocabulary of AVX-512 with VNNI. portable.h says what each word means.
+// The SIMD wrappers for AVX-512 with VNNI. portable.h documents them.
 #pragma once
 
 constexpr int kLanes = 16;
@@ -78,7 +78,7 @@ TSQ_INLINE Floats pair_dot(Floats sum, Words weights, Words inputs) {
   return sum;
 }
 
-// Entry i of the result is entry indices[i] % 32 of the table, all 16 bits wide.
+// Permutes 16-bit entries: entry i of the result is entry indices[i] % 32 of the table.
 TSQ_INLINE Words pick_shorts(Words table, Words indices) {
   return (Words)_mm512_permutexvar_epi16((__m512i)indices, (__m512i)table);
 }

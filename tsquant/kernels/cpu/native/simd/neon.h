@@ -1,4 +1,4 @@
-// The vocabulary of Arm NEON with the dot-product extension. portable.h says what each word means.
+// The SIMD wrappers for Arm NEON with the dot-product extension. portable.h documents them.
 #pragma once
 
 constexpr int kLanes = 4;

@@ -1,19 +1,20 @@
-// The vocabulary that the tile loop is written in, for any processor that GCC or Clang targets.
+// The SIMD wrappers that compute/ is written in, for any processor that GCC or Clang targets. The
+// other vocabularies define the same names, which are documented here. See kernels.h for terms.
 #pragma once
 
 constexpr int kLanes = 4;
 #include "types.h"
 
-// Register tiles for decoding in registers, and for decoded int8 and float weights.
+// The register tiles of the streamed path, and of the tiled path in integers and in floats.
 constexpr TileShape kStreamTile{1, 4}, kInt8Tile{2, 4}, kFloatTile{2, 4};
-// Whether ByteDot<8> takes signed weights. Narrower ones are unsigned everywhere.
+// True if ByteDot<8> takes signed weights. Narrower weights are unsigned in every vocabulary.
 constexpr bool kSignedBytes = true;
-// Which ByteDot serves weights of so many bits.
+// Returns the kBits of the ByteDot that serves weights of the given width.
 constexpr int byte_dot_width(int) { return 8; }
 
 TSQ_INLINE Floats splat(float value) { return Floats{value, value, value, value}; }
 TSQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
-// To the nearest, ties to even, for magnitudes below 2^22.
+// Rounds to the nearest integer, ties to even, for magnitudes below 2^22.
 TSQ_INLINE Ints round_to_int(Floats value) { return (Ints)(value + 0x1.8p23f) - 0x4b400000; }
 
 template <class Vector>
@@ -24,7 +25,7 @@ TSQ_INLINE int32_t max_lane(Ints value) {
   return most(most(value[0], value[1]), most(value[2], value[3]));
 }
 
-// Every second lane of `low` and then of `high`, from lane kFirst on.
+// Returns every second lane of `low` and then of `high`, from lane kFirst on.
 template <int kFirst>
 TSQ_INLINE Ints alternate_lanes(Ints low, Ints high) {
   return Ints{low[kFirst], low[kFirst + 2], high[kFirst], high[kFirst + 2]};
@@ -95,8 +96,8 @@ struct FloatTable {
   }
 };
 
-// In each lane, `initial` plus up to eight dot products of four kBits-bit weights and four int8
-// inputs.
+// Accumulates in each lane `initial` plus up to eight dot products, each of four kBits-bit weights
+// and four int8 inputs.
 template <int kBits>
 struct ByteDot {
   typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));

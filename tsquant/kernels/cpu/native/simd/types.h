@@ -18,7 +18,7 @@ TSQ_INLINE void store(void* to, Value value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-// A register tile: input rows by vectors of output columns.
+// The shape of the micro-kernel's register tile: input rows (MR) by vectors of outputs (NR).
 struct TileShape {
   int rows, vectors;
 };
