@@ -58,7 +58,7 @@ def _candidates(plan: WeightPlan) -> list[Format]:
 
 
 def _try_formats(plan: WeightPlan, values: Tensor, curvatures: Curvatures = _NONE) -> list[float]:
-    if not plan.is_open:
+    if not plan.is_budgeted:
         return []
     matrix, formats = plan.oriented(values.detach()), _candidates(plan)
     if plan.weight not in curvatures and role_of(plan.weight).is_head:
@@ -79,7 +79,7 @@ def available_bytes(bits: float, report: Report, plans: Sequence[WeightPlan]) ->
     fixed = report.nbytes - sum(row.nbytes for row in report.rows if row.name in planned)
     menus = []
     for plan in planned.values():
-        if plan.is_open:
+        if plan.is_budgeted:
             menus.append(_menu(plan, [0] * len(_candidates(plan))))
         elif plan.format:
             fixed += packed_nbytes(plan.format, _shape(plan))
@@ -114,7 +114,7 @@ def _sensitivities(source: Source, plans: Sequence[WeightPlan], curvatures: Curv
 
     A weight without a measured curvature gets a guess, scaled to the unit of those that have one.
     """
-    needs_guesses = any(plan.is_open and plan.weight not in curvatures for plan in plans)
+    needs_guesses = any(plan.is_budgeted and plan.weight not in curvatures for plan in plans)
     compared = (
         list(curvatures)[:: 1 + len(curvatures) // _COMPARED_WEIGHTS] if needs_guesses else ()
     )
@@ -151,14 +151,15 @@ def allocate_bits(
     room = available_bytes(bits, source.report(), plans)
     bundles: dict[Hashable, list[WeightPlan]] = {}
     for plan in plans:
-        if plan.is_open:
+        if plan.is_budgeted:
             key = (plan.target.bundle(plan.weight), plan.format) if plan.target else plan.weight
             bundles.setdefault(key, []).append(plan)
     candidates = choose([_joint_menu(bundle, sensitivities) for bundle in bundles.values()], room)
     chosen = zip(bundles.values(), candidates, strict=True)
     formats = {plan.weight: candidate.format for bundle, candidate in chosen for plan in bundle}
     return [
-        plan._replace(format=formats.get(plan.weight, plan.format), is_open=False) for plan in plans
+        plan._replace(format=formats.get(plan.weight, plan.format), is_budgeted=False)
+        for plan in plans
     ]
 
 

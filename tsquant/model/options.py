@@ -22,7 +22,7 @@ _STAND_IN = "int8"
 class Request(NamedTuple):
     format: Format
     # The budget is going to choose the layout. Until then only `format.activations` counts.
-    is_open: bool
+    is_budgeted: bool
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Options:
         name = settings.pop("format")
         if name is None and (settings["group_size"] or settings["zero_point"]):
             raise ValueError("under bits, a group_size or a zero_point needs a format beside it")
-        return Request(named_format(name or _STAND_IN, **settings), is_open=name is None)
+        return Request(named_format(name or _STAND_IN, **settings), is_budgeted=name is None)
 
 
 def _parse_budget(given: Mapping[str, Any]) -> float:

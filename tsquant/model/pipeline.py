@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from tsquant.model.budget import allocate_bits, available_bytes
 from tsquant.model.options import Options
 from tsquant.model.selection import Filter, WeightPlan, select
@@ -39,7 +41,11 @@ def plan_quantization(
     allocate = None if options.bits is None else partial(allocate_bits, options.bits, source, plans)
     if calibration is None:
         return allocate() if allocate else plans
-    # Imported here, because calibration relies on private parts of torch.
-    from tsquant.model.calibration import calibrate, read_examples
-
-    return calibrate(source.model, plans, read_examples(calibration(plans)), allocate)
+    try:
+        from tsquant.model.calibration.pipeline import calibrate
+    except ImportError as error:
+        raise ImportError(
+            f"calibration needs a private part of torch that version {torch.__version__} lacks "
+            f"({error}). Quantize without calibration, or use another version of torch."
+        ) from error
+    return calibrate(source.model, plans, calibration(plans), allocate)

@@ -25,7 +25,7 @@ class WeightPlan(NamedTuple):
     transposed: bool = False
     # Only where the options are the cause. Other reasons can be read off the model.
     reason: str | None = None
-    is_open: bool = False  # The budget has yet to choose its format.
+    is_budgeted: bool = False  # The budget has yet to choose its format.
     target: Target | None = None
     rounded: QuantizedTensor | None = None  # The result, where calibration has already made it.
 
@@ -99,15 +99,15 @@ def _decide(weight: Weight, options: Options, filter_fn: Filter | None) -> Weigh
             return WeightPlan(weight)
         if role.is_embedding and options.embeddings is None:
             return WeightPlan(weight, reason="embeddings=None")
-    format, is_open = _request_for(weight, options)
-    plan = WeightPlan(weight, format, role.transposed, is_open=is_open)
+    format, is_budgeted = _request_for(weight, options)
+    plan = WeightPlan(weight, format, role.transposed, is_budgeted=is_budgeted)
     return _within(TARGETS[options.target], plan) if options.target else plan
 
 
 def _within(target: Target, plan: WeightPlan) -> WeightPlan:
     weight, format = plan.weight, plan.format
     assert format is not None
-    if plan.is_open:
+    if plan.is_budgeted:
         format = replace(target.ladder(weight)[-1], activations=format.activations)
     format = target.fitted(weight, format)
     target.require(weight, format)
@@ -126,7 +126,7 @@ def select(
     plans = [_decide(weight, options, filter_fn) for weight in weights]
     if options.target:
         formats = {plan.weight: plan.format for plan in plans if plan.format}
-        open = {plan.weight for plan in plans if plan.is_open}
+        open = {plan.weight for plan in plans if plan.is_budgeted}
         TARGETS[options.target].check_together(model, formats, open)
     open_to_options = [plan.weight for plan in plans if plan.format or plan.reason]
     reachable = {n for weight in open_to_options for place in weight.places for n in _names(place)}

@@ -4,9 +4,10 @@ from samples import LAYOUTS, correlated_inputs, mlp
 
 from tsquant import QuantizedTensor
 from tsquant.formats import FORMATS
-from tsquant.model.calibration import distillation, read_examples
+from tsquant.model.calibration import distillation
 from tsquant.model.calibration.context import calibrating, substituting
-from tsquant.model.calibration.layerwise import Rounded
+from tsquant.model.calibration.examples import read_examples
+from tsquant.model.selection import WeightPlan
 from tsquant.weights import find_weights
 
 TUNABLE = {name: LAYOUTS[name] for name in ("lut3-compact", "int2-columns")} | {
@@ -19,7 +20,7 @@ def distilled(format):
     model, unseen = mlp(), correlated_inputs(300, 64)
     examples = read_examples(correlated_inputs(100, 64, seed) for seed in range(1, 9))
     before = {
-        weight: Rounded(QuantizedTensor._from_float(0.8 * weight.value, format))
+        weight: WeightPlan(weight, rounded=QuantizedTensor._from_float(0.8 * weight.value, format))
         for weight in find_weights(model)
         if weight.value.ndim == 2
     }
@@ -27,9 +28,9 @@ def distilled(format):
         after = distillation.distill(model, before, examples[2:], examples[:2])
         expected, errors = model(unseen), []
         for rounded in (before, after):
-            with substituting({weight: each.value for weight, each in rounded.items()}):
+            with substituting({weight: each.rounded for weight, each in rounded.items()}):
                 errors.append(relative_error(model(unseen), expected))
-    return [(before[weight].value, after[weight].value) for weight in before], errors
+    return [(before[weight].rounded, after[weight].rounded) for weight in before], errors
 
 
 @pytest.mark.parametrize("name", TUNABLE)

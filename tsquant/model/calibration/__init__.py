@@ -1,6 +1,1 @@
-"""Quantizing with the help of example inputs."""
-
-from tsquant.model.calibration.examples import read_examples
-from tsquant.model.calibration.pipeline import calibrate
-
-__all__ = ["calibrate", "read_examples"]
+"""Quantization with example inputs. It uses private parts of torch, so it is imported on demand."""

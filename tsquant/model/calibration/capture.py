@@ -1,4 +1,4 @@
-"""Sees what each weight is multiplied with, whatever the module that does it.
+"""Captures the inputs that each weight is multiplied with, whichever module does the matmul.
 
 An operand is traced to its weight by its address, so transposes, slices and single experts count.
 """
@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tsquant.model.calibration.context import Unfused, WideProducts, is_plain
+from tsquant.model.calibration.context import NoFastPath, Float32Matmuls, is_plain
 from tsquant.model.selection import WeightPlan
 from tsquant.weights import Weight
 
-# The positions of the two factors.
-_FACTORS = {
+# Maps each matmul op to the positions of its two operands among its arguments.
+_OPERANDS = {
     "aten::mm": (0, 1),
     "aten::bmm": (0, 1),
     "aten::addmm": (1, 2),
@@ -28,32 +28,31 @@ _FACTORS = {
 _COPIES = ("aten::index.Tensor", "aten::_to_copy", "aten::clone")
 
 
-class Use(NamedTuple):
+class Matmul(NamedTuple):
     weight: Weight
-    inputs: dict[int, Tensor]  # `[rows, in]` for each expert, or under 0.
-    # All of one matrix is used as it is, so that another can take its place.
-    is_whole: bool
+    inputs: dict[int, Tensor]  # Maps each expert, or 0 for a plain matrix, to `[rows, in]`.
+    is_whole: bool  # The operand is the entire matrix, so another matrix can take its place.
 
 
-# May answer a whole use with the `out, in` matrix to multiply by instead.
-Observer = Callable[[Use], Tensor | None]
+# Sees each matmul. If that is whole, it may return an `[out, in]` matrix to multiply by instead.
+Observer = Callable[[Matmul], Tensor | None]
 
 
 class _Region(NamedTuple):
+    """The memory that a weight, or a temporary copy of it, occupies."""
+
     weight: Weight
-    values: Tensor  # `[experts,] out, in`
-    experts: Sequence[int] | None = None  # For a copy: which it holds.
+    values: Tensor  # The shape is `[experts,] out, in`.
+    experts: Sequence[int] | None = None  # A copy lists the experts that it holds.
 
     def holds(self, tensor: Tensor) -> bool:
         values = self.values
-        last = sum(
-            (size - 1) * step for size, step in zip(values.shape, values.stride(), strict=True)
-        )
+        last = sum((n - 1) * step for n, step in zip(values.shape, values.stride(), strict=True))
         is_alike = tensor.device == values.device and tensor.dtype == values.dtype
         return is_alike and 0 <= tensor.data_ptr() - values.data_ptr() <= last * values.itemsize
 
     def experts_in(self, view: Tensor) -> list[int]:
-        """For each matrix of a view."""
+        """Returns the expert that each matrix of `view` belongs to."""
         count, step = (len(view), view.stride(0)) if view.ndim == 3 else (1, 0)
         if self.values.ndim == 2:
             return [self.experts[0] if self.experts else 0] * count
@@ -63,31 +62,28 @@ class _Region(NamedTuple):
         return [self.experts[index] for index in indices] if self.experts else indices
 
 
-class Atlas:
-    """Finds the weight that a tensor is a view of."""
-
-    def __init__(self, plans: Sequence[WeightPlan]) -> None:
-        regions = (
-            _Region(plan.weight, plan.oriented(plan.weight.value.detach())) for plan in plans
-        )
-        self._regions = sorted(regions, key=lambda region: region.values.data_ptr())
-        self._starts = [region.values.data_ptr() for region in self._regions]
-
-    def find(self, tensor: Tensor) -> _Region | None:
-        region = self._regions[bisect_right(self._starts, tensor.data_ptr()) - 1]
-        return region if region.holds(tensor) else None
+Regions = Sequence[_Region]
 
 
-class _Watcher(WideProducts):
-    def __init__(self, atlas: Atlas, observer: Observer) -> None:
+def index_weights(plans: Sequence[WeightPlan]) -> Regions:
+    """Returns the memory of each weight that is to be quantized, sorted by address."""
+    regions = [_Region(p.weight, p.oriented(p.weight.value.detach())) for p in plans if p.format]
+    return sorted(regions, key=lambda region: region.values.data_ptr())
+
+
+class _MatmulObserver(Float32Matmuls):
+    def __init__(self, regions: Regions, observer: Observer) -> None:
         super().__init__()
-        self._atlas, self._observer = atlas, observer
-        self._copy: _Region | None = None  # The latest cast of a weight, or choice of experts.
+        self._regions, self._observer = regions, observer
+        self._copy: _Region | None = None  # The latest cast of a weight, or selection of experts.
 
     def _find(self, tensor: Any) -> _Region | None:
         if not (is_plain(tensor) and tensor.layout == torch.strided and tensor.ndim in (2, 3)):
             return None
-        return self._copy if self._copy and self._copy.holds(tensor) else self._atlas.find(tensor)
+        if self._copy and self._copy.holds(tensor):
+            return self._copy
+        index = bisect_right(self._regions, tensor.data_ptr(), key=lambda r: r.values.data_ptr())
+        return self._regions[index - 1] if self._regions[index - 1].holds(tensor) else None
 
     def _follow_copy(self, name: str, args: Sequence[Any], copy: Tensor) -> None:
         source, region = args[0], self._find(args[0])
@@ -103,8 +99,8 @@ class _Watcher(WideProducts):
                 self._copy = _Region(region.weight, values, experts)
                 return
 
-    def _follow_product(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
-        left, right = _FACTORS[name]
+    def _follow_matmul(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+        left, right = _OPERANDS[name]
         for position, other in ((right, left), (left, right)):
             if not (region := self._find(args[position])) or not is_plain(args[other]):
                 continue
@@ -121,17 +117,17 @@ class _Watcher(WideProducts):
             else:
                 continue
             is_whole = region.experts is None and region.values.shape == matrices.shape[-2:]
-            use = Use(region.weight, _by_expert(experts, pieces), is_whole)
+            matmul = Matmul(region.weight, _by_expert(experts, pieces), is_whole)
             self._copy = None
-            if (substitute := self._observer(use)) is not None:
+            if (substitute := self._observer(matmul)) is not None:
                 substitute = substitute.mT if position == right else substitute
                 args[position] = substitute.expand(args[position].shape)
             return
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, args = func.name(), list(args)
-        if name in _FACTORS:
-            self._follow_product(name, args, kwargs or {})
+        if name in _OPERANDS:
+            self._follow_matmul(name, args, kwargs or {})
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if name in _COPIES:
             self._follow_copy(name, args, result)
@@ -139,7 +135,7 @@ class _Watcher(WideProducts):
 
 
 def _ends_in_inputs(view: Tensor, region: _Region) -> bool:
-    """Whether the last axis of the view is the weight's whole axis of inputs."""
+    """Tells whether the last axis of `view` is the weight's whole axis of input features."""
     return (view.shape[-1], view.stride(-1)) == (region.values.shape[-1], region.values.stride(-1))
 
 
@@ -151,6 +147,6 @@ def _by_expert(experts: Sequence[int], pieces: Sequence[Tensor]) -> dict[int, Te
 
 
 @contextmanager
-def watching(atlas: Atlas, observer: Observer) -> Iterator[None]:
-    with torch.no_grad(), Unfused(), _Watcher(atlas, observer):
+def observing_matmuls(regions: Regions, observer: Observer) -> Iterator[None]:
+    with torch.no_grad(), NoFastPath(), _MatmulObserver(regions, observer):
         yield

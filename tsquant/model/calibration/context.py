@@ -1,4 +1,4 @@
-"""The conditions under which a model runs during calibration. All are undone afterwards."""
+"""Sets up, and later undoes, the conditions under which a model runs during calibration."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,18 +12,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tsquant.weights import Weight
 
 _aten = torch.ops.aten
-_PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
+_MATMULS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
 
 
 def is_plain(value: object) -> bool:
     return type(value) in (Tensor, nn.Parameter)
 
 
-class WideProducts(TorchDispatchMode):
+class Float32Matmuls(TorchDispatchMode):
     """Multiplies 16-bit floats in float32, since most CPUs are many times slower at them."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS and all(map(is_plain, args)):
+        if func in _MATMULS and all(map(is_plain, args)):
             dtype = args[0].dtype
             is_narrow = dtype in (torch.bfloat16, torch.float16)
             if is_narrow and all(each.is_cpu and each.dtype == dtype for each in args):
@@ -31,8 +31,8 @@ class WideProducts(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-class Unfused(TorchFunctionMode):
-    """Its mere presence keeps torch's attention layers off the fast paths that hide products."""
+class NoFastPath(TorchFunctionMode):
+    """Changes no op. Any such mode keeps torch's attention off fast paths, which hide matmuls."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **kwargs or {})
@@ -51,7 +51,7 @@ def devices_of(model: nn.Module) -> set[torch.device]:
 
 @contextmanager
 def calibrating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, with no cache of keys and values, and random numbers of its own."""
+    """Puts a model in evaluation mode, with no KV cache, gradients or autocast, and seeds torch."""
     with ExitStack() as stack:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
@@ -76,7 +76,7 @@ def calibrating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def substituting(values: Mapping[Weight, Tensor]) -> Iterator[None]:
-    """Puts other parameters in the place of some weights for a while."""
+    """Temporarily replaces each weight with the given tensor, in every module that uses it."""
     with ExitStack() as stack:
         for weight, value in values.items():
             for place in weight.places:

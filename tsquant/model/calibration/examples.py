@@ -1,21 +1,26 @@
-"""The inputs that a model is calibrated on."""
+"""Reads and checks the inputs that a model is calibrated on, and warns if they are too few."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
+from statistics import median_low
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-# Each takes two threads while the layers are rounded.
-MAX_EXAMPLES = 1024
+from tsquant.errors import warn
+from tsquant.weights import Weight
+
+MAX_EXAMPLES = 1024  # Each example takes two threads during GPTQ.
+# A repeated input may differ in these last bits of a float32, as its place in a batch affects them.
+_NOISY_BITS = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """The arguments of one call."""
+    """The arguments of one call of the model, and their position among the caller's inputs."""
 
     number: int
     args: tuple[Any, ...]
@@ -23,7 +28,7 @@ class Example:
 
     def run(self, model: nn.Module) -> Any:
         device = next(model.parameters()).device
-        # Copies, because a model may write to its input.
+        # The tensors are copied, because a model may write to its input.
         args, kwargs = tree_map_only(
             Tensor, lambda tensor: tensor.detach().to(device, copy=True), (self.args, self.kwargs)
         )
@@ -38,12 +43,13 @@ class Example:
             ) from error
 
     def without_padding(self, rows: Tensor) -> Tensor:
-        """Takes a matrix. If it has a row for each token, drops those that a mask marks."""
+        """Drops the rows of padding tokens from a matrix, if it has one row for each token."""
         mask = self.kwargs.get("attention_mask")
-        is_per_token = isinstance(mask, Tensor) and mask.ndim == 2 and mask.numel() == len(rows)
-        if not is_per_token or mask.is_floating_point() or mask.all():  # type: ignore[union-attr]
+        if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.is_floating_point():
             return rows
-        return rows[mask.flatten().to(rows.device) != 0]  # type: ignore[union-attr]
+        if mask.numel() != len(rows) or mask.all():
+            return rows
+        return rows[mask.flatten().to(rows.device) != 0]
 
     def require_finite(self, values: Tensor, place: str) -> None:
         if values.numel() and not (values.amin().isfinite() and values.amax().isfinite()):
@@ -53,7 +59,7 @@ class Example:
 
 
 class NonFiniteError(ValueError):
-    pass
+    """The model computed NaN or infinite values during calibration."""
 
 
 def _example(number: int, item: object) -> Example:
@@ -89,3 +95,41 @@ def read_examples(inputs: object) -> list[Example]:
             f"calibration has more than {MAX_EXAMPLES} inputs; take a slice, or batch them"
         )
     return examples
+
+
+def _hash_rows(rows: Tensor) -> list[int]:
+    generator = torch.Generator().manual_seed(0)
+    directions = torch.randn(rows.shape[1], 2, generator=generator, device="cpu", dtype=torch.float)
+    projections = rows.float() @ directions.to(rows.device)
+    return (projections.view(torch.int32) >> _NOISY_BITS).view(torch.int64).flatten().tolist()
+
+
+class Coverage:
+    """Counts the distinct input rows of each weight, with all of its experts taken together.
+
+    A weight needs as many rows as it has input features. The warning comes only if most weights
+    have fewer, because a class head or a pooler gets just one row for each example.
+    """
+
+    def __init__(self) -> None:
+        self._rows: dict[Weight, set[int]] = {}
+        self._widths: dict[Weight, int] = {}
+
+    def add(self, weight: Weight, rows: Tensor) -> None:
+        seen = self._rows.setdefault(weight, set())
+        self._widths[weight] = width = rows.shape[1]
+        for chunk in rows.split(width):
+            if len(seen) < width and len(chunk):
+                seen.update(_hash_rows(chunk))
+
+    def warn_if_scarce(self) -> None:
+        widths = self._widths
+        scarce = [len(seen) for weight, seen in self._rows.items() if len(seen) < widths[weight]]
+        if 2 * len(scarce) > len(widths):
+            warn(
+                f"too little calibration data: {len(scarce)} of {len(widths)} weights saw fewer "
+                f"distinct rows than they have inputs, typically {median_low(scarce):,}, so "
+                f"much of the possible gain is lost. Give at least {max(widths.values()):,} "
+                "rows (tokens, patches or examples), and preferably several times as many. "
+                "Padding, repeats and held-out inputs do not count."
+            )

@@ -1,155 +1,175 @@
-"""Rounds the weights in the order of their use, each with the inputs that it is going to get.
+"""Runs GPTQ on the weights in the order of their use, each with the inputs that it will really get.
 
-Every example runs twice, through the float model and through the one quantized so far. All passes
-wait at a weight until it is rounded, so only that weight's statistics exist, and no layer runs
-more than those two times. Experts and shared weights are not waited for: they run as floats, and
-are rounded once all passes are beyond them.
+Every example runs twice: through the float model, and through the model as quantized so far. All
+forward passes pause at a weight until it is quantized, so only that weight's Hessian exists, and no
+layer runs more than those two times. The passes do not pause at experts or shared weights, which
+run as floats and are quantized once all passes are beyond them.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from tsquant.algorithms import Hessian, quantize_gptq
-from tsquant.model.calibration.capture import Atlas, Use, watching
+from tsquant.model.calibration.capture import Matmul, Regions, observing_matmuls
 from tsquant.model.calibration.context import devices_of, reseed
-from tsquant.model.calibration.coverage import Coverage
-from tsquant.model.calibration.examples import Example
-from tsquant.model.calibration.paused_forward import Lane, Pause, running_lanes
-from tsquant.model.calibration.schedule import Schedule
+from tsquant.model.calibration.examples import Coverage, Example
+from tsquant.model.calibration.objective import NoGradient, Objective
+from tsquant.model.calibration.paused_forward import paused_forwards
 from tsquant.model.progress import showing_progress
 from tsquant.model.selection import WeightPlan
 from tsquant.model.tables import number_ranges
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Weight, role_of
 
-# Rows that differ by more than this are not the same tokens: a router has sent them other ways.
-_LARGEST_DRIFT = 0.9
+# If the two passes' inputs differ by more than this fraction, a router has sent them other tokens.
+_MAX_INPUT_ERROR = 0.9
 
 
-class Rounded(NamedTuple):
-    value: QuantizedTensor
-    note: str | None = None  # What the report says about how it was rounded.
+class Schedule(NamedTuple):
+    # The passes pause at these weights, which every example uses exactly once and in this order.
+    sequential: list[Weight]
+    # Maps each other weight to the number of sequential weights before its last use.
+    last_uses: dict[Weight, int]
 
 
-def _note(weight: Weight, fallbacks: dict[int, str]) -> str | None:
-    role = role_of(weight)
-    if not fallbacks or (role.is_embedding and not role.is_head):
-        return None  # Nothing can be learnt about a table that is only looked up.
-    if weight.value.ndim == 2:
-        return f"data-free fallback: {fallbacks[0]}"
-    causes = (
-        f"expert {number_ranges({e for e in fallbacks if fallbacks[e] == cause})}: {cause}"
-        for cause in sorted(set(fallbacks.values()))
+def _trace(objective: Objective, regions: Regions, example: Example) -> list[Matmul]:
+    """Returns the matmuls of one forward pass without their inputs, and raises if it fails."""
+    matmuls = []
+
+    def observe(matmul: Matmul) -> None:
+        matmuls.append(matmul._replace(inputs={}))
+        place = f"the input of {matmul.weight.name}"
+        for rows in matmul.inputs.values():
+            example.require_finite(example.without_padding(rows), place)
+
+    with observing_matmuls(regions, observe), suppress(NoGradient):
+        objective.outputs(example)
+    return matmuls
+
+
+def find_schedule(
+    objective: Objective, regions: Regions, examples: Sequence[Example], held_out: Sequence[Example]
+) -> Schedule:
+    """Finds the order in which the model uses its weights, from up to three examples."""
+    for example in held_out:  # A bad one would otherwise fail only in the last stage.
+        _trace(objective, regions, example)
+    chosen = sorted({0, len(examples) // 2, len(examples) - 1})
+    traces = [_trace(objective, regions, examples[index]) for index in chosen]
+    counts = [Counter(matmul.weight for matmul in trace) for trace in traces]
+    sequential = dict.fromkeys(
+        weight
+        for weight, _, is_whole in traces[0]
+        # A tied head is also an embedding, so it must not compensate for earlier layers' errors.
+        if is_whole and len(weight.places) == 1 and all(count[weight] == 1 for count in counts)
     )
-    return f"data-free fallback for {', and '.join(causes)}"
-
-
-class _Rounding:
-    def __init__(
-        self, model: nn.Module, plans: Sequence[WeightPlan], atlas: Atlas, schedule: Schedule
-    ) -> None:
-        self._model, self._atlas = model, atlas
-        self._plans = {plan.weight: plan for plan in plans}
-        self._stops = set(schedule.stops)
-        self._moments: dict[Weight, dict[int, Hessian]] = {}
-        self.results: dict[Weight, Rounded] = {}
-        self.coverage = Coverage()
-
-    def run(self, example: Example, is_quantized: bool, pause: Pause) -> None:
-        def observe(use: Use) -> Tensor | None:
-            if use.weight in self._stops and use.is_whole and use.weight not in self.results:
-                pause(use)
-            elif is_quantized and use.weight not in self.results:
-                self.record(example, use)
-            if is_quantized and use.is_whole and use.weight in self.results:
-                return self._plans[use.weight].oriented(self.results[use.weight].value)
-            return None
-
-        with watching(self._atlas, observe):
-            example.run(self._model)
-
-    def record(self, example: Example, use: Use, original: Use | None = None) -> None:
-        moments = self._moments.setdefault(use.weight, {})
-        for expert, rows in use.inputs.items():
-            if use.weight.value.ndim == 2:
-                rows = example.without_padding(rows)
+    last_uses: dict[Weight, int] = {}
+    for trace in traces:
+        passed = 0
+        for weight, _, _ in trace:
+            if weight in sequential:
+                passed += 1
             else:
-                rows = rows[
-                    rows.any(-1)
-                ]  # Some models give every expert all tokens, most as zeros.
-            example.require_finite(rows, f"the input of {use.weight.name}")
-            self.coverage.add(use.weight, rows)
-            originals = example.without_padding(original.inputs[0]) if original else None
-            if originals is not None and not _are_aligned(rows, originals):
-                originals = None
-            if expert not in moments:
-                moments[expert] = Hessian(rows.shape[1])
-            moments[expert].add(rows, originals)
-
-    def finish(self, weight: Weight) -> None:
-        plan = self._plans[weight]
-        assert plan.format is not None
-        values = plan.oriented(weight.value.detach())
-        stored, fallbacks = quantize_gptq(
-            values, plan.format, self._moments.pop(weight, {}), bool(plan.target)
-        )
-        stored = stored.with_transposed(plan.transposed)
-        quantized = QuantizedTensor._from_stored(stored, values.dtype)
-        self.results[weight] = Rounded(quantized, _note(weight, fallbacks))
+                last_uses[weight] = max(passed, last_uses.get(weight, 0))
+    return Schedule(list(sequential), last_uses)
 
 
-def _are_aligned(rows: Tensor, originals: Tensor) -> bool:
-    if rows.shape != originals.shape:
+def _fallback_note(weight: Weight, causes: dict[int, str]) -> str | None:
+    role = role_of(weight)
+    if not causes or (role.is_embedding and not role.is_head):
+        return None  # An embedding is only looked up, so it never has a Hessian.
+    if weight.value.ndim == 2:
+        return f"data-free fallback: {causes[0]}"
+    parts = (
+        f"expert {number_ranges({e for e in causes if causes[e] == cause})}: {cause}"
+        for cause in sorted(set(causes.values()))
+    )
+    return f"data-free fallback for {', and '.join(parts)}"
+
+
+def _are_same_tokens(rows: Tensor, float_rows: Tensor) -> bool:
+    if rows.shape != float_rows.shape:
         return False
-    return bool((rows - originals).float().norm() < _LARGEST_DRIFT * originals.float().norm())
+    return bool((rows - float_rows).float().norm() < _MAX_INPUT_ERROR * float_rows.float().norm())
 
 
-def _waits_at(lane: Lane, weight: Weight) -> bool:
-    return lane.request is not None and lane.request.weight is weight
-
-
-def round_in_order(
+def quantize_layerwise(
     model: nn.Module,
-    plans: Sequence[WeightPlan],
-    atlas: Atlas,
+    all_plans: Sequence[WeightPlan],
+    regions: Regions,
     schedule: Schedule,
     examples: Sequence[Example],
-) -> dict[Weight, Rounded]:
-    rounding, devices = _Rounding(model, plans, atlas, schedule), devices_of(model)
-    jobs = [partial(rounding.run, example, kind) for example in examples for kind in (False, True)]
-    total = sum(plan.weight.value.numel() for plan in plans)
-    with (
-        running_lanes(jobs) as lanes,
-        showing_progress("Rounding layer by layer", total, is_logged=True) as advance,
-    ):
+) -> dict[Weight, WeightPlan]:
+    """Returns each plan that has a format, with its quantized weight in `rounded`."""
+    plans = {plan.weight: plan for plan in all_plans if plan.format}
+    hessians: dict[Weight, dict[int, Hessian]] = {weight: {} for weight in plans}
+    finished: dict[Weight, WeightPlan] = {}
+    sequential, coverage, devices = set(schedule.sequential), Coverage(), devices_of(model)
 
-        def finish(weight: Weight) -> None:
-            rounding.finish(weight)
-            advance(weight.value.numel())
+    def accumulate(example: Example, matmul: Matmul, float_matmul: Matmul | None = None) -> None:
+        weight = matmul.weight
+        for expert, rows in matmul.inputs.items():
+            # Some models give every expert all tokens, with zeros for those routed elsewhere.
+            rows = example.without_padding(rows) if weight.value.ndim == 2 else rows[rows.any(-1)]
+            example.require_finite(rows, f"the input of {weight.name}")
+            coverage.add(weight, rows)
+            float_rows = example.without_padding(float_matmul.inputs[0]) if float_matmul else None
+            if float_rows is not None and not _are_same_tokens(rows, float_rows):
+                float_rows = None
+            if expert not in hessians[weight]:
+                hessians[weight][expert] = Hessian(rows.shape[1])
+            hessians[weight][expert].add(rows, float_rows)
 
-        def resume(stop: Weight | None, step: int) -> None:
-            for index, lane in enumerate(lanes):
-                if stop is None or _waits_at(lane, stop):
-                    # A model that draws random numbers gets the same ones in both passes.
-                    reseed(devices, step * len(lanes) + index // 2)
-                    lane.advance()
+    def quantize(weight: Weight) -> None:
+        plan = plans[weight]
+        assert plan.format is not None
+        values = plan.oriented(weight.value.detach())
+        stored, causes = quantize_gptq(values, plan.format, hessians.pop(weight), bool(plan.target))
+        value = QuantizedTensor._from_stored(stored.with_transposed(plan.transposed), values.dtype)
+        finished[weight] = plan._replace(rounded=value, reason=_fallback_note(weight, causes))
+        advance(values.numel())
 
+    def forward(example: Example, is_quantized: bool, pause: Callable[[Matmul], None]) -> None:
+        def observe(matmul: Matmul) -> Tensor | None:
+            weight, _, is_whole = matmul
+            if weight in sequential and is_whole and weight not in finished:
+                pause(matmul)
+            elif is_quantized and weight not in finished:
+                accumulate(example, matmul)
+            if is_quantized and is_whole and weight in finished:
+                return plans[weight].oriented(finished[weight].round(weight.value))
+            return None
+
+        with observing_matmuls(regions, observe):
+            example.run(model)
+
+    def resume(weight: Weight | None, step: int) -> None:
+        for index, each in enumerate(passes):
+            if weight is None or each.matmul_with(weight):
+                # A model that draws random numbers gets the same ones in an example's two passes.
+                reseed(devices, step * len(passes) + index // 2)
+                each.resume()
+
+    jobs = [partial(forward, example, kind) for example in examples for kind in (False, True)]
+    total = sum(weight.value.numel() for weight in plans)
+    progress = showing_progress("Rounding layer by layer", total, is_logged=True)
+    with paused_forwards(jobs) as passes, progress as advance:
         resume(None, 0)
-        for step, stop in enumerate(schedule.stops):
-            for weight, last_use in schedule.last_uses.items():
+        for step, weight in enumerate(schedule.sequential):
+            for other, last_use in schedule.last_uses.items():
                 if last_use == step:
-                    finish(weight)
-            for example, original, lane in zip(examples, lanes[::2], lanes[1::2], strict=True):
-                if _waits_at(lane, stop):
-                    twin = original.request if _waits_at(original, stop) else None
-                    rounding.record(example, lane.request, twin)
-            finish(stop)
-            resume(stop, step + 1)
-        for plan in plans:
-            if plan.weight not in rounding.results:
-                finish(plan.weight)
-    rounding.coverage.warn_if_scarce()
-    return rounding.results
+                    quantize(other)
+            for example, floats, quantized in zip(examples, passes[::2], passes[1::2], strict=True):
+                if matmul := quantized.matmul_with(weight):
+                    accumulate(example, matmul, floats.matmul_with(weight))
+            quantize(weight)
+            resume(weight, step + 1)
+        for weight in plans:
+            if weight not in finished:
+                quantize(weight)
+    coverage.warn_if_scarce()
+    return finished

@@ -1,20 +1,27 @@
-"""What it means for a model's outputs to stay the same."""
+"""The loss that compares a model's outputs with the float model's, and each weight's effect on it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from tsquant.algorithms import Curvature
+from tsquant.errors import warn
+from tsquant.model.calibration.context import Float32Matmuls, NoFastPath, devices_of, substituting
 from tsquant.model.calibration.examples import Example
-from tsquant.weights import find_weights, role_of
+from tsquant.model.progress import showing_progress
+from tsquant.model.selection import WeightPlan
+from tsquant.weights import Weight, find_weights, role_of
 
 _MASKED_LOGIT = -1e9
 
 
 def draw(logits: Tensor) -> Tensor:
-    """One index for each row. On a CPU, torch.multinomial takes many times as long."""
+    """Samples one index from each row. On a CPU, torch.multinomial takes many times as long."""
     ends = logits.float().softmax(-1).cumsum_(-1)
     marks = torch.rand_like(ends[..., -1:]) * ends[..., -1:]
     return torch.searchsorted(ends, marks, right=True).clamp_(max=logits.shape[-1] - 1)[..., 0]
@@ -24,7 +31,16 @@ class NoGradient(Exception):
     """The model's outputs cannot be differentiated. Its message says why."""
 
 
-def _size(output: Tensor) -> Tensor:
+@contextmanager
+def needing_gradients(consequence: str) -> Iterator[None]:
+    """Turns `NoGradient` into a warning that ends with `consequence`."""
+    try:
+        yield
+    except NoGradient as cause:
+        warn(f"the model's outputs have no gradient ({cause}), so {consequence}.")
+
+
+def _power(output: Tensor) -> Tensor:
     return output.detach().square().mean().clamp(min=1e-30)
 
 
@@ -32,16 +48,14 @@ class Objective:
     """KL divergence for a model with a language head, and relative squared error for any other."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        roles = [role_of(weight) for weight in find_weights(model)]
-        self._is_language_model = any(role.is_head for role in roles)
+        self._model, self.devices = model, devices_of(model)
+        self._is_language_model = any(role_of(weight).is_head for weight in find_weights(model))
 
     def outputs(self, example: Example) -> list[Tensor]:
-        """Float32 matrices, with a row for each token or example."""
+        """Runs the model, and returns its outputs as float32 matrices without padding rows."""
         result = example.run(self._model)
         if isinstance(result, Mapping) and "logits" in result:
-            is_enough = self._is_language_model
-            result = result["logits"] if is_enough else {**result, "loss": None}
+            result = result["logits"] if self._is_language_model else {**result, "loss": None}
         outputs = [
             example.without_padding(leaf.reshape(-1, leaf.shape[-1])).float()
             for leaf in tree_leaves(result)
@@ -56,36 +70,74 @@ class Objective:
         return outputs
 
     def divergence(self, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
-        """A sum, because the gradients of a mean would vanish in float16."""
+        """Returns the loss as a sum, because the gradients of a mean would vanish in float16."""
         if self._is_language_model:
             ours, theirs = actual[0].log_softmax(-1), expected[0].log_softmax(-1)
             return F.kl_div(ours, theirs, log_target=True, reduction="sum")
-        errors = [F.mse_loss(a, e) / _size(e) for a, e in zip(actual, expected, strict=True)]
+        errors = [F.mse_loss(a, e) / _power(e) for a, e in zip(actual, expected, strict=True)]
         return torch.stack(errors).sum() * max(each.numel() for each in expected)
 
-    def random_loss(self, outputs: Sequence[Tensor]) -> Tensor:
-        """The square of its gradient is, on average, the curvature of the divergence."""
+    def fisher_loss(self, outputs: Sequence[Tensor]) -> Tensor:
+        """Returns a random loss whose squared gradient estimates the Fisher information."""
         if self._is_language_model:
             return F.cross_entropy(outputs[0], draw(outputs[0].detach()), reduction="sum")
         largest = max(output.numel() for output in outputs)
         terms = [
-            (each * torch.randn_like(each)).sum() * (largest / each.numel() / _size(each)).sqrt()
+            (each * torch.randn_like(each)).sum() * (largest / each.numel() / _power(each)).sqrt()
             for each in outputs
         ]
         return torch.stack(terms).sum()
 
-    def differentiate(
+    def backward(
         self,
         example: Example,
         loss: Callable[[list[Tensor]], Tensor],
-        leaves: Iterable[Tensor],
+        values: Mapping[Weight, Tensor],
+        on_gradient: Callable[[Weight, Tensor], None],
     ) -> None:
+        """Runs the model with `values` as weights, and passes their gradients to `on_gradient`."""
+
+        def hand_over(weight: Weight, leaf: Tensor) -> None:
+            assert leaf.grad is not None
+            on_gradient(weight, leaf.grad.to_dense())
+            leaf.grad = None  # Otherwise all gradients would be in memory together.
+
+        leaves = {w: nn.Parameter(v.clone() if v.is_inference() else v) for w, v in values.items()}
+        for weight, leaf in leaves.items():
+            leaf.register_post_accumulate_grad_hook(partial(hand_over, weight))
         try:
-            with torch.enable_grad():
-                loss(self.outputs(example)).backward(inputs=list(leaves))
+            with substituting(leaves), torch.enable_grad():
+                loss(self.outputs(example)).backward(inputs=list(leaves.values()))
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError) as error:
             self.outputs(example)  # If it fails without gradients too, that is the error to give.
             cause = str(error.__cause__ or error)
             raise NoGradient(cause.partition("\n")[0][:200]) from error
+
+
+def measure_curvatures(
+    model: nn.Module, plans: Sequence[WeightPlan], examples: Sequence[Example]
+) -> dict[Weight, Curvature]:
+    """Sums squared gradients along rows and columns, for each weight that has a gradient."""
+    by_weight = {plan.weight: plan for plan in plans}
+    values = {weight: weight.value.detach() for weight in by_weight}
+    sums: dict[Weight, Curvature] = {}
+
+    def accumulate(weight: Weight, gradient: Tensor) -> None:
+        squares = by_weight[weight].oriented(gradient).float().square_()
+        squares = squares.sum(0) if squares.ndim == 3 else squares
+        rows, columns = sums.get(weight, (0, 0))
+        sums[weight] = Curvature(rows + squares.sum(1), columns + squares.sum(0))
+
+    objective = Objective(model)
+    progress = showing_progress("Measuring sensitivity", len(examples), is_logged=True)
+    with NoFastPath(), Float32Matmuls(), progress as advance:
+        for example in examples:
+            objective.backward(example, objective.fisher_loss, values, accumulate)
+            advance(1)
+    return {
+        weight: Curvature(rows / rows.sum(), columns)
+        for weight, (rows, columns) in sums.items()
+        if 0 < rows.sum() < torch.inf
+    }

@@ -1,4 +1,4 @@
-"""Forward passes that can be paused in the middle. Each has a thread, and one runs at a time."""
+"""Forward passes that can pause at a matmul. Each has a thread, and only one runs at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -8,18 +8,22 @@ from threading import Thread
 from typing import Any
 
 import torch
+from torch._C import _AutoDispatchBelowADInplaceOrView
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-# Hands a request to the lane's driver, and returns when the driver says so.
-Pause = Callable[[Any], None]
+from tsquant.model.calibration.capture import Matmul
+from tsquant.weights import Weight
+
+# Runs a model. Its argument is a function that pauses the pass, and returns when it is resumed.
+Job = Callable[[Callable[[Matmul], None]], None]
 
 
-class _Stop(BaseException):
-    """No Exception, so that the model's own handlers let it through."""
+class _Cancelled(BaseException):
+    """Ends a paused pass. It is no Exception, so that the model's own handlers let it through."""
 
 
-class _OnDriver(TorchDispatchMode):
-    """Every thread that computes would keep its own team of OpenMP threads or cuBLAS workspace."""
+class _OnCallingThread(TorchDispatchMode):
+    """Hands ops to one thread, as each that computes keeps OpenMP threads or a cuBLAS workspace."""
 
     def __init__(self, ask: Callable[[Any], Any]) -> None:
         super().__init__()
@@ -30,19 +34,18 @@ class _OnDriver(TorchDispatchMode):
         return call() if func.is_view else self._ask(call)
 
 
-class Lane:
-    def __init__(self, job: Callable[[Pause], object]) -> None:
-        self.request: Any = None  # What it waits for. None before it starts and once it has ended.
+class PausedForward:
+    def __init__(self, job: Job) -> None:
+        self._paused_at: Matmul | None = None
         self._replies: SimpleQueue[Any] = SimpleQueue()
         self._requests: SimpleQueue[Any] = SimpleQueue()
-        self._thread = Thread(
-            target=self._work, args=(job, torch.get_default_device()), daemon=True
-        )
+        device = torch.get_default_device()
+        self._thread = Thread(target=self._work, args=(job, device), daemon=True)
         self._thread.start()
 
     def _wait(self) -> Any:
         reply = self._replies.get()
-        if isinstance(reply, _Stop):
+        if isinstance(reply, _Cancelled):
             self._replies.put(reply)
         if isinstance(reply, BaseException):
             raise reply
@@ -52,42 +55,47 @@ class Lane:
         self._requests.put(request)
         return self._wait()
 
-    def _work(self, job: Callable[[Pause], object], device: torch.device) -> None:
+    def _work(self, job: Job, device: torch.device) -> None:
         try:
             self._wait()
-            with nullcontext() if device.type == "cpu" else device, _OnDriver(self._ask):
+            with nullcontext() if device.type == "cpu" else device, _OnCallingThread(self._ask):
                 job(self._ask)
             self._requests.put(None)
         except BaseException as error:
             self._requests.put(error)
 
-    def advance(self) -> None:
-        """Runs it to its next pause, or to its end."""
-        self.request = None
+    def matmul_with(self, weight: Weight) -> Matmul | None:
+        """Returns the matmul at which the pass is paused, if that uses `weight`."""
+        return self._paused_at if self._paused_at and self._paused_at.weight is weight else None
+
+    def resume(self) -> None:
+        """Runs the pass to its next pause or its end, and computes its ops on this thread."""
+        self._paused_at = None
         self._replies.put(None)
         while isinstance(request := self._requests.get(), partial):
             try:
-                with torch._C._AutoDispatchBelowADInplaceOrView():  # The lane is past that step.
+                with _AutoDispatchBelowADInplaceOrView():  # The pass's thread has done that step.
                     self._replies.put(request())
             except Exception as error:
                 self._replies.put(error)
         if isinstance(request, BaseException):
             raise request
-        self.request = request
+        self._paused_at = request
 
-    def stop(self) -> None:
-        self.request = None
-        self._replies.put(_Stop())
+    def cancel(self) -> None:
+        self._paused_at = None
+        self._replies.put(_Cancelled())
         self._thread.join()
 
 
 @contextmanager
-def running_lanes(jobs: Sequence[Callable[[Pause], object]]) -> Iterator[list[Lane]]:
-    # A mode restores flags of the whole process as it ends, and those of the lanes end in any
-    # order. This idle one ends last, and puts them right.
-    with _OnDriver(lambda call: call()), _disable_current_modes(), ExitStack() as stack:
-        lanes = []
+def paused_forwards(jobs: Sequence[Job]) -> Iterator[list[PausedForward]]:
+    """Gives a pass for each job, paused before its start, and cancels the unfinished at the end."""
+    # A dispatch mode restores flags of the whole process as it exits, and the passes' modes exit
+    # in any order. This idle mode exits last, and puts the flags right.
+    with _OnCallingThread(lambda call: call()), _disable_current_modes(), ExitStack() as stack:
+        passes = []
         for job in jobs:
-            lanes.append(Lane(job))
-            stack.callback(lanes[-1].stop)
-        yield lanes
+            passes.append(PausedForward(job))
+            stack.callback(passes[-1].cancel)
+        yield passes

@@ -1,71 +1,46 @@
-"""The stages of a calibration. The model is left as it was, and only the results are returned."""
+"""Runs the stages of calibration: bit allocation, GPTQ, and distillation of the scales."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Sequence
 
 from torch import nn
 
-from tsquant.errors import warn
 from tsquant.model.budget import Curvatures
-from tsquant.model.calibration.capture import Atlas
+from tsquant.model.calibration.capture import index_weights
 from tsquant.model.calibration.context import calibrating
 from tsquant.model.calibration.distillation import distill
-from tsquant.model.calibration.examples import Example
-from tsquant.model.calibration.layerwise import round_in_order
-from tsquant.model.calibration.objective import NoGradient, Objective
-from tsquant.model.calibration.schedule import find_schedule, trace
-from tsquant.model.calibration.sensitivity import measure_curvatures
+from tsquant.model.calibration.examples import read_examples
+from tsquant.model.calibration.layerwise import find_schedule, quantize_layerwise
+from tsquant.model.calibration.objective import Objective, measure_curvatures, needing_gradients
 from tsquant.model.selection import WeightPlan
 
-# Sensitivity needs about this many examples, and no less than one in so many.
+# Sensitivity is measured on about 8 examples, and on at least every fourth.
 _SENSITIVITY_EXAMPLES, _SENSITIVITY_EVERY = 8, 4
-_HELD_OUT_EVERY = 10
-_FIRST_HELD_OUT = 3
-
-
-@contextmanager
-def _needing_gradients(consequence: str) -> Iterator[None]:
-    try:
-        yield
-    except NoGradient as cause:
-        warn(f"the model's outputs have no gradient ({cause}), so {consequence}.")
-
-
-def _curvatures(
-    model: nn.Module, plans: Sequence[WeightPlan], examples: Sequence[Example]
-) -> Curvatures:
-    sample = examples[:: min(_SENSITIVITY_EVERY, -(-len(examples) // _SENSITIVITY_EXAMPLES))]
-    if pending := [plan for plan in plans if plan.is_open]:
-        with _needing_gradients("the budget is spent as it would be without data"):
-            return measure_curvatures(model, pending, sample)
-    return {}
+_FIRST_HELD_OUT, _HELD_OUT_EVERY = 3, 10
 
 
 def calibrate(
     model: nn.Module,
     plans: Sequence[WeightPlan],
-    examples: Sequence[Example],
+    inputs: object,
     allocate: Callable[[Curvatures], list[WeightPlan]] | None,
 ) -> list[WeightPlan]:
-    """Returns the plans with their weights rounded. Under a budget, `allocate` chooses formats."""
+    """Returns the plans with their quantized weights, and leaves the model as it was."""
+    examples = read_examples(inputs)
     held_out = examples[_FIRST_HELD_OUT::_HELD_OUT_EVERY]
     examples = [example for example in examples if example not in held_out]
     with calibrating(model):
-        atlas, objective = Atlas([plan for plan in plans if plan.format]), Objective(model)
-        for example in held_out:
-            trace(objective, atlas, example)  # Or a bad one would come to light only at the end.
-        schedule = find_schedule(objective, atlas, examples)
+        regions = index_weights(plans)
+        schedule = find_schedule(Objective(model), regions, examples, held_out)
         if allocate:
-            plans = allocate(_curvatures(model, plans, examples))
-        rounded = round_in_order(
-            model, [plan for plan in plans if plan.format], atlas, schedule, examples
-        )
+            step = min(_SENSITIVITY_EVERY, math.ceil(len(examples) / _SENSITIVITY_EXAMPLES))
+            curvatures: Curvatures = {}
+            if budgeted := [plan for plan in plans if plan.is_budgeted]:
+                with needing_gradients("the budget is spent as it would be without data"):
+                    curvatures = measure_curvatures(model, budgeted, examples[::step])
+            plans = allocate(curvatures)
+        finished = quantize_layerwise(model, plans, regions, schedule, examples)
         if held_out:
-            with _needing_gradients("the scales are not tuned"):
-                rounded = distill(model, rounded, examples, held_out)
-    return [
-        plan._replace(rounded=result.value, reason=result.note)
-        if (result := rounded.get(plan.weight))
-        else plan
-        for plan in plans
-    ]
+            with needing_gradients("the scales are not tuned"):
+                finished = distill(model, finished, examples, held_out)
+    return [finished.get(plan.weight, plan) for plan in plans]
