@@ -107,12 +107,11 @@ def quantize_(
     )
     given = [name for name, value in vars(options).items() if value != getattr(Options, name)]
     if is_config and given:
-        option = "bits" if bits is not None else "target" if target else given[0]
-        raise ValueError(
-            f"pass {option} to the TsQuantConfig, not beside it"
-            if isinstance(format, TsQuantConfig)
-            else f"{option} cannot go with a config of torchao's; name a format instead"
-        )
+        # `bits` and `target` change the defaults of other options, so they are named first.
+        option = next(name for name in ("bits", "target", *given) if name in given)
+        if isinstance(format, TsQuantConfig):
+            raise ValueError(f"pass {option} to the TsQuantConfig, not beside it")
+        raise ValueError(f"{option} cannot go with a config of torchao's; name a format instead")
     if isinstance(format, TsQuantConfig):
         options = format._options()
         if options.calibrated and calibration is None:
@@ -123,7 +122,8 @@ def quantize_(
     reshard(model)
     selection = None
     if torchao.is_from_torchao(format):
-        options, filter_fn = selection = torchao.translate(model, format, filter_fn)
+        selection = torchao.translate(model, format, filter_fn)
+        options, filter_fn = selection
     options = replace(options, calibrated=calibration is not None)
 
     source = ModelInMemory(model)
@@ -131,10 +131,11 @@ def quantize_(
         inputs = None if calibration is None else partial(_calibration_inputs, model, calibration)
         plans = plan_quantization(source, options, filter_fn, inputs)
         changes_weights = any(plan.format for plan in plans)
-        # Without a format, converting torchao's weights is what was asked for.
-        names_format = format is not None or {*given} & _FORMAT_OPTIONS
-        if names_format or changes_weights or options.calibrated or {*given} - {"skip"}:
-            _warn_of_kept_formats(model, 0 if names_format else converted)
+        if format is not None or _FORMAT_OPTIONS.intersection(given):
+            _warn_if_already_quantized(model)
+        elif changes_weights or options.calibrated or set(given) - {"skip"}:
+            # No format was named, so the weights converted from torchao are as the caller wants.
+            _warn_if_already_quantized(model, expected=converted)
     if changes_weights or converted:
         release_weights(model)
         try:
@@ -156,7 +157,7 @@ def _calibration_inputs(model: nn.Module, calibration: Any, plans: Sequence[Weig
     return sample_inputs(model, plans)
 
 
-def _warn_of_kept_formats(model: nn.Module, expected: int) -> None:
+def _warn_if_already_quantized(model: nn.Module, expected: int = 0) -> None:
     count = sum(isinstance(weight.value, QuantizedTensor) for weight in find_weights(model))
     if count > expected:
         warn(

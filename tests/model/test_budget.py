@@ -11,9 +11,9 @@ from samples import logits, mlp, tiny_llama, tiny_moe
 from torch import nn
 
 import tsquant
-from tsquant.model.knapsack import Candidate, choose, smallest_nbytes
+from tsquant.model.budget import Candidate, solve_knapsack
 
-menus = st.lists(
+items = st.lists(
     st.lists(
         st.builds(Candidate, st.integers(1, 50), st.integers(0, 99), st.none()),
         min_size=1,
@@ -24,18 +24,20 @@ menus = st.lists(
 )
 
 
-@given(menus, st.integers(0, 150))
-def test_the_choice_fits_and_is_within_one_step_of_the_best(menus, spare):
-    room = smallest_nbytes(menus) + spare
-    chosen = choose(menus, room)
-    assert all(candidate in menu for candidate, menu in zip(chosen, menus, strict=True))
-    assert sum(candidate.nbytes for candidate in chosen) <= room
-    fitting = (each for each in itertools.product(*menus) if sum(o.nbytes for o in each) <= room)
+@given(items, st.integers(0, 150))
+def test_the_choice_fits_and_is_within_one_step_of_the_best(items, spare):
+    capacity = sum(min(candidate.nbytes for candidate in item) for item in items) + spare
+    chosen = solve_knapsack(items, capacity)
+    assert all(candidate in item for candidate, item in zip(chosen, items, strict=True))
+    assert sum(candidate.nbytes for candidate in chosen) <= capacity
+    fitting = (
+        each for each in itertools.product(*items) if sum(o.nbytes for o in each) <= capacity
+    )
     best = min(sum(candidate.sensitivity for candidate in each) for each in fitting)
     step = max(
-        max(o.sensitivity for o in menu) - min(o.sensitivity for o in menu) for menu in menus
+        max(o.sensitivity for o in item) - min(o.sensitivity for o in item) for item in items
     )
-    assert sum(candidate.sensitivity for candidate in chosen) <= best + step * (len(menus) > 2)
+    assert sum(candidate.sensitivity for candidate in chosen) <= best + step * (len(items) > 2)
 
 
 def smallest_budget(model, **options):

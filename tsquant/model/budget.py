@@ -1,166 +1,211 @@
-"""Spends a budget of bits where it does the most good."""
+"""Allocates a budget of bits per weight: chooses the formats that lose the least within a size.
+
+Each weight has candidate formats, each with a size and a sensitivity (the quality that it loses).
+Picking one candidate for each weight is a multiple-choice knapsack problem, solved here greedily.
+"""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from statistics import median
+from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tsquant.algorithms import Curvature, estimate_errors, estimate_head_errors
 from tsquant.formats import FORMATS, Format
 from tsquant.formats.table import LUT3
 from tsquant.kernels import packed_nbytes
-from tsquant.model.eligibility import is_in_end_block
-from tsquant.model.knapsack import Candidate, choose, smallest_nbytes
 from tsquant.model.report import Report
 from tsquant.model.selection import WeightPlan
 from tsquant.model.source import Source
 from tsquant.weights import Weight, role_of
 
-_LADDER = (FORMATS["int2"], LUT3, FORMATS["lut4"], *(FORMATS[f"int{n}"] for n in range(5, 9)))
-# For a weight whose groups differ too much in size for compact scales.
-_PLAIN = (FORMATS["lut4"], FORMATS["int8"])
-# Without data: how much an embedding's error matters, against all other weights together.
-_HEAD_SHARE = 0.15
-_TABLE_SHARE = 0.1
-# The first and the last block of a stack tend to matter more than those between.
-_END_FACTOR = 3
-# So many weights are both guessed and measured, to bring guesses to the unit of measurements.
-_COMPARED_WEIGHTS = 16
+_BASE_FORMATS = (FORMATS["int2"], LUT3, FORMATS["lut4"], *(FORMATS[f"int{n}"] for n in range(5, 9)))
+# These keep float scales, for a weight whose groups differ too much in size for 8-bit scales.
+_FLOAT_SCALE_FORMATS = (FORMATS["lut4"], FORMATS["int8"])
+# Without data, the head and an embedding count as these fractions of all other weights together.
+_HEAD_SHARE, _EMBEDDING_SHARE = 0.15, 0.1
+_END_BLOCK_FACTOR = 3  # The first and the last block tend to matter more than those between.
+_COMPARED_WEIGHTS = 16  # This many are both guessed and measured, to find the ratio of the units.
 
-# For each open weight, the error of each of its candidates.
-Errors = Mapping[Weight, Sequence[float]]
+Errors = Mapping[Weight, Sequence[float]]  # Holds a number for each candidate format of a weight.
 Curvatures = Mapping[Weight, Curvature]
-_NONE: Curvatures = {}
 
 
-def _shape(plan: WeightPlan) -> tuple[int, ...]:
-    return tuple(plan.oriented(plan.weight.value).shape)
+class Candidate(NamedTuple):
+    nbytes: int
+    sensitivity: float
+    format: Format
 
 
-def _every_layout(shape: Sequence[int]) -> list[Format]:
-    formats = []
-    for plain in _LADDER:
-        compact = replace(plain, scale_type="int8", outer_scale="row")
-        smaller = min(plain, compact, key=lambda format: packed_nbytes(format, shape))
-        formats += [smaller, replace(smaller, column_scale=True)]
-    return list(dict.fromkeys([*formats, *_PLAIN]))
+def _gain_per_byte(smaller: Candidate, larger: Candidate) -> float:
+    return (smaller.sensitivity - larger.sensitivity) / (larger.nbytes - smaller.nbytes)
 
 
-def _candidates(plan: WeightPlan) -> list[Format]:
+def _pareto_front(candidates: Sequence[Candidate]) -> list[Candidate]:
+    front: list[Candidate] = []
+    for candidate in sorted(candidates, key=lambda each: (each.nbytes, each.sensitivity)):
+        if not front or candidate.sensitivity < front[-1].sensitivity:
+            front.append(candidate)
+    return front
+
+
+def _convex_hull(front: Sequence[Candidate]) -> list[Candidate]:
+    hull: list[Candidate] = []
+    for each in front:
+        while len(hull) > 1 and _gain_per_byte(*hull[-2:]) <= _gain_per_byte(hull[-1], each):
+            hull.pop()
+        hull.append(each)
+    return hull
+
+
+def _greedy(fronts: Sequence[Sequence[Candidate]], spare: int) -> list[Candidate]:
+    """Starts from the smallest candidates, and spends `spare` bytes on the best upgrades first."""
+    chosen = [front[0] for front in fronts]
+    # Upgrades off the convex hull come last, to use up what is left.
+    for paths in (map(_convex_hull, fronts), fronts):
+        steps = [(index, *step) for index, path in enumerate(paths) for step in pairwise(path)]
+        for index, _, candidate in sorted(steps, key=lambda step: -_gain_per_byte(*step[1:])):
+            extra = candidate.nbytes - chosen[index].nbytes
+            if 0 < extra <= spare:
+                chosen[index], spare = candidate, spare - extra
+    return chosen
+
+
+def solve_knapsack(candidates: Sequence[Sequence[Candidate]], capacity: int) -> list[Candidate]:
+    """Picks one candidate from each list within `capacity` bytes, which the smallest must fit."""
+    if not candidates:
+        return []
+    fronts = [_pareto_front(each) for each in candidates]
+    # Greedy choice is close to the best for small items. The largest weight may be a third of the
+    # model, so each of its candidates is tried.
+    largest = max(range(len(fronts)), key=lambda index: fronts[index][0].nbytes)
+    results = []
+    for candidate in fronts[largest]:
+        trial = [*fronts[:largest], [candidate], *fronts[largest + 1 :]]
+        if (spare := capacity - sum(front[0].nbytes for front in trial)) >= 0:
+            results.append(_greedy(trial, spare))
+    return min(results, key=lambda chosen: sum(candidate.sensitivity for candidate in chosen))
+
+
+def _nbytes(plan: WeightPlan, format: Format) -> int:
+    return packed_nbytes(format, tuple(plan.oriented(plan.weight.value).shape))
+
+
+def _candidate_formats(plan: WeightPlan) -> list[Format]:
     weight, target = plan.weight, plan.target
     assert plan.format is not None
-    formats = target.ladder(weight) if target else _every_layout(_shape(plan))
+    if target:
+        formats = target.ladder(weight)
+    else:
+        formats = []
+        for base in _BASE_FORMATS:
+            compact = replace(base, scale_type="int8", outer_scale="row")
+            smaller = min(base, compact, key=partial(_nbytes, plan))
+            formats += [smaller, replace(smaller, column_scale=True)]
+        formats += [each for each in _FLOAT_SCALE_FORMATS if each not in formats]
     formats = [replace(each, activations=plan.format.activations) for each in formats]
     return [each for each in formats if not (target and target.obstacle(weight, each))]
 
 
-def _try_formats(plan: WeightPlan, values: Tensor, curvatures: Curvatures = _NONE) -> list[float]:
+def _try_formats(plan: WeightPlan, values: Tensor, curvatures: Curvatures) -> list[float]:
     if not plan.is_budgeted:
         return []
-    matrix, formats = plan.oriented(values.detach()), _candidates(plan)
+    matrix, formats = plan.oriented(values.detach()), _candidate_formats(plan)
     if plan.weight not in curvatures and role_of(plan.weight).is_head:
         return estimate_head_errors(matrix, formats)
     return estimate_errors(matrix, formats, curvatures.get(plan.weight))
 
 
-def _menu(plan: WeightPlan, sensitivities: Sequence[float]) -> list[Candidate]:
-    return [
-        Candidate(packed_nbytes(format, _shape(plan)), sensitivity, format)
-        for format, sensitivity in zip(_candidates(plan), sensitivities, strict=True)
-    ]
-
-
 def available_bytes(bits: float, report: Report, plans: Sequence[WeightPlan]) -> int:
-    """The bytes that the open weights may take. `report` is on the model as it is now."""
-    planned = {plan.weight.name: plan for plan in plans if plan.format}
+    """Returns the bytes left for the budgeted weights, and raises if they are too few."""
+    planned = {plan.weight.name for plan in plans if plan.format}
     fixed = report.nbytes - sum(row.nbytes for row in report.rows if row.name in planned)
-    menus = []
-    for plan in planned.values():
+    smallest = 0
+    for plan in plans:
         if plan.is_budgeted:
-            menus.append(_menu(plan, [0] * len(_candidates(plan))))
+            smallest += min(_nbytes(plan, format) for format in _candidate_formats(plan))
         elif plan.format:
-            fixed += packed_nbytes(plan.format, _shape(plan))
+            fixed += _nbytes(plan, plan.format)
     count = sum(row.numel for row in report.rows)
-    room = math.floor(bits * count / 8) - fixed
-    if room < smallest_nbytes(menus):
-        least = math.ceil(800 * (fixed + smallest_nbytes(menus)) / count + 1e-6) / 100
+    available = math.floor(bits * count / 8) - fixed
+    if available < smallest:
+        least = math.ceil(800 * (fixed + smallest) / count + 1e-6) / 100
         raise ValueError(
             f"bits={bits:g} cannot be reached: the smallest possible is bits={least:.2f}, of which "
             f"{8 * fixed / count:.2f} go to tensors that stay float or have a fixed format"
         )
-    return room
+    return available
 
 
-def _guess_sensitivities(plans: Sequence[WeightPlan], errors: Errors) -> Errors:
-    """Weighs relative errors by what a weight's size and role say about it."""
-    roles = {plan.weight: role_of(plan.weight) for plan in plans if plan.format}
+def _is_in_end_block(weight: Weight) -> bool:
+    for (_, parent), (_, child) in pairwise(weight.places[0].lineage):
+        if isinstance(parent, nn.ModuleList | nn.Sequential) and len(parent) > 3:
+            return child is parent[0] or child is parent[-1]
+    return False
+
+
+def _guess_sensitivities(weights: Sequence[Weight], errors: Errors) -> Errors:
+    """Scales relative errors by how much a weight of that size and role tends to matter."""
     factors = {
         weight: math.prod(weight.value.shape[-2:]) ** 0.5
-        * (_END_FACTOR if is_in_end_block(weight) else 1)
-        for weight, role in roles.items()
-        if not role.is_embedding
+        * (_END_BLOCK_FACTOR if _is_in_end_block(weight) else 1)
+        for weight in weights
+        if not role_of(weight).is_embedding
     }
     body = math.fsum(factors.values()) or 1
     for weight in errors.keys() - factors.keys():
-        factors[weight] = body * (_HEAD_SHARE if roles[weight].is_head else _TABLE_SHARE)
+        factors[weight] = body * (_HEAD_SHARE if role_of(weight).is_head else _EMBEDDING_SHARE)
     return {weight: [factors[weight] * error for error in errors[weight]] for weight in errors}
 
 
 def _sensitivities(source: Source, plans: Sequence[WeightPlan], curvatures: Curvatures) -> Errors:
-    """Returns what each candidate format costs in quality, for each weight that the source has.
+    """Returns the sensitivity of each candidate format, for each weight that the source has.
 
     A weight without a measured curvature gets a guess, scaled to the unit of those that have one.
     """
-    needs_guesses = any(plan.is_budgeted and plan.weight not in curvatures for plan in plans)
-    compared = (
-        list(curvatures)[:: 1 + len(curvatures) // _COMPARED_WEIGHTS] if needs_guesses else ()
-    )
+    compared = []
+    if any(plan.is_budgeted and plan.weight not in curvatures for plan in plans):
+        compared = list(curvatures)[:: 1 + len(curvatures) // _COMPARED_WEIGHTS]
     known = [plan for plan in plans if plan.weight in curvatures]
     guessing = [plan for plan in plans if plan.weight not in curvatures or plan.weight in compared]
-    relative = source.measure(guessing, _try_formats)
+    relative = source.measure(guessing, partial(_try_formats, curvatures={}))
     measured = source.measure(known, partial(_try_formats, curvatures=curvatures)) if known else {}
-    present = [plan for plan in plans if plan.weight in relative or plan.weight in measured]
-    guessed = _guess_sensitivities(present, relative)
+    guessed = _guess_sensitivities(list(relative | measured), relative)
     ratios = [measured[w][0] / guessed[w][0] for w in measured if w in guessed and guessed[w][0]]
     unit = median(ratios or [1])
     return {weight: [unit * each for each in guessed[weight]] for weight in guessed} | measured
 
 
-def _joint_menu(bundle: Sequence[WeightPlan], sensitivities: Errors) -> list[Candidate]:
-    menus = [_menu(plan, sensitivities[plan.weight]) for plan in bundle]
+def _candidates(group: Sequence[WeightPlan], sensitivities: Errors) -> list[Candidate]:
+    formats = _candidate_formats(group[0])
+    errors = zip(*(sensitivities[plan.weight] for plan in group), strict=True)
     return [
-        Candidate(
-            sum(o.nbytes for o in candidates),
-            sum(o.sensitivity for o in candidates),
-            candidates[0].format,
-        )
-        for candidates in zip(*menus, strict=True)
+        Candidate(sum(_nbytes(plan, format) for plan in group), sum(each), format)
+        for format, each in zip(formats, errors, strict=True)
     ]
 
 
 def allocate_bits(
-    bits: float, source: Source, plans: Sequence[WeightPlan], curvatures: Curvatures = _NONE
+    bits: float, source: Source, plans: Sequence[WeightPlan], curvatures: Curvatures | None = None
 ) -> list[WeightPlan]:
-    """Chooses a format for each open plan, for the best quality within `bits` per weight."""
-    sensitivities = _sensitivities(source, [plan for plan in plans if plan.format], curvatures)
+    """Chooses a format for each budgeted plan, for the best quality within `bits` per weight."""
+    sensitivities = _sensitivities(source, [p for p in plans if p.format], curvatures or {})
     # A weight that the checkpoint lacks stays float, and counts as such.
     plans = [plan for plan in plans if plan.weight in sensitivities or not plan.format]
-    room = available_bytes(bits, source.report(), plans)
-    bundles: dict[Hashable, list[WeightPlan]] = {}
+    capacity = available_bytes(bits, source.report(), plans)
+    groups: dict[Hashable, list[WeightPlan]] = {}  # An export may need weights to share a format.
     for plan in plans:
         if plan.is_budgeted:
             key = (plan.target.bundle(plan.weight), plan.format) if plan.target else plan.weight
-            bundles.setdefault(key, []).append(plan)
-    candidates = choose([_joint_menu(bundle, sensitivities) for bundle in bundles.values()], room)
-    chosen = zip(bundles.values(), candidates, strict=True)
-    formats = {plan.weight: candidate.format for bundle, candidate in chosen for plan in bundle}
-    return [
-        plan._replace(format=formats.get(plan.weight, plan.format), is_budgeted=False)
-        for plan in plans
-    ]
+            groups.setdefault(key, []).append(plan)
+    candidates = [_candidates(group, sensitivities) for group in groups.values()]
+    chosen = zip(groups.values(), solve_knapsack(candidates, capacity), strict=True)
+    formats = {plan.weight: candidate.format for group, candidate in chosen for plan in group}
+    return [p._replace(format=formats.get(p.weight, p.format), is_budgeted=False) for p in plans]
 
 
 def require_within_budget(bits: float | None, report: Report) -> None:

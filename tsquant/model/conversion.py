@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from tsquant.model.display import update_labels
+from tsquant.model.display import update_label
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.distributed.dtensor import is_quantized, local_tensor, refuse_shards
 from tsquant.tensor.quantized import Name
@@ -17,20 +17,23 @@ def has_quantized_weights(model: nn.Module) -> bool:
 
 
 def update_modules(model: nn.Module) -> None:
-    """Brings a model's names, labels and switches up to date with which weights are quantized."""
-    for name, parameter in model.named_parameters():
-        if isinstance(weight := local_tensor(parameter), QuantizedTensor):
-            weight._spec = weight._spec._replace(name=Name(name))
-    update_labels(model)
+    """Updates the weights' names and the modules' labels and flags, after weights were replaced."""
+    holders: set[nn.Module] = set()  # These modules have a quantized weight, at any depth.
+    for weight in find_weights(model):
+        for place in weight.places:
+            tensor = local_tensor(getattr(place.module, place.leaf))
+            if isinstance(tensor, QuantizedTensor):
+                tensor._spec = tensor._spec._replace(name=Name(weight.name))
+                holders.update(module for _, module in place.lineage)
     for module in model.modules():
-        # An old pickle of an encoder lacks the switch, which torch takes to mean that it is off.
-        if not (isinstance(module, nn.TransformerEncoder) and hasattr(module, "use_nested_tensor")):
-            continue
-        # An encoder would ask only its first layer before it hands nested tensors to them all.
-        if not has_quantized_weights(module):
-            module.use_nested_tensor |= vars(module).pop(_USED_NESTED_TENSOR, False)
-        elif module.use_nested_tensor:
-            vars(module).update({"use_nested_tensor": False, _USED_NESTED_TENSOR: True})
+        update_label(module)
+        # Quantized weights take no nested tensors, and an encoder checks only its first layer for
+        # that. An old pickle lacks the flag, which torch takes to mean that it is off.
+        if isinstance(module, nn.TransformerEncoder) and hasattr(module, "use_nested_tensor"):
+            if module not in holders:
+                module.use_nested_tensor |= vars(module).pop(_USED_NESTED_TENSOR, False)
+            elif module.use_nested_tensor:
+                vars(module).update({"use_nested_tensor": False, _USED_NESTED_TENSOR: True})
 
 
 def dequantize_weights(model: nn.Module) -> None:

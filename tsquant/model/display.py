@@ -33,11 +33,8 @@ def remove_instance_method(module: nn.Module, name: str) -> None:
 
 def _labels(module: nn.Module) -> Iterator[str]:
     # A child with a __repr__ of its own, such as Conv1D, never calls extra_repr.
-    unlabelled = [
-        (name, child)
-        for name, child in module.named_children()
-        if type(child).__repr__ is not nn.Module.__repr__
-    ]
+    children = module.named_children()
+    unlabelled = [(name, c) for name, c in children if type(c).__repr__ is not nn.Module.__repr__]
     for prefix, owner in [("", module), *unlabelled]:
         for name, parameter in owner.named_parameters(prefix, recurse=False):
             if isinstance(local := local_tensor(parameter), QuantizedTensor):
@@ -50,8 +47,7 @@ def _extra_repr(module: nn.Module | None) -> str:
     return ", ".join(filter(None, [type(module).extra_repr(module), *_labels(module)]))
 
 
-def update_labels(model: nn.Module) -> None:
-    for module in model.modules():
-        remove_instance_method(module, "extra_repr")
-        if any(_labels(module)):
-            vars(module).setdefault("extra_repr", InstanceMethod(_extra_repr, module))
+def update_label(module: nn.Module) -> None:
+    remove_instance_method(module, "extra_repr")
+    if any(_labels(module)):
+        vars(module).setdefault("extra_repr", InstanceMethod(_extra_repr, module))

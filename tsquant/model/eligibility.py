@@ -15,13 +15,6 @@ _ADAPTER_NAME = re.compile(r"(^|\.)(lora_\w+|adapters?|modules_to_save|prompt_en
 _ROUTER_NAME = re.compile(r"(^|[._])router(_gate)?(\.|$)")
 
 
-def is_in_end_block(weight: Weight) -> bool:
-    for (_, parent), (_, child) in pairwise(weight.places[0].lineage):
-        if isinstance(parent, nn.ModuleList | nn.Sequential) and len(parent) > 3:
-            return child is parent[0] or child is parent[-1]
-    return False
-
-
 def why_impossible(weight: Weight) -> str | None:
     """What no option can overrule."""
     value = weight.value

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 from tsquant.errors import naming
 from tsquant.formats import FORMATS, Activations, Format, GroupSize, ZeroPoint, named_format
@@ -17,12 +17,6 @@ Overrides = Mapping[str, Choice] | Sequence[tuple[str, Choice]] | None
 
 _CHOICE_KEYS = ("format", "group_size", "zero_point", "activations")
 _STAND_IN = "int8"
-
-
-class Request(NamedTuple):
-    format: Format
-    # The budget is going to choose the layout. Until then only `format.activations` counts.
-    is_budgeted: bool
 
 
 @dataclass(frozen=True)
@@ -68,14 +62,17 @@ class Options:
             options.resolve(is_embedding=True)
         for pattern, choice in options.overrides:
             with naming(f"overrides[{pattern!r}]"):
-                options.resolve(override=choice)
+                options.resolve(is_embedding=False, override=choice)
         return options
 
-    def resolve(self, is_embedding: bool = False, override: Choice | None = None) -> Request:
-        """Later choices inherit what they leave out, where their format can take it."""
+    def resolve(self, is_embedding: bool, override: Choice | None = None) -> tuple[Format, bool]:
+        """Returns a weight's format, and whether that only stands in until the budget chooses.
+
+        An override, or the embeddings' choice, inherits each option that it leaves out.
+        """
         settings: dict[str, Any] = {key: getattr(self, key) for key in _CHOICE_KEYS}
-        has_own = is_embedding and self.embeddings != "auto"
-        for choice in (self.embeddings if has_own else None, override):
+        embeddings = self.embeddings if is_embedding and self.embeddings != "auto" else None
+        for choice in (embeddings, override):
             if choice is None:
                 continue
             given = dict(choice) if isinstance(choice, Mapping) else {"format": choice}
@@ -86,7 +83,7 @@ class Options:
         name = settings.pop("format")
         if name is None and (settings["group_size"] or settings["zero_point"]):
             raise ValueError("under bits, a group_size or a zero_point needs a format beside it")
-        return Request(named_format(name or _STAND_IN, **settings), is_budgeted=name is None)
+        return named_format(name or _STAND_IN, **settings), name is None
 
 
 def _parse_budget(given: Mapping[str, Any]) -> float:
@@ -112,11 +109,9 @@ def _check_keys(given: Mapping[str, Any], known: Sequence[str]) -> None:
 
 def _parse_skip(skip: Patterns) -> tuple[str, ...]:
     patterns = [skip] if isinstance(skip, str) else [] if skip is None else skip
-    if not isinstance(patterns, list | tuple | set) or not all(
-        isinstance(p, str) for p in patterns
-    ):
-        raise ValueError(f"skip={skip!r} is not valid; use a list of name patterns")
-    return tuple(patterns)
+    if isinstance(patterns, list | tuple | set) and all(isinstance(p, str) for p in patterns):
+        return tuple(patterns)
+    raise ValueError(f"skip={skip!r} is not valid; use a list of name patterns")
 
 
 def _parse_overrides(overrides: Overrides) -> tuple[tuple[str, Choice], ...]:

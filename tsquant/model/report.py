@@ -64,9 +64,8 @@ class Report:
             lines.append([name, str(len(rows)), shape, format, *_size(rows), note])
         if vectors := [row for row in self.rows if len(row.shape) < 2]:
             dtypes = ", ".join(sorted({row.dtype for row in vectors}))
-            lines.append(
-                ["biases, norms", str(len(vectors)), "", dtypes, *_size(vectors), "not matrices"]
-            )
+            count = str(len(vectors))
+            lines.append(["biases, norms", count, "", dtypes, *_size(vectors), "not matrices"])
         if self.buffer_nbytes:
             lines.append(["buffers", "", "", "", "", format_bytes(self.buffer_nbytes), ""])
         return lines
@@ -131,18 +130,10 @@ def report_on_model(model: nn.Module, pending_ties: Mapping[str, str] | None = N
 
 def report_on_checkpoint(checkpoint: Checkpoint) -> Report:
     """Sizes are those in the file, without a kernel's padding."""
-    rows = [
-        Row(
-            name,
-            r.aliases,
-            r.outer_shape,
-            _dtype_name(r.dtype),
-            stored_nbytes(r.format, r.shape),
-            r.format,
-        )
-        for name, r in checkpoint.manifest.quantized.items()
-    ]
-    buffer_nbytes = 0
+    rows, buffer_nbytes = [], 0
+    for name, stored in checkpoint.manifest.quantized.items():
+        common = (name, stored.aliases, stored.outer_shape, _dtype_name(stored.dtype))
+        rows.append(Row(*common, stored_nbytes(stored.format, stored.shape), stored.format))
     for name, record in checkpoint.manifest.plain.items():
         tensor = checkpoint.tensors[name]
         if record.kind == "parameter":

@@ -12,7 +12,7 @@ from tsquant.algorithms import require_scale_type
 from tsquant.formats import Format
 from tsquant.interop import TARGETS, Target
 from tsquant.model.eligibility import why_impossible, why_not_by_default
-from tsquant.model.options import Choice, Options, Request
+from tsquant.model.options import Options
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Place, Weight, role_of
 
@@ -67,22 +67,22 @@ def _check_patterns(option: str, patterns: Sequence[str], names: set[str], subje
             raise ValueError(f"the pattern {pattern!r} in {option} matches no {subject}{hint}")
 
 
-def _request_for(weight: Weight, options: Options) -> Request:
+def _requested_format(weight: Weight, options: Options) -> tuple[Format, bool]:
     is_embedding = role_of(weight).is_embedding
-    formats: dict[Request, str] = {}
+    requests = {}
     for place in weight.places:
-        choices: list[Choice] = [c for pattern, c in options.overrides if _matches(pattern, place)]
-        if choices:
-            formats[options.resolve(is_embedding, choices[-1])] = place.name
-    if len(formats) > 1:
-        wishes = " and ".join(f"{each.format} for {name}" for each, name in formats.items())
+        if choices := [choice for pattern, choice in options.overrides if _matches(pattern, place)]:
+            requests[options.resolve(is_embedding, choices[-1])] = place.name
+    if len(requests) > 1:
+        wishes = " and ".join(f"{format} for {name}" for (format, _), name in requests.items())
         raise ValueError(f"overrides asks for {wishes}, but they are one tied weight")
-    return next(iter(formats), None) or options.resolve(is_embedding)
+    return next(iter(requests), None) or options.resolve(is_embedding)
 
 
-def _decide(weight: Weight, options: Options, filter_fn: Filter | None) -> WeightPlan:
-    if options.target and isinstance(weight.value, QuantizedTensor):
-        TARGETS[options.target].require(weight, weight.value.format)  # The one that it keeps.
+def _plan(weight: Weight, options: Options, filter_fn: Filter | None) -> WeightPlan:
+    target = TARGETS[options.target] if options.target else None
+    if target and isinstance(weight.value, QuantizedTensor):
+        target.require(weight, weight.value.format)  # A quantized weight keeps its format.
     if why_impossible(weight):
         return WeightPlan(weight)
     places, role = weight.places, role_of(weight)
@@ -99,19 +99,13 @@ def _decide(weight: Weight, options: Options, filter_fn: Filter | None) -> Weigh
             return WeightPlan(weight)
         if role.is_embedding and options.embeddings is None:
             return WeightPlan(weight, reason="embeddings=None")
-    format, is_budgeted = _request_for(weight, options)
-    plan = WeightPlan(weight, format, role.transposed, is_budgeted=is_budgeted)
-    return _within(TARGETS[options.target], plan) if options.target else plan
-
-
-def _within(target: Target, plan: WeightPlan) -> WeightPlan:
-    weight, format = plan.weight, plan.format
-    assert format is not None
-    if plan.is_budgeted:
-        format = replace(target.ladder(weight)[-1], activations=format.activations)
-    format = target.fitted(weight, format)
-    target.require(weight, format)
-    return plan._replace(format=format, target=target)
+    format, is_budgeted = _requested_format(weight, options)
+    if target:
+        if is_budgeted:
+            format = replace(target.ladder(weight)[-1], activations=format.activations)
+        format = target.fitted(weight, format)
+        target.require(weight, format)
+    return WeightPlan(weight, format, role.transposed, is_budgeted=is_budgeted, target=target)
 
 
 def select(
@@ -123,13 +117,13 @@ def select(
     module_names = {name for name, _ in model.named_modules(remove_duplicate=False)}
     all_names = {place.name for weight in weights for place in weight.places}
     _check_patterns("skip", options.skip, module_names | all_names, "module or parameter")
-    plans = [_decide(weight, options, filter_fn) for weight in weights]
+    plans = [_plan(weight, options, filter_fn) for weight in weights]
     if options.target:
         formats = {plan.weight: plan.format for plan in plans if plan.format}
-        open = {plan.weight for plan in plans if plan.is_budgeted}
-        TARGETS[options.target].check_together(model, formats, open)
-    open_to_options = [plan.weight for plan in plans if plan.format or plan.reason]
-    reachable = {n for weight in open_to_options for place in weight.places for n in _names(place)}
+        budgeted = {plan.weight for plan in plans if plan.is_budgeted}
+        TARGETS[options.target].check_together(model, formats, budgeted)
+    eligible = [plan.weight for plan in plans if plan.format or plan.reason]
+    reachable = {n for weight in eligible for place in weight.places for n in _names(place)}
     patterns = [pattern for pattern, _ in options.overrides]
     _check_patterns("overrides", patterns, reachable, "weight that can be quantized")
 
@@ -139,7 +133,11 @@ def select(
             for weight, _, _, reason, *_ in plans
             if weight.value.ndim > 1
         ]
-        listed = ", ".join(reasons[:3]) + (f" and {len(reasons) - 3} more" * (len(reasons) > 3))
-        cause = f"left float are {listed}" if reasons else "it has no weight matrix"
+        more = f" and {len(reasons) - 3} more" if len(reasons) > 3 else ""
+        cause = (
+            f"left float are {', '.join(reasons[:3])}{more}"
+            if reasons
+            else "it has no weight matrix"
+        )
         raise ValueError(f"there is nothing to quantize in this {type(model).__name__}: {cause}")
     return plans

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _IncompatibleKeys
 
 from tsquant.checkpoint import (
     Checkpoint,
@@ -66,16 +65,10 @@ def require_checkpoint(files: Sequence[Path]) -> Checkpoint:
     return checkpoint
 
 
-def _check_names(
-    stored: Collection[str], needed: Collection[str], allowed: Collection[str]
-) -> None:
-    for problem, names in (
-        ("the checkpoint lacks the model's", [name for name in needed if name not in stored]),
-        ("the model lacks the checkpoint's", [name for name in stored if name not in allowed]),
-    ):
-        if names:
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            raise ValueError(f"{problem} {names[0]!r}{more}")
+def _refuse_names(problem: str, names: Sequence[str]) -> None:
+    if names:
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        raise ValueError(f"{problem} {names[0]!r}{more}")
 
 
 def _load_tensor(checkpoint: Checkpoint, name: str, like: Tensor) -> Tensor:
@@ -116,7 +109,7 @@ def _assign_state(model: nn.Module, state: dict[str, Tensor]) -> None:
     if getattr(model.load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
         model.load_state_dict(state, assign=True)  # An override may do anything, so it must run.
         return
-    keys = _IncompatibleKeys([], [])
+    keys = nn.Module().load_state_dict({})  # Gives empty lists, in the type that hooks expect.
     errors: list[str] = []
 
     def assign(module: nn.Module, own: dict[str, Tensor], prefix: str) -> None:
@@ -151,9 +144,11 @@ def load_model(model: nn.Module, path: Path) -> None:
         for name, record in checkpoint.manifest.records()
         for user in (name, *record.aliases)
     }
-    optional = [name for name, kind in kinds.items() if kind == "transient"]
+    missing = [name for name in persistent if name not in kinds]
+    extra = [name for name, kind in kinds.items() if name not in persistent and kind != "transient"]
     with naming(str(path), CheckpointError), torch.inference_mode(False):
-        _check_names(kinds, persistent, {*persistent, *optional})
+        _refuse_names("the checkpoint lacks the model's", missing)
+        _refuse_names("the model lacks the checkpoint's", extra)
         if absent := [name for name in unfilled if name not in kinds]:
             raise ValueError(
                 f"it cannot fill the meta buffer {absent[0]!r}, which only tsquant.save stores; "

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tsquant.model.calibration.context import NoFastPath, Float32Matmuls, is_plain
+from tsquant.model.calibration.context import Float32Matmuls, NoFastPath, is_plain
 from tsquant.model.selection import WeightPlan
 from tsquant.weights import Weight
 

@@ -1,4 +1,4 @@
-"""The loss that compares a model's outputs with the float model's, and each weight's effect on it."""
+"""The loss that compares outputs with the float model's, and its sensitivity to each weight."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
