@@ -1,1 +1,1 @@
-"""Whole models: which weights to quantize, replacing them, storing them and reporting on them."""
+"""Quantizes whole models: selects weights, allocates bits, calibrates, saves and reports."""

@@ -1,4 +1,4 @@
-"""Replaces a model's weights in place."""
+"""Dequantizes a model in place, and keeps its modules in step with their weights."""
 
 import torch
 from torch import nn

@@ -11,7 +11,7 @@ from tsquant.tensor.distributed.dtensor import local_tensor
 
 
 class InstanceMethod:
-    """Overrides a method on one module. Pickled models name this class and their functions.
+    """Overrides a method on one module. Pickled models name this class and the function it calls.
 
     A bound method would form a cycle, and `del model` would no longer free the weights at once.
     """
@@ -42,7 +42,7 @@ def _labels(module: nn.Module) -> Iterator[str]:
 
 
 def _extra_repr(module: nn.Module | None) -> str:
-    if module is None:  # Only a shallow copy has outlived it.
+    if module is None:  # The module is gone, and a shallow copy of it is being printed.
         return ""
     return ", ".join(filter(None, [type(module).extra_repr(module), *_labels(module)]))
 

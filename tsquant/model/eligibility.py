@@ -1,4 +1,4 @@
-"""What a parameter does in its model. Other libraries' layers are known by their attributes."""
+"""Says why a weight stays float. Other libraries' layers are recognized by their attributes."""
 
 import re
 from itertools import pairwise
@@ -16,7 +16,7 @@ _ROUTER_NAME = re.compile(r"(^|[._])router(_gate)?(\.|$)")
 
 
 def why_impossible(weight: Weight) -> str | None:
-    """What no option can overrule."""
+    """Returns the reason why no option can quantize this weight, if there is one."""
     value = weight.value
     if value.ndim < 2:
         return "not a matrix"
@@ -68,6 +68,7 @@ def _is_never_saved(place: Place) -> bool:
 
 
 def why_not_by_default(weight: Weight) -> str | None:
+    """Returns the reason, if any, why this weight is quantized only on request."""
     for reason, applies in (
         ("adapter", _is_adapter),
         ("router", _is_router),

@@ -1,4 +1,4 @@
-"""The options that `quantize_`, `TsQuantConfig` and the command line share."""
+"""Parses and checks the options that `quantize_`, `TsQuantConfig` and the command line share."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,25 +10,27 @@ from tsquant.errors import naming
 from tsquant.formats import FORMATS, Activations, Format, GroupSize, ZeroPoint, named_format
 from tsquant.interop import find_target
 
-# A format's name, or a dict with any of _CHOICE_KEYS.
+# A choice is a format's name, or a dict with any of _CHOICE_KEYS.
 Choice = str | Mapping[str, Any]
 Patterns = str | Sequence[str] | None
 Overrides = Mapping[str, Choice] | Sequence[tuple[str, Choice]] | None
 
 _CHOICE_KEYS = ("format", "group_size", "zero_point", "activations")
-_STAND_IN = "int8"
+_STAND_IN = "int8"  # Takes the place of a format that the bit budget has yet to choose.
 
 
 @dataclass(frozen=True)
 class Options:
-    format: str | None = "int8"  # None under `bits`.
+    """The checked arguments of `tsquant.quantize_`, which describes them. `parse` makes one."""
+
+    format: str | None = "int8"  # It is None if `bits` is given.
     bits: float | None = None
     group_size: GroupSize | None = None
     zero_point: ZeroPoint = None
     embeddings: Choice | None = "int8"  # "auto" leaves them to `bits`.
     activations: Activations = "auto"
     skip: tuple[str, ...] = ()
-    # Pairs, because their order matters and a saved config sorts the keys of a dict.
+    # These are pairs, because their order matters and a saved config sorts the keys of a dict.
     overrides: tuple[tuple[str, Choice], ...] = ()
     target: str | None = None
     calibrated: bool = False

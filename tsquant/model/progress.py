@@ -17,7 +17,7 @@ Advance = Callable[[float], None]
 def showing_progress(
     description: str, total: float, is_quick: bool = False, is_logged: bool = False
 ) -> Iterator[Advance]:
-    """A terminal or a notebook gets a bar. A log gets one line, for a job that may take minutes."""
+    """Shows a bar in a terminal or notebook. Elsewhere it prints one line, if `is_logged`."""
     console = Console(stderr=True)
     is_live = console.is_terminal or console.is_jupyter
     if is_logged and not is_live:

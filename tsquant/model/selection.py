@@ -1,4 +1,4 @@
-"""Gives each weight a format, or a reason to stay float."""
+"""Applies the options to a model, giving each weight a format or a reason to stay float."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,17 +20,18 @@ Filter = Callable[[nn.Module, str], bool]
 
 
 class WeightPlan(NamedTuple):
+    """Says what is to happen to one weight. Without a format, the weight stays float."""
+
     weight: Weight
     format: Format | None = None
     transposed: bool = False
-    # Only where the options are the cause. Other reasons can be read off the model.
-    reason: str | None = None
-    is_budgeted: bool = False  # The budget has yet to choose its format.
+    reason: str | None = None  # Names the option that keeps it float, or a calibration fallback.
+    is_budgeted: bool = False  # The bit budget has yet to choose its format.
     target: Target | None = None
-    rounded: QuantizedTensor | None = None  # The result, where calibration has already made it.
+    rounded: QuantizedTensor | None = None  # Calibration puts its result here.
 
     def oriented(self, values: Tensor) -> Tensor:
-        """From the model's shape to `[experts,] out, in`, or back."""
+        """Converts from the model's layout to `[experts,] out, in`, or back."""
         return values.mT if self.transposed else values
 
     def round(self, values: Tensor) -> QuantizedTensor:
@@ -53,7 +54,7 @@ def _matches(pattern: str, place: Place) -> bool:
 
 
 def _singles_out(pattern: str, place: Place) -> bool:
-    """Asks for this very weight, and not for all that lies under some module."""
+    """Tells whether `pattern` names this very weight, and not everything under some module."""
     own_names = (place.name, place.module_name)
     return not pattern.endswith("*") and any(fnmatchcase(name, pattern) for name in own_names)
 
@@ -111,7 +112,7 @@ def _plan(weight: Weight, options: Options, filter_fn: Filter | None) -> WeightP
 def select(
     model: nn.Module, weights: Sequence[Weight], options: Options, filter_fn: Filter | None = None
 ) -> list[WeightPlan]:
-    """Reads no values, so it also works on a meta-device skeleton."""
+    """Returns a plan for each weight. It reads no values, so it works on the meta device too."""
     if options.target:
         TARGETS[options.target].check_model(model)
     module_names = {name for name, _ in model.named_modules(remove_duplicate=False)}

@@ -1,4 +1,4 @@
-"""Where the quantization pipeline gets a model's float weights, and where its results go."""
+"""Defines where the pipeline reads a model's float weights, and where its results go."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Saves any module to one file, and loads a checkpoint into a skeleton."""
+"""Saves any module to one file, and loads a checkpoint into a float or meta-device model."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -26,6 +26,7 @@ from tsquant.weights import find_weights
 
 
 def float_reasons(model: nn.Module) -> dict[str, str]:
+    """Maps the name of each float matrix to the reason why it is not quantized."""
     return {
         place.name: reason
         for weight in find_weights(model)
@@ -37,7 +38,7 @@ def float_reasons(model: nn.Module) -> dict[str, str]:
 def restore_reasons(
     model: nn.Module, manifest: Manifest, names: Mapping[str, str] | None = None
 ) -> None:
-    """`names` maps the model's names to the checkpoint's, where they differ."""
+    """Restores why each weight is float. `names` maps the model's names to the checkpoint's."""
     for weight in find_weights(model):
         stored_names = [(names or {}).get(place.name, place.name) for place in weight.places]
         records = [manifest.plain[name] for name in stored_names if name in manifest.plain]
@@ -51,7 +52,7 @@ def _transient_buffers(model: nn.Module, state: Collection[str]) -> dict[str, Te
 def save_model(model: nn.Module, path: Path) -> None:
     reasons = float_reasons(model)
     state = model.state_dict(keep_vars=True)
-    # Nothing else could fill these in on a meta-device skeleton.
+    # Non-persistent buffers are saved too, as nothing else could fill them in a meta-device model.
     transient = _transient_buffers(model, state)
     if (whole := gather_state(state)) or not has_shards(model):  # Only the first rank writes.
         tensors, manifest = store(whole, reasons, transient)
@@ -72,7 +73,7 @@ def _refuse_names(problem: str, names: Sequence[str]) -> None:
 
 
 def _load_tensor(checkpoint: Checkpoint, name: str, like: Tensor) -> Tensor:
-    """With the skeleton's dtype and device, as `load_state_dict` would give."""
+    """Reads a tensor with the dtype and device of `like`, as `load_state_dict` would."""
     device = torch.device("cpu") if like.is_meta else like.device
     if record := checkpoint.manifest.quantized.get(name):
         keys = record.component_keys(name)
@@ -80,7 +81,7 @@ def _load_tensor(checkpoint: Checkpoint, name: str, like: Tensor) -> Tensor:
         dtype = like.dtype if like.is_floating_point() else record.dtype
         tensor: Tensor = QuantizedTensor._from_stored(record.read(name, components), dtype)
     else:
-        # A copy, so that the model does not depend on the file.
+        # It is copied, so that the model does not depend on the file.
         tensor = checkpoint.tensors[name].to(device, like.dtype, copy=True)
     return nn.Parameter(tensor, requires_grad=False) if isinstance(like, nn.Parameter) else tensor
 
@@ -109,7 +110,7 @@ def _assign_state(model: nn.Module, state: dict[str, Tensor]) -> None:
     if getattr(model.load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
         model.load_state_dict(state, assign=True)  # An override may do anything, so it must run.
         return
-    keys = nn.Module().load_state_dict({})  # Gives empty lists, in the type that hooks expect.
+    keys = nn.Module().load_state_dict({})  # These are empty lists, in the type that hooks expect.
     errors: list[str] = []
 
     def assign(module: nn.Module, own: dict[str, Tensor], prefix: str) -> None:
@@ -133,8 +134,8 @@ def _assign_state(model: nn.Module, state: dict[str, Tensor]) -> None:
 
 
 def load_model(model: nn.Module, path: Path) -> None:
-    """Reads and checks everything before it changes the model."""
-    find_weights(model)  # Refuses what is not a built module.
+    """Loads a checkpoint into `model`, which changes only once everything is read and checked."""
+    find_weights(model)  # This raises for a lazy module, or for what is no module.
     refuse_shards(model, "tsquant.load")
     checkpoint = require_checkpoint(checkpoint_files(path))
     persistent = model.state_dict(keep_vars=True)

@@ -1,4 +1,4 @@
-"""Tables for people to read."""
+"""Renders text tables, and shortens the lists of parameter names in them."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -16,12 +16,12 @@ format_bytes = filesize.decimal
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not be able to steer a terminal."""
+    """Escapes control characters, so that a name from a file cannot steer the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def render_table(columns: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    """A column whose title starts with ">" is aligned to the right. No cell is cut or wrapped."""
+    """Renders a table without cutting or wrapping. A title that starts with ">" aligns right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for title in columns:
         table.add_column(title.lstrip(">"), justify="right" if title[0] == ">" else "left")
@@ -34,6 +34,7 @@ def render_table(columns: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 
 
 def number_ranges(numbers: set[int]) -> str:
+    """Writes several numbers in the form `{0-3,7}`."""
     runs = [
         [number for _, number in run]
         for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])

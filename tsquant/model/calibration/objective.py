@@ -45,7 +45,7 @@ def _power(output: Tensor) -> Tensor:
 
 
 class Objective:
-    """KL divergence for a model with a language head, and relative squared error for any other."""
+    """The loss: KL divergence for a language model, and relative squared error for any other."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self.devices = model, devices_of(model)
