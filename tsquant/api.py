@@ -1,4 +1,4 @@
-"""The public functions."""
+"""The public functions, which `tsquant` exports."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -42,7 +42,25 @@ def quantize(
     zero_point: ZeroPoint = None,
     activations: Activations = "auto",
 ) -> QuantizedTensor:
-    """Quantizes one weight of shape `[experts,] out, in`."""
+    """Quantizes one weight, and leaves the original as it is.
+
+    Args:
+        weight: A float tensor of shape `[out, in]` or `[experts, out, in]`.
+        format, group_size, zero_point, activations: They mean the same as in `quantize_`.
+
+    Returns:
+        A `QuantizedTensor` with the shape, dtype and device of `weight`.
+
+    Raises:
+        TypeError: `weight` is not a tensor.
+        ValueError: An option is invalid, or `weight` is not finite or is already quantized.
+
+    Example:
+        >>> import torch, tsquant
+        >>> weight = tsquant.quantize(torch.randn(32, 64))
+        >>> torch.nn.functional.linear(torch.randn(2, 64), weight).shape
+        torch.Size([2, 32])
+    """
     if not isinstance(weight, Tensor):
         hint = "; use tsquant.quantize_ for a model" if isinstance(weight, nn.Module) else ""
         raise TypeError(f"expected a tensor, not {type(weight).__name__}{hint}")
@@ -71,27 +89,44 @@ def quantize_(
     filter_fn: Filter | None = None,
     calibration: Iterable[Any] | Literal["self"] | None = None,
 ) -> Report:
-    """Quantizes a model's weights in place. After an error the model is unchanged.
+    """Quantizes a model's weights in place. If an argument is refused, the model is unchanged.
 
-    It also prepares a Transformers model for `save_pretrained`. If the model got its quantized
-    weights in another way, `quantize_(model, skip="*")` does only that, and changes no weight.
+    The default, int8, is near-lossless. For about 4 bits use `bits=4.55`, which is better and
+    smaller than "int4". Add `calibration="self"` for the best quality.
+
+    The call also prepares a Transformers model for `save_pretrained`. If the model got its
+    quantized weights in another way, `quantize_(model, skip="*")` does only that.
 
     Args:
-        format: A format's name, or a `TsQuantConfig` or a config of torchao's in place of the
-            options up to `target`. Without it or `bits`, the format is "int8".
+        model: Any module that has linear layers, embeddings or experts.
+        format: A format's name, "int8" by default. A `TsQuantConfig` or a torchao config may go
+            here too, in place of all options up to `target`.
         bits: A budget in bits per weight over the whole model, in place of a format.
-        group_size: Inputs that share a scale: a multiple of 16 up to 256, or "row".
-        zero_point: For integer formats: None (symmetric), "int" or "float".
+        group_size: How many inputs share a scale: a multiple of 16 up to 256, or "row".
+        zero_point: The zero point of an integer format: None (symmetric), "int" or "float".
         embeddings: The format of embeddings and the output head. None keeps them float. "auto"
             means "int8", or a part of the budget.
         activations: "auto" lets the kernel round inputs to int8 in small groups, and "float" does
             not. "int8" and "fp8" round each token, on every device.
         skip: Glob patterns of modules or parameters that stay float.
-        overrides: From such patterns to a format's name or a dict of options. The last match wins.
-        target: "gguf" or "compressed-tensors": use only what that `export` holds exactly.
-        filter_fn: `(module, name) -> bool`, in place of the default selection.
-        calibration: Inputs of the model (tensors, tuples or dicts), or "self", with which a
-            language model writes its own.
+        overrides: Maps such patterns to a format's name or a dict of options. The last match wins.
+        target: "gguf" or "compressed-tensors", to use only formats that `export` can write there.
+        filter_fn: A function `(module, name) -> bool` that replaces the default selection.
+        calibration: Example inputs (tensors, tuples or dicts) for GPTQ, or "self", with which a
+            causal language model writes its own.
+
+    Returns:
+        A `Report` on the quantized model. Print it to see each weight's format.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: An option or a calibration input is invalid, a weight is not finite, the budget
+            is too small, or there is nothing to quantize.
+
+    Example:
+        >>> import torch, tsquant
+        >>> tsquant.quantize_(torch.nn.Linear(512, 512), bits=4.55).bits_per_weight <= 4.55
+        True
     """
     is_config = isinstance(format, TsQuantConfig) or torchao.is_from_torchao(format)
     options = Options.parse(
@@ -167,9 +202,19 @@ def _warn_if_already_quantized(model: nn.Module, expected: int = 0) -> None:
 
 
 def dequantize_(model: nn.Module) -> None:
-    """Turns every quantized weight into an ordinary, trainable parameter with the same values.
+    """Turns each quantized weight into a trainable float parameter, and undoes `optimize_`.
 
-    It also undoes `optimize_`.
+    Args:
+        model: The module to change in place.
+
+    Raises:
+        ValueError: The model is sharded over several processes.
+
+    Example:
+        >>> import torch, tsquant
+        >>> model = torch.nn.Linear(64, 64)
+        >>> report = tsquant.quantize_(model)
+        >>> tsquant.dequantize_(model)  # The weight keeps its rounded values.
     """
     dequantize_weights(model)
     update_quantizers(model)
@@ -177,9 +222,21 @@ def dequantize_(model: nn.Module) -> None:
 
 
 def optimize_(model: nn.Module) -> None:
-    """Makes `generate` of a Transformers model as fast as it can be on its present device.
+    """Speeds up `generate` of a Transformers model, on the device that the model is on now.
 
     The first calls compile. What cannot be compiled runs eagerly, and a warning says why.
+
+    Args:
+        model: A float or quantized causal language model, or a module that wraps one.
+
+    Raises:
+        TypeError: `model` is not a Transformers model, and wraps none.
+        ValueError: The model is sharded over several processes.
+
+    Example:
+        >>> import transformers, tsquant
+        >>> config = transformers.LlamaConfig(vocab_size=96, hidden_size=64, num_hidden_layers=1)
+        >>> tsquant.optimize_(transformers.LlamaForCausalLM(config))
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a model, not {type(model).__name__}")
@@ -187,36 +244,87 @@ def optimize_(model: nn.Module) -> None:
 
 
 def summary(model: nn.Module) -> Report:
-    """The size and format of each parameter, and why any is float."""
+    """Describes a model's parameters, without changing them.
+
+    Args:
+        model: Any module, quantized or not.
+
+    Returns:
+        A `Report` of each parameter's size and format, and why any is float.
+
+    Raises:
+        TypeError: `model` is not a module.
+
+    Example:
+        >>> import torch, tsquant
+        >>> tsquant.summary(torch.nn.Linear(64, 64)).bits_per_weight
+        32.0
+    """
     return report_on_model(model)
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes one safetensors file. An earlier file is replaced only by a complete one."""
+    """Writes a model's tensors to one safetensors file, for `load` to read.
+
+    Args:
+        model: Any module, quantized or not. If it is sharded, every rank must make this call.
+        path: The file to create or replace.
+
+    Raises:
+        OSError: The file cannot be written. An earlier file at `path` stays whole.
+
+    Example:
+        >>> import torch, tsquant
+        >>> model = torch.nn.Linear(64, 64)
+        >>> report = tsquant.quantize_(model)
+        >>> tsquant.save(model, "model.safetensors")
+    """
     save_model(model, Path(path))
 
 
 def export(
     model: nn.Module, path: str | os.PathLike[str], *, to: str, tokenizer: Any = None
 ) -> None:
-    """Writes a quantized Transformers model for another engine, and rounds nothing again.
-
-    What that cannot hold is a ValueError, which names the layer and the option that would work.
-    After an error nothing has changed at `path`.
+    """Writes a quantized Transformers model for another engine, without rounding it again.
 
     Args:
-        path: A file for "gguf". A new or empty folder for "compressed-tensors".
-        to: "gguf", for llama.cpp, or "compressed-tensors", for vLLM and SGLang.
-        tokenizer: Is written with its chat template. "gguf" needs it.
+        model: A model that was quantized with `target=` set to the same value as `to`.
+        path: A file for "gguf", and a new or empty folder for "compressed-tensors".
+        to: "gguf" for llama.cpp, or "compressed-tensors" for vLLM and SGLang.
+        tokenizer: The tokenizer to write, with its chat template. "gguf" needs one.
+
+    Raises:
+        TypeError: `model` or `tokenizer` is not from Transformers.
+        ValueError: The export cannot hold a layer. The message names the option that would work.
+        OSError: `path` is taken or cannot be written. No error changes anything at `path`.
+
+    Example:
+        >>> import transformers, tsquant
+        >>> config = transformers.LlamaConfig(vocab_size=96, hidden_size=64, num_hidden_layers=1)
+        >>> model = transformers.LlamaForCausalLM(config)
+        >>> report = tsquant.quantize_(model, target="compressed-tensors")
+        >>> tsquant.export(model, "exported", to="compressed-tensors")
     """
     export_model(model, Path(path), to, tokenizer)
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> Report:
-    """Loads a file, or a `save_pretrained` folder, into a float or meta-device model.
+    """Loads a checkpoint into a float or meta-device model, in place.
 
-    Tensors take the model's dtype and device, or the CPU in place of the meta device. After an
-    error the model is unchanged.
+    Args:
+        model: The module to fill. It keeps its dtypes and devices, except that meta becomes CPU.
+        path: A file from `save`, or a folder from `save_pretrained`.
+
+    Returns:
+        A `Report` on the loaded model.
+
+    Raises:
+        CheckpointError: The file is damaged, too new or for another model. `model` is unchanged.
+
+    Example:
+        >>> import torch, tsquant
+        >>> tsquant.save(torch.nn.Linear(64, 64), "model.safetensors")
+        >>> report = tsquant.load(torch.nn.Linear(64, 64, device="meta"), "model.safetensors")
     """
     load_model(model, Path(path))
     release_weights(model)

@@ -1,4 +1,4 @@
-"""What a model or a checkpoint holds, weight by weight."""
+"""Reports the size and format of each parameter of a model or a checkpoint."""
 
 import math
 from collections.abc import Mapping
@@ -18,17 +18,17 @@ from tsquant.weights import Weight, find_weights
 
 @dataclass(frozen=True)
 class Row:
-    """One parameter. A tie is one row, with its other names in `aliases`."""
+    """Describes one parameter. A tied weight has one row, with its other names in `aliases`."""
 
     name: str
     aliases: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: str
     nbytes: int
-    format: Format | None = None  # None if it is float.
-    kernel: str | None = None  # None if it is float, or still in a file.
-    reason: str | None = None  # Why it is float.
-    note: str | None = None  # Why calibration fell back to rounding it without data.
+    format: Format | None = None
+    kernel: str | None = None  # A weight that is still in a file has none.
+    reason: str | None = None
+    note: str | None = None
 
     @property
     def numel(self) -> int:
@@ -37,22 +37,36 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The size and format of every parameter. It prints as a table."""
+    """The size and format of each parameter of a model. It prints as a table.
+
+    Attributes:
+        rows: One for each parameter, with its `name`, `aliases`, `shape`, `dtype` and `nbytes`. A
+            float one has a `reason`. A quantized one has a `format`, a `kernel`, and a `note` if
+            calibration could not use its data.
+        buffer_nbytes: The size of the buffers in the model's `state_dict`.
+
+    Example:
+        >>> import torch, tsquant
+        >>> report = tsquant.quantize_(torch.nn.Linear(256, 256))
+        >>> [(row.name, row.reason) for row in report.rows]
+        [('weight', None), ('bias', 'not a matrix')]
+    """
 
     rows: tuple[Row, ...]
-    buffer_nbytes: int = 0  # Of the buffers that `state_dict` holds.
+    buffer_nbytes: int = 0
 
     @property
     def nbytes(self) -> int:
-        """Of all parameters and stored buffers, float ones included and ties counted once."""
+        """The size of all parameters and stored buffers, with tied weights counted once."""
         return sum(row.nbytes for row in self.rows) + self.buffer_nbytes
 
     @property
     def bits_per_weight(self) -> float:
+        """The bits in `nbytes` for each element of the parameters, float ones included."""
         return _bits(self.nbytes, sum(row.numel for row in self.rows))
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, ready for JSON."""
+        """Returns the report as plain data that `json.dumps` accepts."""
         rows = [vars(row) | {"format": row.format and row.format.to_dict()} for row in self.rows]
         return {"nbytes": self.nbytes, "bits_per_weight": self.bits_per_weight, "rows": rows}
 
@@ -129,7 +143,7 @@ def report_on_model(model: nn.Module, pending_ties: Mapping[str, str] | None = N
 
 
 def report_on_checkpoint(checkpoint: Checkpoint) -> Report:
-    """Sizes are those in the file, without a kernel's padding."""
+    """Reports on a checkpoint. Sizes are those in the file, without a kernel's padding."""
     rows, buffer_nbytes = [], 0
     for name, stored in checkpoint.manifest.quantized.items():
         common = (name, stored.aliases, stored.outer_shape, _dtype_name(stored.dtype))
