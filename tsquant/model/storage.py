@@ -111,11 +111,12 @@ def _assign_state(model: nn.Module, state: dict[str, Tensor]) -> None:
         model.load_state_dict(state, assign=True)  # An override may do anything, so it must run.
         return
     keys = nn.Module().load_state_dict({})  # These are empty lists, in the type that hooks expect.
+    missing, unexpected = keys
     errors: list[str] = []
 
     def assign(module: nn.Module, own: dict[str, Tensor], prefix: str) -> None:
         metadata = {"assign_to_params_buffers": True}
-        module._load_from_state_dict(own, prefix, metadata, True, *keys, errors)
+        module._load_from_state_dict(own, prefix, metadata, True, missing, unexpected, errors)
         # The state is split only now, because a hook may have renamed keys.
         by_child: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in own.items():
@@ -127,8 +128,8 @@ def _assign_state(model: nn.Module, state: dict[str, Tensor]) -> None:
             hook(module, keys)
 
     assign(model, state, "")
-    errors += [f"Missing key {key!r}." for key in keys.missing_keys]
-    errors += [f"Unexpected key {key!r}." for key in keys.unexpected_keys]
+    errors += [f"Missing key {key!r}." for key in missing]
+    errors += [f"Unexpected key {key!r}." for key in unexpected]
     if errors:
         raise RuntimeError(f"could not load into {type(model).__name__}: {' '.join(errors)}")
 
