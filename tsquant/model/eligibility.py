@@ -1,4 +1,4 @@
-"""What a parameter does in its model. Other libraries' layers are known by their attributes."""
+"""Says why a weight stays float. Other libraries' layers are recognized by their attributes."""
 
 import re
 from itertools import pairwise
@@ -15,15 +15,8 @@ _ADAPTER_NAME = re.compile(r"(^|\.)(lora_\w+|adapters?|modules_to_save|prompt_en
 _ROUTER_NAME = re.compile(r"(^|[._])router(_gate)?(\.|$)")
 
 
-def is_in_end_block(weight: Weight) -> bool:
-    for (_, parent), (_, child) in pairwise(weight.places[0].lineage):
-        if isinstance(parent, nn.ModuleList | nn.Sequential) and len(parent) > 3:
-            return child is parent[0] or child is parent[-1]
-    return False
-
-
 def why_impossible(weight: Weight) -> str | None:
-    """What no option can overrule."""
+    """Returns the reason why no option can quantize this weight, if there is one."""
     value = weight.value
     if value.ndim < 2:
         return "not a matrix"
@@ -75,6 +68,7 @@ def _is_never_saved(place: Place) -> bool:
 
 
 def why_not_by_default(weight: Weight) -> str | None:
+    """Returns the reason, if any, why this weight is quantized only on request."""
     for reason, applies in (
         ("adapter", _is_adapter),
         ("router", _is_router),
