@@ -121,9 +121,10 @@ class ShardWriter:
         self._filled -= sum(self._shards[-1].pop(key).nbytes for key in keys)
         os.truncate(self._spool(len(self._shards) - 1), self._filled)
 
-    def finish(self, manifest: Manifest) -> None:
+    def finish(self, manifest: Manifest | None = None) -> None:
         hashes = {key: e.digest.hexdigest() for shard in self._shards for key, e in shard.items()}
-        metadata, count = header_metadata(manifest, hashes), len(self._shards)
+        metadata = {} if manifest is None else header_metadata(manifest, hashes)
+        count = len(self._shards)
         weight_map: dict[str, str] = {}
         for index, entries in enumerate(self._shards):
             name = SINGLE_NAME if count == 1 else f"model-{index + 1:05}-of-{count:05}.safetensors"
