@@ -4,31 +4,33 @@ A source is a module with a `find_layers`, and a row of `_SOURCES`.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 from tsquant.checkpoint.lazy import LazyTensors
-from tsquant.interop import awq, bitsandbytes
-from tsquant.interop.compressed_tensors import reader as compressed_tensors
-from tsquant.interop.compressed_tensors.limits import CompressedTensors
+from tsquant.interop.awq import find_awq_layers
+from tsquant.interop.bitsandbytes import find_bitsandbytes_layers
+from tsquant.interop.compressed_tensors.reader import find_compressed_layers
+from tsquant.interop.compressed_tensors.target import COMPRESSED_TENSORS
 from tsquant.interop.fusing import gather_rows
-from tsquant.interop.gguf.limits import Gguf
-from tsquant.interop.gptq import reader as gptq
-from tsquant.interop.reading import Found, Layer, Place, Settings
-from tsquant.interop.target import Obstacle, Target
-from tsquant.interop.torchao import reader as torchao
+from tsquant.interop.gguf.target import GGUF
+from tsquant.interop.gptq.reader import find_gptq_layers
+from tsquant.interop.reading import ForeignModel, Found, Layer, ModuleInfo, Settings
+from tsquant.interop.target import Target
+from tsquant.interop.torchao.reader import find_torchao_layers
 
-__all__ = [
-    "TARGETS",
-    "Layer",
-    "Obstacle",
-    "Place",
-    "Target",
-    "find_layers",
-    "find_target",
-    "gather_rows",
-]
+__all__ = ["TARGETS", "Layer", "ModuleInfo", "Target", "find_layers", "find_target", "gather_rows"]
 
-TARGETS: dict[str, Target] = {target.name: target for target in (Gguf(), CompressedTensors())}
+Place = ModuleInfo
+
+_FORMATS: dict[str, tuple[Callable[[ForeignModel], Found] | None, Target | None]] = {
+    "gguf": (None, GGUF),
+    "awq": (find_awq_layers, None),
+    "bitsandbytes": (find_bitsandbytes_layers, None),
+    "compressed-tensors": (find_compressed_layers, COMPRESSED_TENSORS),
+    "gptq": (find_gptq_layers, None),
+    "torchao": (find_torchao_layers, None),
+}
+_READERS = {name: reader for name, (reader, _) in _FORMATS.items() if reader}
+TARGETS = {name: target for name, (_, target) in _FORMATS.items() if target}
 
 
 def find_target(option: str, name: object) -> Target:
@@ -37,28 +39,17 @@ def find_target(option: str, name: object) -> Target:
     return TARGETS[name]
 
 
-_SOURCES: dict[str, Callable[[LazyTensors, Settings], Found]] = {
-    "awq": awq.find_layers,
-    "bitsandbytes": bitsandbytes.find_layers,
-    "compressed-tensors": compressed_tensors.find_layers,
-    "gptq": gptq.find_layers,
-    "torchao": torchao.find_layers,
-}
-
-
 def find_layers(
     tensors: LazyTensors, settings: Settings, model_name: Callable[[str], str]
 ) -> Found:
-    """`settings` is the `quantization_config`. `model_name` renames a key as Transformers does."""
     # Early bitsandbytes checkpoints name no method.
     method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else None)
-    if not isinstance(method, str) or method not in _SOURCES:
+    if not isinstance(method, str) or method not in _READERS:
         raise ValueError(
-            f"it is already quantized by {method!r}, and only {', '.join(_SOURCES)} can be "
+            f"it is already quantized by {method!r}, and only {', '.join(_READERS)} can be "
             "converted; start from the float model"
         )
-    sources = _SOURCES | {"torchao": partial(torchao.find_layers, model_name=model_name)}
-    found = sources[method](tensors, settings)
+    found = _READERS[method](ForeignModel(tensors, settings, model_name))
     if not found.layers:
         raise ValueError(f"its config names {method}, but it has no weight in that layout")
     return found

@@ -6,14 +6,13 @@ import math
 import torch
 from torch import Tensor
 
-from tsquant.checkpoint.lazy import LazyTensors
 from tsquant.formats import Format, StoredWeight
 from tsquant.formats.validation import check_shape
-from tsquant.interop.reading import Found, Parts, Place, Settings, claim_layers, positive, take
+from tsquant.interop.reading import ForeignModel, Found, ModuleInfo, Parts, Settings, positive, take
 from tsquant.interop.unpacking import ceil_div, dividing_size
 
 _STATES = {f"weight.quant_state.bitsandbytes__{name}": name for name in ("nf4", "fp4")}
-_OTHERS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
+_SCALE_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
 def _state(tensor: Tensor) -> Settings:
@@ -35,7 +34,7 @@ def _block_scales(parts: Parts, state: Settings, count: int) -> Tensor:
     return levels[codes.int()] * outer[torch.arange(count) // size] + offset
 
 
-def _convert(parts: Parts, place: Place) -> StoredWeight:
+def _convert(settings: Settings, parts: Parts, module: ModuleInfo) -> StoredWeight:
     marker = next(part for part in parts if part in _STATES)
     state = _state(take(parts, marker, (None,), [torch.uint8]))
     shape, block = check_shape(state.get("shape")), positive(state, "blocksize")
@@ -55,8 +54,8 @@ def _convert(parts: Parts, place: Place) -> StoredWeight:
     return StoredWeight(components, format, shape)
 
 
-def find_layers(tensors: LazyTensors, settings: Settings) -> Found:
-    if settings.get("load_in_8bit"):
+def find_bitsandbytes_layers(source: ForeignModel) -> Found:
+    if source.settings.get("load_in_8bit"):
         raise ValueError("it is LLM.int8(), and only bitsandbytes' 4-bit layouts can be converted")
-    others = ["weight", *(f"weight.{part}" for part in _OTHERS)]
-    return Found(claim_layers(tensors, list(_STATES), others, _convert))
+    others = ["weight", *(f"weight.{part}" for part in _SCALE_PARTS)]
+    return Found(source.claim_layers(list(_STATES), others, _convert))

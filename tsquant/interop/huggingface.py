@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
+from transformers.core_model_loading import WeightConverter
 
 # Their float checkpoints hold stacks, so Transformers has no rule for the layers that quantizers
 # cut them into. Both have the gate's outputs before those of the up projection.
@@ -15,9 +16,9 @@ _CUT_BY_QUANTIZERS = ("llama4_text", "qwen3_vl_moe_text")
 def stacks_experts(converter: WeightConverter) -> bool:
     """Whether it stacks its inputs, and then treats each slice of the stack by itself."""
     first, *rest = converter.operations
-    return (type(first) is MergeModulelist and first.dim == 0) and all(
-        (type(op) is Concatenate and op.dim > 0)
-        or (type(op) is Transpose and min(op.dim0, op.dim1) > 0 and not op.check_dims)
+    return (type(first) is loading.MergeModulelist and first.dim == 0) and all(
+        (type(op) is loading.Concatenate and op.dim > 0)
+        or (type(op) is loading.Transpose and min(op.dim0, op.dim1) > 0 and not op.check_dims)
         for op in rest
     )
 
@@ -36,13 +37,12 @@ def missing_converters(model: Any) -> list[WeightConverter]:
     kind = model.config.get_text_config().model_type
     if kind not in _CUT_BY_QUANTIZERS:
         return []
-    turn = [Transpose(1, 2)] if kind == "llama4_text" else []
+    stack = loading.MergeModulelist()
+    turn = [loading.Transpose(1, 2)] if kind == "llama4_text" else []
     halves = ["experts.*.gate_proj.weight", "experts.*.up_proj.weight"]
     return [
-        WeightConverter(halves, "experts.gate_up_proj", [MergeModulelist(), Concatenate(1), *turn]),
-        WeightConverter(
-            "experts.*.down_proj.weight", "experts.down_proj", [MergeModulelist(), *turn]
-        ),
+        WeightConverter(halves, "experts.gate_up_proj", [stack, loading.Concatenate(1), *turn]),
+        WeightConverter("experts.*.down_proj.weight", "experts.down_proj", [stack, *turn]),
     ]
 
 

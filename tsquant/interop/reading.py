@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +13,10 @@ from tsquant.formats import StoredWeight
 
 Settings = Mapping[str, Any]
 Parts = dict[str, Tensor]
+Converter = Callable[[Settings, Parts, "ModuleInfo"], StoredWeight]
 
 
-class Place(NamedTuple):
+class ModuleInfo(NamedTuple):
     """The module of a layer, for sources whose settings differ from one to the next."""
 
     names: Sequence[str]  # In the checkpoint, and in the model.
@@ -30,7 +32,7 @@ class Place(NamedTuple):
 
 class Layer(NamedTuple):
     keys: dict[str, str]  # For each of its parts, the key in the checkpoint.
-    convert: Callable[[Parts, Place], StoredWeight]
+    convert: Callable[[Parts, ModuleInfo], StoredWeight]
     # Most libraries turn a Conv1D into a linear layer, and so store its transpose.
     has_model_shape: bool = False
 
@@ -40,23 +42,27 @@ class Found(NamedTuple):
     dropped: Collection[str] = ()  # Keys that the result does without.
 
 
-def claim_layers(
-    tensors: LazyTensors,
-    markers: Sequence[str],
-    others: Sequence[str],
-    convert: Callable[[Parts, Place], StoredWeight],
-) -> dict[str, Layer]:
-    """A layer for each module that has one of the `markers`, with the parts that it has."""
-    suffixes = [f".{marker}" for marker in markers]
-    modules = {key.removesuffix(s): None for key in tensors for s in suffixes if key.endswith(s)}
-    layers = {}
-    for module in modules:
-        keys = {part: f"{module}.{part}" for part in (*markers, *others)}
-        present = {part: key for part, key in keys.items() if key in tensors}
-        if f"{module}.weight" in tensors and "weight" not in present:
-            raise ValueError(f"{module} is stored both quantized and as a plain weight")
-        layers[f"{module}.weight"] = Layer(present, convert)
-    return layers
+class ForeignModel(NamedTuple):
+    """A checkpoint that another library has quantized."""
+
+    tensors: LazyTensors
+    settings: Settings  # The `quantization_config` in config.json.
+    model_name: Callable[[str], str]  # Renames a key as Transformers does when it loads.
+
+    def claim_layers(
+        self, markers: Sequence[str], others: Sequence[str], convert: Converter
+    ) -> dict[str, Layer]:
+        """Makes a layer of each module that has a part in `markers`. It may have `others` too."""
+        tensors, ends = self.tensors, [f".{marker}" for marker in markers]
+        modules = [key.removesuffix(end) for key in tensors for end in ends if key.endswith(end)]
+        layers = {}
+        for module in modules:
+            keys = {part: f"{module}.{part}" for part in (*markers, *others)}
+            present = {part: key for part, key in keys.items() if key in tensors}
+            if f"{module}.weight" in tensors and "weight" not in present:
+                raise ValueError(f"{module} is stored both quantized and as a plain weight")
+            layers[f"{module}.weight"] = Layer(present, partial(convert, self.settings))
+        return layers
 
 
 def take(

@@ -1,14 +1,15 @@
 """What selection and budgets need to know about an export."""
 
+from abc import abstractmethod
 from collections.abc import Collection, Hashable, Mapping
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tsquant.formats import Format
 from tsquant.formats.table import LUT3
-from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Weight
 
 
@@ -19,7 +20,16 @@ class Obstacle(NamedTuple):
 
 class Target:
     name: str
-    quantizes_embeddings: bool
+    quantizes_embeddings = False
+    is_single_file = False  # Otherwise the export is a folder, as `save_pretrained` writes.
+
+    @abstractmethod
+    def check_destination(self, path: Path) -> None:
+        """Raises an error if the export cannot be written to `path`."""
+
+    @abstractmethod
+    def write(self, model: Any, path: Path, tokenizer: Any) -> None:
+        """Writes the export. It imports its writer here, so that `import tsquant` does not."""
 
     def check_model(self, model: nn.Module) -> None:
         """Refuses a kind of model that no option would make fit."""
@@ -29,17 +39,17 @@ class Target:
     ) -> None:
         """Refuses what only several weights show. The `open` ones are left to a budget."""
 
+    @abstractmethod
     def obstacle(self, weight: Weight, format: Format) -> Obstacle | None:
         """Why the export cannot hold `format` here. It reads no values."""
-        raise NotImplementedError
 
     def fitted(self, weight: Weight, format: Format) -> Format:
         """With the type of scales that the export's readers use."""
         return format
 
+    @abstractmethod
     def ladder(self, weight: Weight) -> list[Format]:
         """What a budget chooses from. The last has 8 bits, and stands in until the choice."""
-        raise NotImplementedError
 
     def bundle(self, weight: Weight) -> Hashable:
         """Equal for weights that must have one format."""
@@ -55,6 +65,15 @@ class Target:
     def require(self, weight: Weight, format: Format) -> None:
         if obstacle := self.obstacle(weight, format):
             raise self.refusal(weight, format, obstacle)
+
+    def cast_scales(
+        self, weight: Weight, format: Format, scales: Tensor, dtype: torch.dtype, remark: str = ""
+    ) -> Tensor:
+        cast = scales.to(dtype)
+        if changed := int((cast.to(scales.dtype) != scales).sum()):
+            reason = f"its readers take scales as {dtype}, which would change {changed:,} of them"
+            raise self.refusal(weight, format, Obstacle(reason + remark))
+        return cast
 
     @property
     def option(self) -> str:
@@ -85,16 +104,3 @@ def patterns_of(*weights: Weight) -> list[str]:
 def skipping(*weights: Weight) -> str:
     """The option that leaves these weights float."""
     return f"skip={patterns_of(*weights)!r}"
-
-
-def exactly(scales: Tensor, dtype: torch.dtype, weight: Weight, target: Target) -> Tensor:
-    """`scales` in the type that the export's readers use, unless that would round them."""
-    cast = scales.to(dtype)
-    if changed := int((cast.to(scales.dtype) != scales).sum()):
-        value = weight.value
-        assert isinstance(value, QuantizedTensor)
-        reason = f"its readers take scales as {dtype}, which would change {changed:,} of them"
-        if target.name == "compressed-tensors" and dtype != torch.float32:
-            reason += " (but none if the model is loaded in float32)"
-        raise target.refusal(weight, value.format, Obstacle(reason))
-    return cast

@@ -17,7 +17,6 @@ SCALE_TYPES: dict[torch.dtype, ScaleType] = {
 }
 SCALE_DTYPES = tuple(SCALE_TYPES)
 INDEX_DTYPES = (torch.int32, torch.int64)
-_GROUP_SIZES = range(256, 0, -16)
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -30,26 +29,28 @@ def word_count(codes: int, bits: int) -> int:
 
 def as_stream(words: Tensor, bits: int, count: int) -> Tensor:
     """Rows of words that are filled from the low bits up are rows of the stored layout."""
-    octets = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
-    stream = octets[:, : row_bytes(count, bits)]
+    octets = words.contiguous().view(-1).view(torch.uint8).view(*words.shape[:-1], -1)
+    stream = octets[..., : row_bytes(count, bits)]
     if spare := -count * bits % 8:
         stream = stream.clone()
-        stream[:, -1] &= 0xFF >> spare
+        stream[..., -1] &= 0xFF >> spare
     return stream
 
 
-def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
+def unpack_words(words: Tensor, bits: int, count: int | None = None) -> Tensor:
+    if count is None:
+        count = words.shape[-1] * words.itemsize * 8 // bits
     return unpack_bits(as_stream(words, bits, count), bits, count)
 
 
 def even_groups(columns: int, group_size: int) -> Tensor:
     """The group of each column."""
-    return torch.arange(columns) // group_size
+    return torch.arange(columns, device="cpu") // group_size
 
 
 def dividing_size(step: int) -> int:
     """The largest group that never crosses a multiple of `step`."""
-    for size in _GROUP_SIZES:
+    for size in range(256, 0, -16):
         if step % size == 0:
             return size
     raise ValueError(f"its scale changes every {step} inputs, which must be a multiple of 16")
@@ -65,13 +66,13 @@ def _group_size(sorted_groups: Tensor) -> GroupSize:
     return dividing_size(int(step))
 
 
-def regroup(format: Format, components: Components, groups: Tensor) -> StoredWeight:
+def grouped_weight(format: Format, components: Components, groups: Tensor) -> StoredWeight:
     """`components` has a scale for each of the source's groups, and `groups` each column's.
 
     Columns are sorted where their groups are scattered. A group that is too wide for the layout
     becomes several with the same scale.
     """
-    (rows, count), columns = components["scale"].shape, len(groups)
+    (*rows, count), columns = components["scale"].shape, len(groups)
     if groups.amin() < 0 or groups.amax() >= count:
         raise ValueError(f"its inputs name groups outside the {count} that have a scale")
     if (groups.diff() < 0).any():
@@ -83,8 +84,8 @@ def regroup(format: Format, components: Components, groups: Tensor) -> StoredWei
     format = replace(format, group_size=size, permutation="permutation" in components)
     firsts = groups[:: format.group_width(columns)].long()
     for name in components.keys() & {"scale", "zero_point"}:
-        components[name] = components[name][:, firsts]
-    return StoredWeight(components, format, (rows, columns))
+        components[name] = components[name][..., firsts]
+    return StoredWeight(components, format, (*rows, columns))
 
 
 def integer_weight(
@@ -95,4 +96,4 @@ def integer_weight(
     components = {"qdata": stream, "scale": scale}
     if zero is not None and (zero != format.midpoint).any():
         format, components["zero_point"] = replace(format, zero_point="int"), zero
-    return regroup(format, components, groups)
+    return grouped_weight(format, components, groups)

@@ -14,7 +14,7 @@ from samples import token_ids
 from vocabularies import TEMPLATE, small_tokenizer
 
 import tsquant
-from tsquant.interop.compressed_tensors import writer
+from tsquant.checkpoint import shards
 
 TO = "compressed-tensors"
 HALF = {"dtype": torch.bfloat16}
@@ -69,7 +69,7 @@ def loaded(tmp_path_factory):
         models[name] = quantized(decoder(**changes), target=TO, **options)
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
             if name == "shards":
-                patch.setattr(writer, "_SHARD_BYTES", 8000)
+                patch.setattr(shards, "SHARD_BYTES", 8000)
             warnings.simplefilter("ignore" if name == "nvfp4" else "error", tsquant.TsQuantWarning)
             tsquant.export(models[name], root / name, to=TO)
     assert len(list(root.glob("shards/*.safetensors"))) > 2

@@ -2,6 +2,6 @@
 
 from tsquant.integrations.torchao.models import adopting
 from tsquant.integrations.torchao.selection import translate
-from tsquant.interop.torchao.values import is_from_torchao
+from tsquant.interop.torchao.settings import is_from_torchao
 
 __all__ = ["adopting", "is_from_torchao", "translate"]

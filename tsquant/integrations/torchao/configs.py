@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from tsquant.errors import warn_once
-from tsquant.interop.torchao.activations import is_per_token
-from tsquant.interop.torchao.values import plain
+from tsquant.interop.torchao.settings import is_per_token, plain
 
 Settings = dict[str, Any]
 
@@ -44,20 +44,16 @@ def _intx(settings: Settings) -> Settings:
     return {"format": name, "group_size": _group_size(settings), "zero_point": zero_point}
 
 
-def _bytes(format: str, activations: str = "auto") -> Callable[[Settings], Settings]:
-    return lambda each: {
-        "format": format,
-        "group_size": _group_size(each),
-        "activations": activations,
-    }
+def _eight_bit(format: str, activations: str, settings: Settings) -> Settings:
+    return {"format": format, "group_size": _group_size(settings), "activations": activations}
 
 
-_TRANSLATORS = {
+_TRANSLATORS: dict[str, Callable[[Settings], Settings]] = {
     "Int4WeightOnlyConfig": _int4,
-    "Int8WeightOnlyConfig": _bytes("int8"),
-    "Int8DynamicActivationInt8WeightConfig": _bytes("int8", "int8"),
-    "Float8WeightOnlyConfig": _bytes("fp8"),
-    "Float8DynamicActivationFloat8WeightConfig": _bytes("fp8", "fp8"),
+    "Int8WeightOnlyConfig": partial(_eight_bit, "int8", "auto"),
+    "Int8DynamicActivationInt8WeightConfig": partial(_eight_bit, "int8", "int8"),
+    "Float8WeightOnlyConfig": partial(_eight_bit, "fp8", "auto"),
+    "Float8DynamicActivationFloat8WeightConfig": partial(_eight_bit, "fp8", "fp8"),
     "IntxWeightOnlyConfig": _intx,
 }
 
@@ -87,10 +83,9 @@ def choice_of(config: Any) -> Settings:
     settings = plain(config)
     granularity = settings.get("granularity")
     choice = {"zero_point": None, "activations": "auto"} | translate(settings)
+    remaining = settings.keys() - _WITHOUT_EFFECT
     for each in fields(config):
-        if each.name in settings.keys() - _WITHOUT_EFFECT and settings[each.name] != plain(
-            each.default
-        ):
+        if each.name in remaining and settings[each.name] != plain(each.default):
             raise _refusal(each.name, settings[each.name])
     if granularity:
         _warn_of_granularity(type(config).__name__, granularity, choice)

@@ -10,8 +10,8 @@ from torch import nn
 from tsquant.errors import naming
 from tsquant.integrations.torchao.selection import Selection
 from tsquant.interop.huggingface import declare_untied
+from tsquant.interop.torchao.settings import is_from_torchao
 from tsquant.interop.torchao.tensors import convert
-from tsquant.interop.torchao.values import is_from_torchao
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Place, find_weights
 

@@ -34,12 +34,12 @@ def _is_linear(module: nn.Module, name: str = "") -> bool:
 
 def _keys_for(place: Place, keys: Mapping[str, Any]) -> list[str]:
     """Those that apply, the strongest first. A module's name means its `weight` alone."""
-    names = [place.name, *[place.module_name] * (place.leaf == "weight")]
+    names = [place.name, place.module_name] if place.leaf == "weight" else [place.name]
     patterns = [key for key in keys if key.startswith("re:")]
     found = [name for name in names if name in keys]
     found += [key for name in names for key in patterns if re.fullmatch(key[3:], name)]
     has_default = _DEFAULT in keys and place.leaf == "weight" and _is_linear(place.module)
-    return found + [_DEFAULT] * has_default
+    return [*found, _DEFAULT] if has_default else found
 
 
 def _by_names(model: nn.Module, configs: Mapping[str, Any]) -> Selection:
@@ -50,7 +50,8 @@ def _by_names(model: nn.Module, configs: Mapping[str, Any]) -> Selection:
     overrides, unused = {}, configs.keys() - {_DEFAULT}
     for weight in find_weights(model):
         for place in weight.places:
-            unused -= set(keys := _keys_for(place, configs))
+            keys = _keys_for(place, configs)
+            unused -= set(keys)
             if keys and weight.value.ndim > 1 and (choice := choices[keys[0]]):
                 overrides[glob.escape(place.name)] = choice
     if idle := sorted(key for key in unused if configs[key] is not None):

@@ -6,40 +6,32 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    PrefixChange,
-    WeightConverter,
-    WeightRenaming,
-    rename_source_key,
-    revert_weight_conversion,
-)
 
 
 class OriginalNames:
     def __init__(self, model: Any) -> None:
         every = get_model_conversion_mapping(model, add_legacy=False)
         # A change of prefix is for odd checkpoints, so Transformers does not undo it either.
-        conversions = [each for each in every if not isinstance(each, PrefixChange)]
-        self._renamings = [each for each in every if isinstance(each, WeightRenaming)]
-        converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        conversions = [each for each in every if not isinstance(each, loading.PrefixChange)]
+        self._renamings = [each for each in every if isinstance(each, loading.WeightRenaming)]
+        converters = [each for each in conversions if isinstance(each, loading.WeightConverter)]
         self._undoing = [each.reverse_transform() for each in converters]
         self._twin = copy.copy(model)
         self._twin._weight_conversions = conversions
         self.kept: list[str] = []  # Present names that had to stay, though the original's differ.
 
     def _revert(self, name: str, marks: Tensor) -> dict[str, Tensor]:
-        return revert_weight_conversion(self._twin, {name: marks})
+        return loading.revert_weight_conversion(self._twin, {name: marks})
 
     def key_of(self, name: str, is_quantized: bool) -> str:
         """The present name, where Transformers could not load the tensor under its original one."""
         if not any(undo.rename_source_key(name)[1] for undo in self._undoing):
             (key,) = self._revert(name, torch.empty(0))
-            suffix = "_scale" * is_quantized
-            if (
-                key == name
-                or rename_source_key(key + suffix, self._renamings, [])[0] == name + suffix
-            ):
+            suffix = "_scale" if is_quantized else ""
+            loaded_as, _ = loading.rename_source_key(key + suffix, self._renamings, [])
+            if key == name or loaded_as == name + suffix:
                 return key
         self.kept.append(name)
         return name

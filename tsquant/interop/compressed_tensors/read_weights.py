@@ -7,20 +7,9 @@ from torch import Tensor
 
 from tsquant.formats import FORMATS, Format, StoredWeight
 from tsquant.formats.bits import pack_bits
+from tsquant.interop import unpacking
 from tsquant.interop.reading import Parts, Settings, positive, take
-from tsquant.interop.unpacking import (
-    INDEX_DTYPES,
-    SCALE_DTYPES,
-    SCALE_TYPES,
-    WORD_BITS,
-    as_stream,
-    ceil_div,
-    even_groups,
-    integer_weight,
-    regroup,
-    unpack_words,
-    word_count,
-)
+from tsquant.interop.unpacking import INDEX_DTYPES, SCALE_DTYPES, WORD_BITS, ceil_div, word_count
 
 # Steps of float32 around the reciprocal of NVFP4's global scale, nearest first.
 _NEIGHBOURS = (0, -1, 1, -2, 2)
@@ -46,7 +35,7 @@ def _for_each_row(parts: Parts, name: str, arguments: Settings, shape: tuple[int
     if take(parts, name).ndim < 2:
         parts[name] = parts[name].reshape(-1, 1)
     values = take(parts, name, (ceil_div(shape[0], height), ceil_div(shape[1], width)))
-    return values if height == 1 else values[even_groups(shape[0], height)]
+    return values if height == 1 else values[unpacking.even_groups(shape[0], height)]
 
 
 def _groups(parts: Parts, arguments: Settings, shape: tuple[int, int]) -> Tensor:
@@ -54,7 +43,7 @@ def _groups(parts: Parts, arguments: Settings, shape: tuple[int, int]) -> Tensor
         groups = take(parts, "weight_g_idx", shape[1:], INDEX_DTYPES)
         if (groups != -1).any():  # Otherwise it was never filled in.
             return groups
-    return even_groups(shape[1], _block(arguments, *shape)[1])
+    return unpacking.even_groups(shape[1], _block(arguments, *shape)[1])
 
 
 def _has_gaps(words: Tensor, bits: int, columns: int) -> bool:
@@ -70,7 +59,7 @@ def _unpack(parts: Parts, name: str, bits: int, shape: tuple[int, int], has_gaps
     width = ceil_div(count, in_word) if has_gaps else word_count(count, bits)
     words = take(parts, name, (rows, width), [torch.int32])
     if not has_gaps:
-        return unpack_words(words, bits, count)
+        return unpacking.unpack_words(words, bits, count)
     fields = [(words >> bits * i & 2**bits - 1).to(torch.uint8) for i in range(in_word)]
     return torch.stack(fields, -1).flatten(1)[:, :count]
 
@@ -95,7 +84,7 @@ def _integers(parts: Parts, arguments: Settings, bits: int) -> StoredWeight:
             stream = pack_bits(_unpack(parts, "weight_packed", bits, (rows, columns), True), bits)
         else:
             words = take(parts, "weight_packed", (rows, word_count(columns, bits)))
-            stream = as_stream(words, bits, columns)
+            stream = unpacking.as_stream(words, bits, columns)
     else:
         rows, columns = take(parts, "weight", (None, None)).shape
         stream = pack_bits(_unsigned(parts.pop("weight"), bits, "weight"), bits)
@@ -107,7 +96,7 @@ def _integers(parts: Parts, arguments: Settings, bits: int) -> StoredWeight:
         zero = _unpack(parts, name, bits, (scale.shape[1], rows), has_gaps).T
     elif name in parts or not arguments.get("symmetric", True):
         zero = _unsigned(_for_each_row(parts, name, arguments, shape), bits, name)
-    return integer_weight(stream, bits, scale, zero, _groups(parts, arguments, shape))
+    return unpacking.integer_weight(stream, bits, scale, zero, _groups(parts, arguments, shape))
 
 
 def _under_global_scale(scale: Tensor, divisor: Tensor) -> tuple[Format, Parts]:
@@ -147,9 +136,10 @@ def _floats(parts: Parts, arguments: Settings, bits: int) -> StoredWeight:
         format, components = FORMATS[f"mxfp{bits}"], {"scale": scale}
     else:
         take(parts, "weight_scale", dtypes=SCALE_DTYPES)
-        format = replace(FORMATS["fp8"], scale_type=SCALE_TYPES[scale.dtype])
+        format = replace(FORMATS["fp8"], scale_type=unpacking.SCALE_TYPES[scale.dtype])
         components = {"scale": scale}
-    return regroup(format, components | {"qdata": stream}, _groups(parts, arguments, shape))
+    groups = _groups(parts, arguments, shape)
+    return unpacking.grouped_weight(format, components | {"qdata": stream}, groups)
 
 
 def convert_weight(parts: Parts, arguments: Settings) -> StoredWeight:

@@ -1,13 +1,11 @@
 """compressed-tensors checkpoints, as LLM Compressor writes them."""
 
 from dataclasses import replace
-from functools import partial
 
-from tsquant.checkpoint.lazy import LazyTensors
-from tsquant.formats import StoredWeight
-from tsquant.interop.compressed_tensors import read_config
+from tsquant.errors import warn
+from tsquant.formats import Activations, StoredWeight
 from tsquant.interop.compressed_tensors.read_weights import convert_weight
-from tsquant.interop.reading import Found, Parts, Place, Settings, claim_layers
+from tsquant.interop.reading import ForeignModel, Found, ModuleInfo, Parts, Settings
 
 _MARKERS = ("weight_scale", "weight_packed")
 _OTHERS = ("weight", "weight_shape", "weight_zero_point", "weight_g_idx", "weight_global_scale")
@@ -17,18 +15,96 @@ _RUN_TIME_SUFFIXES = tuple(
     for subject in ("input", "output", "q", "k", "v")
     for part in ("scale", "zero_point", "global_scale")
 )
+_FUSED_LOCATIONS = ("weight_input", "weight_output")
+_MODES: dict[object, Activations] = {"int": "int8", "float": "fp8"}
 
 
-def _convert(settings: Settings, parts: Parts, place: Place) -> StoredWeight:
-    scheme = read_config.scheme_of(settings, place)
+def _schemes(settings: Settings) -> list[Settings]:
+    groups = settings.get("config_groups")
+    if not isinstance(groups, dict) or not all(isinstance(g, dict) for g in groups.values()):
+        raise ValueError("its config_groups must spell out each scheme")
+    return list(groups.values())
+
+
+def _matches(target: str, module: ModuleInfo) -> bool:
+    if target.startswith("re:"):
+        return module.matches(target.removeprefix("re:"))
+    return target in module.names
+
+
+def _scheme_of(settings: Settings, module: ModuleInfo) -> Settings:
+    """As in the library: an exact name wins, then a pattern, then a class."""
+    schemes = [scheme for scheme in _schemes(settings) if isinstance(scheme.get("weights"), dict)]
+    if len(schemes) == 1:
+        return schemes[0]
+    by_target = {target: scheme for scheme in schemes for target in scheme.get("targets") or ()}
+    targets = sorted(by_target, key=lambda target: ("re:" in target, target))
+    named = [t for t in targets if _matches(t, module)]
+    for target in named or [t for t in targets if t in module.classes]:
+        return by_target[target]
+    raise ValueError("it is quantized, but none of the config_groups targets it")
+
+
+def _coarse_scales(arguments: Settings) -> str | None:
+    """The name of the 8-bit type to which the scales themselves are rounded, if there is one."""
+    name = str(arguments.get("scale_dtype")).removeprefix("torch.")
+    return name if name.startswith(("float8", "uint8")) else None
+
+
+def _describe(subject: str, arguments: Settings) -> str:
+    """For example, "inputs (static asymmetric per-tensor int8)"."""
+    timing = "dynamic" if arguments.get("dynamic") else "static"
+    symmetry = "" if arguments.get("symmetric", True) else " asymmetric"
+    element = f"{arguments.get('type', 'int')}{arguments.get('num_bits', 8)}"
+    scales = f" with {name} scales" if (name := _coarse_scales(arguments)) else ""
+    strategy = arguments.get("strategy") or "tensor"
+    return f"{subject} ({timing}{symmetry} per-{strategy} {element}{scales})"
+
+
+def _activations(scheme: Settings) -> Activations:
+    """Only rounding each token to 8 bits has an equivalent."""
+    inputs = scheme.get("input_activations") or {}
+    how = (inputs.get("strategy"), inputs.get("dynamic"), inputs.get("num_bits"))
+    if how == ("token", True, 8) and inputs.get("symmetric", True) and not _coarse_scales(inputs):
+        return _MODES.get(inputs.get("type"), "auto")
+    return "auto"
+
+
+def _check_config(settings: Settings) -> None:
+    """Refuses what would change the outputs, and warns of rounding that the result leaves out."""
+    sparsity = (settings.get("sparsity_config") or {}).get("format", "dense")
+    if sparsity != "dense":
+        raise ValueError(f"its weights are stored as {sparsity!r}, and only dense ones convert")
+    transforms = (settings.get("transform_config") or {}).get("config_groups") or {}
+    for name, group in transforms.items():
+        if any(use.get("location") not in _FUSED_LOCATIONS for use in group.get("apply", ())):
+            raise ValueError(f"its transform {name!r} runs with the model, which tsquant cannot do")
+    roundings = [("the key-value cache", settings.get("kv_cache_scheme"))]
+    for scheme in _schemes(settings):
+        if not scheme.get("weights") or _activations(scheme) == "auto":
+            roundings.append(("inputs", scheme.get("input_activations")))
+        roundings.append(("outputs", scheme.get("output_activations")))
+    unmatched = {_describe(subject, arguments) for subject, arguments in roundings if arguments}
+    if unmatched:
+        warn(
+            f"the source rounds {' and '.join(sorted(unmatched))} in a way that tsquant does "
+            "not. The weights convert exactly, and the result runs without that rounding."
+        )
+
+
+def _convert(settings: Settings, parts: Parts, module: ModuleInfo) -> StoredWeight:
+    scheme = _scheme_of(settings, module)
     weight = convert_weight(parts, scheme["weights"])
-    return weight._replace(
-        format=replace(weight.format, activations=read_config.activations(scheme))
+    return weight._replace(format=replace(weight.format, activations=_activations(scheme)))
+
+
+def find_compressed_layers(source: ForeignModel) -> Found:
+    settings = source.settings
+    _check_config(settings)
+    layers = source.claim_layers(_MARKERS, _OTHERS, _convert)
+    rounds_at_run_time = settings.get("kv_cache_scheme") or any(
+        scheme.get("input_activations") or scheme.get("output_activations")
+        for scheme in _schemes(settings)
     )
-
-
-def find_layers(tensors: LazyTensors, settings: Settings) -> Found:
-    read_config.check(settings)
-    layers = claim_layers(tensors, _MARKERS, _OTHERS, partial(_convert, settings))
-    is_rounded = read_config.rounds_at_run_time(settings)
-    return Found(layers, [k for k in tensors if is_rounded and k.endswith(_RUN_TIME_SUFFIXES)])
+    run_time_keys = [key for key in source.tensors if key.endswith(_RUN_TIME_SUFFIXES)]
+    return Found(layers, run_time_keys if rounds_at_run_time else ())

@@ -10,24 +10,17 @@ from torch import nn
 
 from tsquant.errors import warn
 from tsquant.formats import Format
-from tsquant.interop import TARGETS
-from tsquant.interop.compressed_tensors.limits import standard_name
+from tsquant.interop.compressed_tensors.target import COMPRESSED_TENSORS, standard_name
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Place, find_weights, role_of
 
-TARGET = TARGETS["compressed-tensors"]
 # Transformers knows the experts' scheme by a pattern with this word.
 _EXPERTS = r"re:.*\.experts\.\d+\..*"
-_STANDARD_LAYOUTS = {
-    "mxfp4": "mxfp4-pack-quantized",
-    "mxfp8": "mxfp8-quantized",
-    "nvfp4": "nvfp4-pack-quantized",
-}
 
 
 def layout_of(format: Format) -> str:
     if name := standard_name(format):
-        return _STANDARD_LAYOUTS[name]
+        return f"{name}-pack-quantized" if format.bits == 4 else f"{name}-quantized"
     if format.element == "e4m3":
         return "float-quantized"
     return "int-quantized" if format.activations == "int8" else "pack-quantized"
@@ -70,26 +63,19 @@ def _groups(model: nn.Module, keys: Mapping[str, str]) -> list[dict[str, Any]]:
     return [json.loads(scheme) | {"targets": names} for scheme, names in targets]
 
 
-def _float_layers(model: nn.Module, keys: Mapping[str, str]) -> list[str]:
-    """Not only `nn.Linear`: a router is one in an engine, whatever it is in Transformers."""
-    return [
-        name
-        for weight in find_weights(model)
-        if weight.value.ndim == 2 and not isinstance(weight.value, QuantizedTensor)
-        for place in weight.places
-        if place.leaf == "weight" and not isinstance(place.module, nn.Embedding)
-        for name in _module_names(place, keys)
-    ]
-
-
-def _float_experts(model: nn.Module) -> list[str]:
-    modules = {
-        weight.places[0].module_name: None
-        for weight in find_weights(model)
-        if weight.value.ndim == 3 and role_of(weight).is_known
-        if not isinstance(weight.value, QuantizedTensor)
-    }
-    return [rf"re:{re.escape(name)}(\..*)?$" for name in modules]
+def _ignored(model: nn.Module, keys: Mapping[str, str]) -> list[str]:
+    layers, experts = [], []
+    for weight in find_weights(model):
+        if isinstance(weight.value, QuantizedTensor):
+            continue
+        if weight.value.ndim == 3 and role_of(weight).is_known:
+            experts.append(rf"re:{re.escape(weight.places[0].module_name)}(\..*)?$")
+        elif weight.value.ndim == 2:
+            for place in weight.places:
+                # A router is a linear layer in an engine, whatever its class in Transformers.
+                if place.leaf == "weight" and not isinstance(place.module, nn.Embedding):
+                    layers += _module_names(place, keys)
+    return layers + list(dict.fromkeys(experts))
 
 
 def quantization_config(model: nn.Module, keys: Mapping[str, str]) -> dict[str, Any]:
@@ -101,7 +87,7 @@ def quantization_config(model: nn.Module, keys: Mapping[str, str]) -> dict[str, 
         "quantization_status": "compressed",
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": _float_layers(model, keys) + _float_experts(model),
+        "ignore": _ignored(model, keys),
     }
 
 
@@ -114,7 +100,7 @@ def warn_of_unlike_neighbours(model: nn.Module) -> None:
         if isinstance(value, QuantizedTensor):
             outer = value._components()["outer_scale"].item() if value.format.outer_scale else None
             traits = (_scheme(value.format), outer)
-        name, expected = first.setdefault(TARGET.bundle(weight), (weight.name, traits))
+        name, expected = first.setdefault(COMPRESSED_TENSORS.bundle(weight), (weight.name, traits))
         if traits != expected:
             warn(
                 f"{name} and {weight.name} differ in format, or in nvfp4's tensor scale. "

@@ -1,76 +1,76 @@
 """Writes the folder."""
 
 import copy
-import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+import torch.nn.functional as F
 from torch import Tensor
 
-from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME
+from tsquant.checkpoint.shards import ShardWriter
 from tsquant.errors import warn
+from tsquant.formats import StoredWeight
+from tsquant.formats.bits import pack_bits
+from tsquant.interop.compressed_tensors import write_config
 from tsquant.interop.compressed_tensors.names import OriginalNames
-from tsquant.interop.compressed_tensors.write_config import (
-    quantization_config,
-    warn_of_unlike_neighbours,
-)
-from tsquant.interop.compressed_tensors.write_weights import layer_tensors
+from tsquant.interop.compressed_tensors.target import COMPRESSED_TENSORS
 from tsquant.interop.huggingface import declare_untied
+from tsquant.interop.target import Obstacle
 from tsquant.tensor import QuantizedTensor
-from tsquant.weights import find_weights, identity
-
-_SHARD_BYTES = 4 << 30
+from tsquant.weights import Weight, find_weights, identity
 
 
-def _tensors(
-    model: Any, keys: Mapping[str, str], names: OriginalNames
-) -> Iterator[tuple[str, Tensor]]:
+def _words(stream: Tensor) -> Tensor:
+    """Both libraries pack a row as one little-endian stream of bits."""
+    padded = F.pad(stream, (0, -stream.shape[-1] % 4))
+    return padded.flatten().clone().view(torch.int32).view(len(stream), -1)
+
+
+def _layer_tensors(weight: Weight, stored: StoredWeight) -> dict[str, Tensor]:
+    """By what follows `weight` in their keys. `value` is the weight, or a part of an expert."""
+    format, parts = stored.format, stored.components
+    codes, scale = parts["qdata"], parts["scale"]
+    if format.scale_type == "e4m3":
+        scale = scale.view(torch.float8_e4m3fn)
+    elif format.scale_type != "e8m0":
+        dtype = weight.value.dtype
+        remark = "" if dtype == torch.float32 else " (but none if the model is loaded in float32)"
+        scale = COMPRESSED_TENSORS.cast_scales(weight, format, scale, dtype, remark)
+    tensors = {"_scale": scale}
+    if format.element == "e4m3":
+        tensors[""] = codes.view(torch.float8_e4m3fn)
+    elif format.levels:
+        tensors["_packed"] = codes
+    elif write_config.layout_of(format) == "int-quantized":
+        tensors[""] = (codes ^ 0x80).view(torch.int8)
+    else:
+        tensors |= {"_packed": _words(codes), "_shape": torch.tensor(stored.shape, device="cpu")}
+    if format.zero_point:
+        if int(parts["zero_point"].amax()) >> format.bits:
+            reason = f"a zero point takes more than {format.bits} bits"
+            raise COMPRESSED_TENSORS.refusal(weight, format, Obstacle(reason))
+        tensors["_zero_point"] = _words(pack_bits(parts["zero_point"].T, format.bits)).T
+    if format.outer_scale:
+        tensors["_global_scale"] = 1 / parts["outer_scale"].flatten()
+    return tensors
+
+
+def _write_weights(model: Any, keys: Mapping[str, str], names: OriginalNames, folder: Path) -> None:
     state, weights = model.state_dict(keep_vars=True), {w.name: w for w in find_weights(model)}
+    shards = ShardWriter(folder)
     for name, tensor in state.items():
         source = state.get(model.all_tied_weights_keys.get(name))
+        is_tied = source is not None and identity(source) == identity(tensor)
         if isinstance(tensor, QuantizedTensor):
             layers = [(keys[name], tensor)] if name in keys else names.layers_of(name, tensor)
             for key, layer in layers:
-                for suffix, part in layer_tensors(weights[name], layer).items():
-                    yield key + suffix, part.contiguous()
-        elif name not in (model._keys_to_ignore_on_save or ()) and (
-            source is None or identity(source) != identity(tensor)
-        ):
-            plain = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-            yield keys[name], plain
-
-
-def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    nbytes = 0
-    for name, tensor in tensors:
-        if shard and nbytes + tensor.nbytes > _SHARD_BYTES:
-            yield shard
-            shard.clear()
-            nbytes = 0
-        shard[name] = tensor
-        nbytes += tensor.nbytes
-    yield shard
-
-
-def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    keys, nbytes = [], 0
-    for number, shard in enumerate(_shards(tensors), 1):
-        save_file(shard, folder / str(number), {"format": "pt"})
-        keys.append(list(shard))
-        nbytes += sum(tensor.nbytes for tensor in shard.values())
-    # A shard's name holds their count, which is known only now.
-    files: dict[str, str] = {}
-    for number, names in enumerate(keys, 1):
-        file = f"model-{number:05}-of-{len(keys):05}.safetensors" if keys[1:] else SINGLE_NAME
-        (folder / str(number)).rename(folder / file)
-        files |= dict.fromkeys(names, file)
-    if keys[1:]:
-        index = {"metadata": {"total_size": nbytes}, "weight_map": files}
-        (folder / INDEX_NAME).write_text(json.dumps(index, indent=2))
+                parts = _layer_tensors(weights[name], layer._stored().to("cpu"))
+                shards.add({key + suffix: part.contiguous() for suffix, part in parts.items()})
+        elif not is_tied and name not in (model._keys_to_ignore_on_save or ()):
+            shards.add({keys[name]: tensor.detach().cpu().contiguous()})
+    shards.finish()
 
 
 def write_compressed_tensors(model: Any, folder: Path, tokenizer: Any) -> None:
@@ -80,9 +80,9 @@ def write_compressed_tensors(model: Any, folder: Path, tokenizer: Any) -> None:
         if not (is_quantized and tensor.ndim == 3):  # A stack gets a key for each of its layers.
             keys[name] = names.key_of(name, is_quantized)
     config = copy.deepcopy(model.config)
-    config.quantization_config = quantization_config(model, keys)
+    config.quantization_config = write_config.quantization_config(model, keys)
     folder.mkdir()
-    _write_weights(_tensors(model, keys, names), folder)
+    _write_weights(model, keys, names, folder)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     head = getattr(model.get_output_embeddings(), "weight", None)
     if head is not None and identity(head) != identity(model.get_input_embeddings().weight):
@@ -92,7 +92,7 @@ def write_compressed_tensors(model: Any, folder: Path, tokenizer: Any) -> None:
         model.generation_config.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
-    warn_of_unlike_neighbours(model)
+    write_config.warn_of_unlike_neighbours(model)
     if names.kept:
         warn(
             f"the export has Transformers' present name {names.kept[0]}, and not that of the "

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tsquant.errors import warn
-from tsquant.interop.gguf.limits import ARCHITECTURES
+from tsquant.interop.gguf.target import ARCHITECTURES
 
 _OUTER_NAMES = {
     "model.embed_tokens": "token_embd",
@@ -27,6 +27,11 @@ _BLOCK_NAMES = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+}
+# The vocabulary holds the tokens. The rest describe the config, or how Transformers runs a model.
+_NOT_SAMPLING = {
+    *("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version", "use_cache"),
+    *("cache_implementation", "disable_compile", "output_attentions", "output_hidden_states"),
 }
 
 
@@ -51,7 +56,7 @@ class Architecture:
             "export to 'compressed-tensors'"
         )
 
-    def in_row_order(self, tensor_name: str, rows: Tensor) -> Tensor:
+    def permute_qk(self, tensor_name: str, rows: Tensor) -> Tensor:
         """Transformers rotates the two halves of a head, and llama.cpp neighbours, but in Qwen."""
         if self.name.startswith("qwen") or tensor_name.split(".")[-2] not in ("attn_q", "attn_k"):
             return rows
@@ -98,3 +103,26 @@ class Architecture:
             writer.add_rope_scaling_factor(rope["factor"])
         if rope["rope_type"] == "yarn":
             writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+
+
+def describe_sampling(writer: gguf.GGUFWriter, config: Any) -> None:
+    """Writes the defaults that GGUF has a key for, and warns of the others."""
+    adders: dict[str, Any] = {
+        "temperature": writer.add_sampling_temp,
+        "top_k": writer.add_sampling_top_k,
+        "top_p": writer.add_sampling_top_p,
+        "min_p": writer.add_sampling_min_p,
+        "repetition_penalty": writer.add_sampling_penalty_repeat,
+    }
+    settings, lost = config.to_diff_dict(), []
+    if settings.pop("do_sample", None) is False:
+        settings["temperature"] = 0.0  # This is how llama.cpp is told to be greedy.
+    for name, value in settings.items():
+        if value is None or name in _NOT_SAMPLING or name.startswith("_"):
+            continue
+        if name in adders:
+            adders[name](value)
+        else:
+            lost.append(f"{name}={value!r}")
+    if lost:
+        warn(f"GGUF has no room for the generation settings {', '.join(lost)}")

@@ -9,24 +9,79 @@ from typing import Any
 
 import gguf
 import numpy
+import torch
+from torch import Tensor
 
 from tsquant.errors import warn
-from tsquant.interop.gguf.architecture import Architecture
-from tsquant.interop.gguf.blocks import row_bytes, type_of
-from tsquant.interop.gguf.sampling import describe_sampling
+from tsquant.formats import StoredWeight
+from tsquant.formats.bits import pack_bits, unpack_bits
+from tsquant.formats.codec import group_parameters
+from tsquant.interop.gguf.architecture import Architecture, describe_sampling
+from tsquant.interop.gguf.target import BLOCK, GGUF, block_type
 from tsquant.interop.gguf.vocabulary import describe_tokenizer
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Weight, find_weights
 
+_FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+# What each symmetric type adds to an element.
+_OFFSETS = {"Q4_0": 8, "Q5_0": 16, "Q8_0": 0}
+
+
+def _type_of(weight: Weight) -> gguf.GGMLQuantizationType:
+    value = weight.value
+    if isinstance(value, QuantizedTensor):
+        return gguf.GGMLQuantizationType[str(block_type(value.format))]
+    if value.dtype not in _FLOAT_TYPES:
+        raise ValueError(
+            f"{weight.name}: llama.cpp has no {value.dtype}; load the model in float32"
+        )
+    # llama.cpp takes norms and biases in float32 alone.
+    return gguf.GGMLQuantizationType[_FLOAT_TYPES[value.dtype] if value.ndim > 1 else "F32"]
+
+
+def _blocks(weight: Weight, stored: StoredWeight) -> Tensor:
+    parts, format, columns = stored.components, stored.format, stored.shape[1]
+    kind = _type_of(weight).name
+    codes = unpack_bits(parts["qdata"], format.bits, columns).unflatten(1, (-1, BLOCK))
+    scale, zero = group_parameters(parts, format)
+    groups = torch.arange(0, columns, BLOCK, device="cpu") // format.group_width(columns)
+
+    def float16_field(values: Tensor) -> Tensor:
+        cast = GGUF.cast_scales(weight, format, values, torch.float16)
+        return cast[:, groups].contiguous().view(torch.uint8)
+
+    fields = [parts["scale"][:, groups, None] if kind == "MXFP4" else float16_field(scale)]
+    if kind in _OFFSETS:
+        # Bytes wrap around, which gives Q8_0 its two's complement.
+        centre = format.midpoint if zero is None else zero[:, groups].to(torch.uint8)
+        codes = codes - centre + _OFFSETS[kind]
+    elif zero is not None:
+        fields.append(float16_field(zero))
+    if kind == "Q8_0":
+        return torch.cat([*fields, codes], -1)
+    if kind.startswith("Q5"):
+        fields.append(pack_bits(codes >> 4, 1))
+    low, high = (codes & 15).chunk(2, -1)
+    return torch.cat([*fields, low | high << 4], -1)
+
+
+def _tensor_bytes(weight: Weight) -> Tensor:
+    """Bytes whose first axis is that of the weight."""
+    value = weight.value
+    if isinstance(value, QuantizedTensor):
+        return _blocks(weight, value._stored().to("cpu")).flatten(1)
+    value = value.detach().cpu()
+    return (value if value.ndim > 1 else value.float()[:, None]).contiguous().view(torch.uint8)
+
 
 def _nbytes(weight: Weight) -> int:
-    elements, nbytes = gguf.GGML_QUANT_SIZES[type_of(weight)]
+    elements, nbytes = gguf.GGML_QUANT_SIZES[_type_of(weight)]
     return math.prod(weight.value.shape) // elements * nbytes
 
 
 def _file_type(weights: Sequence[Weight]) -> int:
     """A label: the type that most of the quantized tensors have."""
-    kinds = Counter(type_of(w).name for w in weights if isinstance(w.value, QuantizedTensor))
+    kinds = Counter(_type_of(w).name for w in weights if isinstance(w.value, QuantizedTensor))
     ((kind, _),) = kinds.most_common(1)
     return gguf.LlamaFileType["MOSTLY_MXFP4_MOE" if kind == "MXFP4" else f"MOSTLY_{kind}"]
 
@@ -39,7 +94,7 @@ def _warn_of_widening(weights: Sequence[Weight]) -> None:
             if bits > value.format.bits + 1:
                 warn(
                     f"GGUF has no type as small as {value.format}, so weights such as "
-                    f"{weight.name} are stored exactly as {type_of(weight).name}, in {bits:g} bits "
+                    f"{weight.name} are stored exactly as {_type_of(weight).name}, in {bits:g} bits "
                     "each. lut4, int5 and int8, or bits= with target='gguf', use all their room."
                 )
                 return
@@ -70,14 +125,14 @@ def write_gguf(model: Any, path: Path, tokenizer: Any) -> None:
         floats = numpy.dtype("float32")
         for name, weight in tensors.items():
             shape = tuple(weight.value.shape)
-            writer.add_tensor_info(name, shape, floats, _nbytes(weight), type_of(weight))
+            writer.add_tensor_info(name, shape, floats, _nbytes(weight), _type_of(weight))
         if divisors is not None:
             writer.add_tensor_info("rope_freqs.weight", divisors.shape, floats, divisors.nbytes)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, weight in tensors.items():
-            writer.write_tensor_data(architecture.in_row_order(name, row_bytes(weight)).numpy())
+            writer.write_tensor_data(architecture.permute_qk(name, _tensor_bytes(weight)).numpy())
         if divisors is not None:
             writer.write_tensor_data(divisors.numpy())
     _warn_of_widening(weights)

@@ -1,25 +1,14 @@
 """GPTQ checkpoints, as AutoGPTQ, GPTQModel and Optimum write them."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
-from tsquant.checkpoint.lazy import LazyTensors
 from tsquant.errors import warn
 from tsquant.formats import StoredWeight
+from tsquant.interop import unpacking
 from tsquant.interop.gptq.zero_points import read_zeros
-from tsquant.interop.reading import Found, Parts, Place, Settings, claim_layers, positive, take
-from tsquant.interop.unpacking import (
-    INDEX_DTYPES,
-    SCALE_DTYPES,
-    WORD_BITS,
-    as_stream,
-    ceil_div,
-    even_groups,
-    integer_weight,
-    word_count,
-)
+from tsquant.interop.reading import ForeignModel, Found, ModuleInfo, Parts, Settings, positive, take
+from tsquant.interop.unpacking import INDEX_DTYPES, SCALE_DTYPES, WORD_BITS, word_count
 
 _BITS = (2, 3, 4, 8)
 _LAYOUTS = ("gptq", "gptq_v2")
@@ -31,15 +20,12 @@ def _layout(settings: Settings) -> str:
     return str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
 
 
-def _groups(parts: Parts, settings: Settings, words: int) -> Tensor:
-    if "g_idx" in parts:
-        return take(parts, "g_idx", (None,), INDEX_DTYPES)
-    if settings.get("desc_act"):
-        raise ValueError("its g_idx is missing, which desc_act needs")
-    columns = words * WORD_BITS // positive(settings, "bits")
+def read_even_groups(
+    settings: Settings, parts: Parts, rows: int, columns: int
+) -> tuple[Tensor, Tensor]:
     size = columns if settings.get("group_size") == -1 else positive(settings, "group_size")
-    take(parts, "scales", (ceil_div(columns, size), None))
-    return even_groups(columns, size)
+    scale = take(parts, "scales", (unpacking.ceil_div(columns, size), rows), SCALE_DTYPES)
+    return scale, unpacking.even_groups(columns, size)
 
 
 def _bits(settings: Settings, words: int, columns: int) -> int:
@@ -50,20 +36,27 @@ def _bits(settings: Settings, words: int, columns: int) -> int:
     raise ValueError(f"its qweight has {words} words for {columns} inputs, which bits does not fit")
 
 
-def _convert(settings: Settings, parts: Parts, place: Place) -> StoredWeight:
-    if "Embedding" in place.classes:
+def _convert(settings: Settings, parts: Parts, module: ModuleInfo) -> StoredWeight:
+    if "Embedding" in module.classes:
         raise ValueError("its groups run across tokens, and an embedding's must run along a row")
     words, rows = take(parts, "qweight", (None, None), [torch.int32]).shape
-    scale = take(parts, "scales", (None, rows), SCALE_DTYPES)
-    groups = _groups(parts, settings, words)
+    if "g_idx" in parts:
+        scale = take(parts, "scales", (None, rows), SCALE_DTYPES)
+        groups = take(parts, "g_idx", (None,), INDEX_DTYPES)
+    elif settings.get("desc_act"):
+        raise ValueError("its g_idx is missing, which desc_act needs")
+    else:
+        columns = words * WORD_BITS // settings["bits"]
+        scale, groups = read_even_groups(settings, parts, rows, columns)
     bits = _bits(settings, words, len(groups))
     zero_words = take(parts, "qzeros", (len(scale), word_count(rows, bits)), [torch.int32])
-    zero = read_zeros(zero_words, bits, rows, _layout(settings), settings, place)
-    stream = as_stream(parts.pop("qweight").T, bits, len(groups))
-    return integer_weight(stream, bits, scale.T, zero.T, groups)
+    zero = read_zeros(zero_words, bits, rows, _layout(settings), settings, module)
+    stream = unpacking.as_stream(parts.pop("qweight").T, bits, len(groups))
+    return unpacking.integer_weight(stream, bits, scale.T, zero.T, groups)
 
 
-def find_layers(tensors: LazyTensors, settings: Settings) -> Found:
+def find_gptq_layers(source: ForeignModel) -> Found:
+    settings = source.settings
     if (layout := _layout(settings)) not in _LAYOUTS:
         raise ValueError(f"its GPTQ layout is {layout!r}, and not {' or '.join(_LAYOUTS)}")
     if positive(settings, "bits") not in _BITS:
@@ -76,5 +69,4 @@ def find_layers(tensors: LazyTensors, settings: Settings) -> Found:
             f"the source rounds its activations to {mode!r}, within layers and between them. The "
             "weights convert exactly, and the result runs without that rounding."
         )
-    others = ("qzeros", "scales", "g_idx")
-    return Found(claim_layers(tensors, ["qweight"], others, partial(_convert, settings)))
+    return Found(source.claim_layers(["qweight"], ["qzeros", "scales", "g_idx"], _convert))

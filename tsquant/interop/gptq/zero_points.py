@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tsquant.errors import warn_once
 from tsquant.formats.bits import pack_bits
-from tsquant.interop.reading import Place, Settings
+from tsquant.interop.reading import ModuleInfo, Settings
 from tsquant.interop.unpacking import WORD_BITS, unpack_words
 
 
@@ -60,7 +60,7 @@ def _eras(settings: Settings) -> list[_Era]:
     return eras or (list(_ERAS) if "gptqmodel" in meta else [])
 
 
-def _add_to_fields(words: Tensor, bits: int, count: int) -> Tensor:
+def _add_to_fields(words: Tensor, bits: int, count: int | None = None) -> Tensor:
     return (unpack_words(words, bits, count) + 1) & (2**bits - 1)
 
 
@@ -68,23 +68,21 @@ def _restore(words: Tensor, bits: int, era: _Era) -> Tensor:
     """Undoes GPTQModel's subtraction at `bits`, with whatever one field borrowed from the next."""
     width = words.shape[1]
     if bits == 3 and era.by_field_at_3_bits:
-        padded = F.pad(words, (0, -width % bits))
-        fields = _add_to_fields(padded, bits, padded.shape[1] * WORD_BITS // bits)
+        fields = _add_to_fields(F.pad(words, (0, -width % bits)), bits)
         return pack_bits(fields, bits).view(torch.int32)[:, :width]
     return (words + torch.tensor(_WORD_OFFSETS[bits]).repeat(width)[:width]).int()
 
 
 def _readings(words: Tensor, bits: int, rows: int, settings: Settings) -> list[Tensor]:
     """The zero points of the `gptq` layout, for each writer that the file may have had."""
-    return [
-        unpack_words(
-            _restore(words, settings["bits"] if era.by_config_bits else bits, era), bits, rows
-        )
-        for era in _eras(settings)
-    ] or [_add_to_fields(words, bits, rows)]
+    readings = []
+    for era in _eras(settings):
+        restored = _restore(words, settings["bits"] if era.by_config_bits else bits, era)
+        readings.append(unpack_words(restored, bits, rows))
+    return readings or [_add_to_fields(words, bits, rows)]
 
 
-def _is_symmetric(settings: Settings, place: Place) -> bool:
+def _is_symmetric(settings: Settings, module: ModuleInfo) -> bool:
     """Whether the config promises that this layer's zero points are all the midpoint."""
     meta = settings["meta"] if isinstance(settings.get("meta"), dict) else {}
     # A layer that calibration hardly reached is rounded by a strategy that may ignore `sym`.
@@ -92,13 +90,13 @@ def _is_symmetric(settings: Settings, place: Place) -> bool:
     if isinstance(fallback, dict) and fallback.get("strategy", "rtn") != "rtn":
         return False
     for pattern, overrides in (settings.get("dynamic") or {}).items():
-        if place.matches(pattern.removeprefix("+:")):
+        if module.matches(pattern.removeprefix("+:")):
             return bool(overrides.get("sym", settings.get("sym")))
     return bool(settings.get("sym"))
 
 
 def read_zeros(
-    words: Tensor, bits: int, rows: int, layout: str, settings: Settings, place: Place
+    words: Tensor, bits: int, rows: int, layout: str, settings: Settings, module: ModuleInfo
 ) -> Tensor:
     """Returns a layer's zero points as `[groups, rows]`. `bits` is that of the layer."""
     by_layout = {
@@ -121,7 +119,7 @@ def read_zeros(
             "it has zero points only for its first 32 outputs, as GPTQModel 1.8 and 1.9 write "
             "3-bit layers; quantize the float model again"
         )
-    if _is_symmetric(settings, place):
+    if _is_symmetric(settings, module):
         raise ValueError(
             f"it is symmetric, but its zero points are not all the midpoint, {midpoint}. Either it "
             "is damaged, or sym or meta.quantizer in config.json is not how it was written"

@@ -1,25 +1,24 @@
 """torchao's safetensors, whose header describes each tensor's class and attributes."""
 
 import json
-from collections.abc import Callable
 from functools import partial
 
 from tsquant.checkpoint import component_key
-from tsquant.checkpoint.lazy import LazyTensors
 from tsquant.formats import StoredWeight
-from tsquant.interop.reading import Found, Layer, Parts, Place, Settings
+from tsquant.interop.reading import ForeignModel, Found, Layer, ModuleInfo, Parts, Settings
 from tsquant.interop.torchao.tensors import convert
 
 
-def _convert(class_name: str, attributes: Settings, parts: Parts, place: Place) -> StoredWeight:
+def _convert(
+    class_name: str, attributes: Settings, parts: Parts, module: ModuleInfo
+) -> StoredWeight:
     return convert(class_name, {**attributes, **parts})
 
 
-def _described_layers(tensors: LazyTensors, model_name: Callable[[str], str]) -> dict[str, Layer]:
+def _described_layers(source: ForeignModel) -> dict[str, Layer]:
+    tensors, _, model_name = source
     # Transformers writes the header under the model's names, and then renames the keys alone.
-    marked = (
-        key.removesuffix("_qdata").rpartition("._") for key in tensors if key.endswith("_qdata")
-    )
+    marked = [k.removesuffix("_qdata").rpartition("._") for k in tensors if k.endswith("_qdata")]
     stored = {model_name(f"{owner}.{leaf}"): f"{owner}.{leaf}" for owner, _, leaf in marked}
     layers = {}
     for described in json.loads(tensors.metadata["tensor_names"]):
@@ -31,14 +30,12 @@ def _described_layers(tensors: LazyTensors, model_name: Callable[[str], str]) ->
     return layers
 
 
-def find_layers(
-    tensors: LazyTensors, settings: Settings, model_name: Callable[[str], str] = str
-) -> Found:
+def find_torchao_layers(source: ForeignModel) -> Found:
     try:
-        layers = _described_layers(tensors, model_name)
+        layers = _described_layers(source)
     except (ValueError, LookupError, TypeError) as error:
         raise ValueError(f"its header lacks torchao's description of it ({error!r})") from None
     for name, layer in layers.items():
-        if missing := [key for key in layer.keys.values() if key not in tensors]:
+        if missing := [key for key in layer.keys.values() if key not in source.tensors]:
             raise ValueError(f"its header describes {name}, but {missing[0]} is missing")
     return Found(layers)

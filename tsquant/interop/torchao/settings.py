@@ -1,7 +1,11 @@
 """How a torchao tensor rounds its layer's inputs, and what of that tsquant reproduces."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from typing import Any
+
+import torch
 
 from tsquant.errors import warn_once
 from tsquant.formats import Activations
@@ -12,9 +16,29 @@ _MODES: dict[str, Activations] = {"Int8Tensor": "int8", "Float8Tensor": "fp8"}
 _PER_TENSOR = "per-tensor scales"
 # The settings under which torchao's 8-bit rounding is tsquant's, and those that only pick a kernel.
 _REPRODUCED = {"mapping_type": "SYMMETRIC", "float8_dtype": "float8_e4m3fn", "reduce_range": False}
-_WITHOUT_EFFECT = {
-    *("type", "mm_config", "kernel_preference", "is_swizzled_scales", "use_triton_kernel"),
-}
+KERNEL_OPTIONS = {"mm_config", "kernel_preference", "is_swizzled_scales", "use_triton_kernel"}
+
+
+def is_from_torchao(value: object) -> bool:
+    return any(kind.__module__.partition(".")[0] == "torchao" for kind in type(value).__mro__)
+
+
+def plain(value: Any) -> Any:
+    """A dtype or an enum becomes its name, and a dataclass a dict with its "type"."""
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if dataclasses.is_dataclass(value):
+        own = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        value = {"_type": type(value).__name__, "_data": own}
+    if isinstance(value, dict) and "_type" in value:
+        if not isinstance(data := value.get("_data"), dict):
+            return data
+        return {name: plain(each) for name, each in data.items()} | {"type": value["_type"]}
+    return value
 
 
 def is_per_token(granularity: Fields) -> bool:
@@ -38,7 +62,7 @@ def _differences(class_name: str, fields: Fields) -> Iterator[str]:
                 yield _PER_TENSOR if value["type"] == "PerTensor" else f"granularity={value}"
         elif (name, value) == ("mapping_type", "ASYMMETRIC"):
             yield "asymmetric rounding, mapping_type='ASYMMETRIC'"
-        elif name not in _WITHOUT_EFFECT and value not in (None, _REPRODUCED.get(name)):
+        elif name not in {"type", *KERNEL_OPTIONS} and value not in (None, _REPRODUCED.get(name)):
             yield f"{name}={value!r}"
 
 

@@ -1,6 +1,8 @@
 """What GGUF's blocks of 32 weights hold exactly."""
 
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -34,8 +36,8 @@ def _check_settings(config: Any) -> None:
 
     require("hidden_act", config.hidden_act, "silu", "swish")
     require("is_causal", getattr(config, "is_causal", True), True)
-    scalings = ["default", "linear", "yarn"] + ["llama3"] * (name == "llama")
-    require("rope_type", rope["rope_type"], *scalings)
+    llama_only = ["llama3"] if name == "llama" else []
+    require("rope_type", rope["rope_type"], "default", "linear", "yarn", *llama_only)
     require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1)
     for key in rope.keys() - _ROPE_KEYS if rope["rope_type"] == "yarn" else ():
         require(key, rope[key], _YARN_DEFAULTS.get(key), None)
@@ -51,9 +53,8 @@ def _check_settings(config: Any) -> None:
 def block_type(format: Format) -> str | None:
     """The smallest type that has all the format's elements."""
     if format.scale_type == "e8m0":
-        return (
-            "MXFP4" if format.levels == FORMATS["mxfp4"].levels and not format.outer_scale else None
-        )
+        is_mxfp4 = format.levels == FORMATS["mxfp4"].levels and not format.outer_scale
+        return "MXFP4" if is_mxfp4 else None
     if format.element != "int":
         return "IQ4_NL" if format.levels == FORMATS["lut4"].levels else None
     if format.zero_point == "float":
@@ -66,6 +67,26 @@ def block_type(format: Format) -> str | None:
 class Gguf(Target):
     name = "gguf"
     quantizes_embeddings = True
+    is_single_file = True
+
+    def check_destination(self, path: Path) -> None:
+        if not find_spec("gguf"):
+            raise ValueError("an export to gguf needs the gguf package: pip install gguf")
+        if path.is_dir():
+            raise IsADirectoryError(
+                f"{path} is a folder; give the name of a file, such as model.gguf"
+            )
+        if path.exists():
+            with path.open("rb") as file:
+                if file.read(4) not in (b"GGUF", b""):
+                    raise FileExistsError(
+                        f"{path} exists and is not a GGUF file; choose a new name"
+                    )
+
+    def write(self, model: Any, path: Path, tokenizer: Any) -> None:
+        from tsquant.interop.gguf.writer import write_gguf
+
+        write_gguf(model, path, tokenizer)
 
     def check_model(self, model: nn.Module) -> None:
         kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
@@ -97,3 +118,6 @@ class Gguf(Target):
     def ladder(self, weight: Weight) -> list[Format]:
         offset = [replace(FORMATS[name], zero_point="float") for name in ("int4", "int5")]
         return [FORMATS["lut4"], FORMATS["mxfp4"], *offset, FORMATS["int5"], FORMATS["int8"]]
+
+
+GGUF = Gguf()

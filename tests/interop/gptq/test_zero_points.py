@@ -9,7 +9,7 @@ from samples import tiny_llama
 
 from tsquant.errors import TsQuantWarning
 from tsquant.formats import decode
-from tsquant.interop import Place, find_layers
+from tsquant.interop import ModuleInfo, find_layers
 
 BITS = (2, 3, 4, 8)
 ROWS, COLUMNS = 96, 64
@@ -67,7 +67,7 @@ def config(quantizer, config_bits, bits, sym, **others):
 
 def read(parts, settings):
     found = find_layers({f"{GATE}.{name}": part for name, part in parts.items()}, settings, str)
-    weight = found.layers[f"{GATE}.weight"].convert(dict(parts), Place([GATE], ["Linear"]))
+    weight = found.layers[f"{GATE}.weight"].convert(dict(parts), ModuleInfo([GATE], ["Linear"]))
     return decode(weight.components, weight.format, COLUMNS)
 
 

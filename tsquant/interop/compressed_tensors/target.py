@@ -3,10 +3,13 @@
 import math
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
+from tsquant.checkpoint.atomic import is_vacant
 from tsquant.formats import FORMATS, Format
 from tsquant.formats.format import ScaleType
 from tsquant.interop.huggingface import fusable_stacks
@@ -79,7 +82,15 @@ def _shared_width(weight: Weight) -> int:
 
 class CompressedTensors(Target):
     name = "compressed-tensors"
-    quantizes_embeddings = False
+
+    def check_destination(self, path: Path) -> None:
+        if not is_vacant(path):
+            raise FileExistsError(f"{path} exists and is not an empty folder; choose a new one")
+
+    def write(self, model: Any, path: Path, tokenizer: Any) -> None:
+        from tsquant.interop.compressed_tensors.writer import write_compressed_tensors
+
+        write_compressed_tensors(model, path, tokenizer)
 
     def check_model(self, model: nn.Module) -> None:
         if any(type(module).__name__ == "Llama4TextExperts" for module in model.modules()):
@@ -120,8 +131,7 @@ class CompressedTensors(Target):
     def _place_obstacle(self, weight: Weight) -> Obstacle | None:
         role = role_of(weight)
         if role.is_embedding and (len(weight.places) > 1 or not role.is_head):
-            reason = "its readers expect float embeddings"
-            return Obstacle(reason, "embeddings=None")
+            return Obstacle("its readers expect float embeddings", "embeddings=None")
         if len(weight.places) > 1:
             return Obstacle("it has no tied quantized weights", skipping(weight))
         if weight.value.ndim == 3 and role.is_known:
@@ -170,3 +180,6 @@ class CompressedTensors(Target):
         parent, _, layer = weight.places[0].module_name.rpartition(".")
         columns = weight.value.shape[-1]
         return next(((parent, names, columns) for names in _FUSED if layer in names), weight)
+
+
+COMPRESSED_TENSORS = CompressedTensors()
