@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from checks import quantized_names, runs_natively
+from checks import quantized_names, run_python, runs_natively
 from decoders import decoder, quantized
 from samples import logits, mlp
 from vocabularies import small_tokenizer
@@ -151,3 +151,14 @@ def test_bad_arguments(tmp_path):
     with pytest.raises(ValueError, match="adapters"):
         tsquant.export(peft.get_peft_model(model, peft.LoraConfig()), tmp_path, to=CT)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_importing_tsquant_loads_no_writer():
+    check = """
+import sys, tsquant
+
+only_for_exports = {"gguf", "tsquant.interop.compressed_tensors.writer"}
+assert not only_for_exports & sys.modules.keys()
+"""
+    run_python("-c", check)

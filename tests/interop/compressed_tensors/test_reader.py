@@ -254,7 +254,7 @@ def test_a_global_scale_without_an_exact_reciprocal():
         parts = {"weight_packed": codes, "weight_scale": scale}
         parts["weight_global_scale"] = 2688 / peak[None]
         expected = NVFP4PackedCompressor.decompress(parts, scheme)["weight"]
-        components, format, _ = convert_weight(parts, scheme.weights.model_dump())
+        components, format, *_ = convert_weight(parts, scheme.weights.model_dump())
         assert decode(components, format, 16).bfloat16().equal(expected)
         scale_types.add(format.scale_type)
     assert scale_types == {"e4m3", "float32"}

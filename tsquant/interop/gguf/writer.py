@@ -94,8 +94,9 @@ def _warn_of_widening(weights: Sequence[Weight]) -> None:
             if bits > value.format.bits + 1:
                 warn(
                     f"GGUF has no type as small as {value.format}, so weights such as "
-                    f"{weight.name} are stored exactly as {_type_of(weight).name}, in {bits:g} bits "
-                    "each. lut4, int5 and int8, or bits= with target='gguf', use all their room."
+                    f"{weight.name} are stored exactly as {_type_of(weight).name}, in {bits:g} "
+                    "bits each. lut4, int5 and int8, or bits= with target='gguf', use all their "
+                    "room."
                 )
                 return
 
