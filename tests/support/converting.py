@@ -22,7 +22,7 @@ def write_source(folder, model, tensors, settings):
 
 
 def converted(folder):
-    """The model that `folder/source` becomes, loaded from its files."""
+    """Converts `folder/source`, and returns the model loaded from the result's files."""
     (folder / "out").mkdir(exist_ok=True)
     report = convert_checkpoint(str(folder / "source"), "auto", None, "auto", folder / "out")
     model = load_pretrained(str(folder / "out"), "auto")
@@ -31,7 +31,7 @@ def converted(folder):
 
 
 def assert_exact_and_fused(weight, expected):
-    """`expected` is what the source's library dequantizes to, as `out, in`."""
+    """Checks a weight against `expected`, its library's own `[out, in]` values, and its kernel."""
     assert isinstance(weight, tsquant.QuantizedTensor)
     torch.testing.assert_close(weight.dequantize(), expected, rtol=0, atol=0)
     inputs = torch.randn(3, weight.shape[1], dtype=weight.dtype)

@@ -66,7 +66,7 @@ def _pieces():
     return transformers.LlamaTokenizer(**_parts(trained), add_bos_token=True)
 
 
-# By the name that llama.cpp has for each.
+# Each key is llama.cpp's name for that kind of tokenizer.
 KINDS = {
     "gpt-2": lambda: transformers.GPT2Tokenizer(**_parts(byte_level(use_regex=True))),
     "smollm": lambda: wrapped(byte_level(pre_tokenizers.Digits(True), use_regex=True)),

@@ -1,6 +1,6 @@
-"""Reads the quantized layers of other libraries' checkpoints, without those libraries.
+"""Reads and writes other libraries' quantized checkpoints, without rounding a weight again.
 
-A source is a module with a `find_layers`, and a row of `_SOURCES`.
+Each format has a file or folder, and a row of `_FORMATS` with its reader and its export `Target`.
 """
 
 from collections.abc import Callable
@@ -42,6 +42,7 @@ def find_target(option: str, name: object) -> Target:
 def find_layers(
     tensors: LazyTensors, settings: Settings, model_name: Callable[[str], str]
 ) -> Found:
+    """Lists the quantized layers of a checkpoint. `ForeignModel` describes the arguments."""
     # Early bitsandbytes checkpoints name no method.
     method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else None)
     if not isinstance(method, str) or method not in _READERS:

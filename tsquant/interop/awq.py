@@ -1,4 +1,4 @@
-"""AWQ checkpoints in the GEMM layout. AWQ's own scales are already in the norms and weights."""
+"""Reads AWQ's GEMM layout. AWQ's input scales are already folded into the norms and weights."""
 
 import torch
 from torch import Tensor
@@ -10,13 +10,12 @@ from tsquant.interop.reading import ForeignModel, Found, ModuleInfo, Parts, Sett
 from tsquant.interop.unpacking import integer_weight, unpack_words
 
 _BITS = 4
-# Where in a word each of its eight outputs lies.
-_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # The position in a word of each of its eight outputs.
 _WORDS_AT_A_TIME = 64
 
 
 def _unpack(words: Tensor) -> Tensor:
-    """From `[n, out / 8]` to `[out, n]`."""
+    """Unpacks words of shape `[n, out / 8]` into codes of shape `[out, n]`."""
     codes = unpack_words(words, _BITS)
     return codes.unflatten(1, (-1, len(_NIBBLES)))[..., _NIBBLES].flatten(1).T
 

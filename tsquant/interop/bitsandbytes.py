@@ -1,4 +1,4 @@
-"""The 4-bit checkpoints of bitsandbytes: NF4 and FP4, with double quantization or without."""
+"""Reads bitsandbytes' 4-bit checkpoints: NF4 and FP4, with or without double quantization."""
 
 import json
 import math
@@ -41,13 +41,13 @@ def _convert(settings: Settings, parts: Parts, module: ModuleInfo) -> StoredWeig
     count = math.prod(shape)
     # Blocks run on from one row into the next, so a group must divide the width as well.
     size = dividing_size(math.gcd(block, shape[-1]))
-    # quant_storage may disguise the bytes as any type.
+    # The option quant_storage lets bitsandbytes store these bytes under any dtype.
     parts["weight"] = take(parts, "weight").reshape(-1).view(torch.uint8)
     pairs = take(parts, "weight", (count // 2,)).view(*shape[:-1], -1)
     scale = _block_scales(parts, state, ceil_div(count, block)).repeat_interleave(block // size)
     levels = tuple(take(parts, "weight.quant_map", (16,), [torch.float32]).tolist())
     components = {
-        "qdata": (pairs >> 4).bitwise_or_(pairs << 4),  # Its first code is the high nibble.
+        "qdata": (pairs >> 4).bitwise_or_(pairs << 4),  # bitsandbytes' high nibble comes first.
         "scale": scale[: count // size].view(*shape[:-1], -1),
     }
     format = Format(_STATES[marker], "levels", 4, size, scale_type="float32", levels=levels)

@@ -13,7 +13,7 @@ _SHARED_BY_ROWS = ("column_scale", "permutation")
 
 
 def _widen(weight: StoredWeight, formats: Collection[Format]) -> StoredWeight:
-    """The same values, in a layout that has all that those of `formats` have."""
+    """Returns the same values in a layout that has every optional component of `formats`."""
     components, format, (rows, columns) = dict(weight.components), weight.format, weight.shape
     if len({(each.scale_type, bool(each.outer_scale)) for each in formats}) > 1:
         scale, zero = group_parameters(components, format)
@@ -37,7 +37,7 @@ def _widen(weight: StoredWeight, formats: Collection[Format]) -> StoredWeight:
 
 
 def _one_for_each_matrix(values: Tensor, owners: Tensor) -> Tensor | None:
-    """`values` has a row for each source, and `owners` the source of each row of the result."""
+    """Picks the row of `values` that the sources of each matrix share, or None if they differ."""
     for matrix in owners.view(-1, owners.shape[-1]):
         if (values[matrix.unique()] != values[matrix[0]]).any():
             return None
@@ -47,9 +47,10 @@ def _one_for_each_matrix(values: Tensor, owners: Tensor) -> Tensor | None:
 def gather_rows(
     name: str, sources: Sequence[StoredWeight], rows: Tensor, beside: Collection[Format] = ()
 ) -> StoredWeight:
-    """`rows` has the shape `[experts,] out`, and counts through the rows of all the sources.
+    """Builds the weight `name` from rows of `sources`.
 
-    `beside` has the formats of other experts, with which the result is to share a stack.
+    `rows` has the shape `[experts,] out`, and indexes the concatenated rows of all the sources.
+    `beside` holds the formats of other experts, with which the result must share a stack.
     """
     formats = {*beside, *(source.format for source in sources)}
     sources = [_widen(source, formats) for source in sources]
@@ -57,6 +58,7 @@ def gather_rows(
         listed = " and ".join(sorted(f"{format} over {n} inputs" for format, n in layouts))
         raise ValueError(f"{name} is one tensor in the model, but its parts are {listed}")
     ((format, columns),) = layouts
+    # For each row of the result, this is the index of its source.
     owners = torch.repeat_interleave(torch.tensor([source.shape[0] for source in sources]))[rows]
     components = {}
     for part in sources[0].components:

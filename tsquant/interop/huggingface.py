@@ -1,4 +1,4 @@
-"""Experts, which a model holds as one stack, and most checkpoints as one layer each."""
+"""Transformers' rules for tied heads, and for stacking experts that are stored as layers."""
 
 from typing import Any
 
@@ -8,13 +8,13 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
-# Their float checkpoints hold stacks, so Transformers has no rule for the layers that quantizers
-# cut them into. Both have the gate's outputs before those of the up projection.
+# These models' float checkpoints hold stacks, so Transformers has no rule for the layers that
+# quantizers cut them into. In both, the gate's outputs come before those of the up projection.
 _CUT_BY_QUANTIZERS = ("llama4_text", "qwen3_vl_moe_text")
 
 
 def stacks_experts(converter: WeightConverter) -> bool:
-    """Whether it stacks its inputs, and then treats each slice of the stack by itself."""
+    """Tells whether a converter stacks its inputs and then treats each expert separately."""
     first, *rest = converter.operations
     return (type(first) is loading.MergeModulelist and first.dim == 0) and all(
         (type(op) is loading.Concatenate and op.dim > 0)
@@ -24,7 +24,7 @@ def stacks_experts(converter: WeightConverter) -> bool:
 
 
 def fusable_stacks(model: nn.Module) -> set[str]:
-    """The names of the weights that Transformers makes from a layer for each expert."""
+    """Returns the names of the weights that Transformers can stack from one layer per expert."""
     if not isinstance(model, PreTrainedModel):
         return set()
     converters = [c for c in get_model_conversion_mapping(model) if isinstance(c, WeightConverter)]
@@ -34,6 +34,7 @@ def fusable_stacks(model: nn.Module) -> set[str]:
 
 
 def missing_converters(model: Any) -> list[WeightConverter]:
+    """Returns the converters that stack quantized experts, where Transformers has none."""
     kind = model.config.get_text_config().model_type
     if kind not in _CUT_BY_QUANTIZERS:
         return []
@@ -47,5 +48,5 @@ def missing_converters(model: Any) -> list[WeightConverter]:
 
 
 def declare_untied(config: Any) -> None:
-    """Or `tie_weights` would put the embedding in the place of a head of its own."""
+    """Marks the head as untied, so that `tie_weights` does not replace it with the embedding."""
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

@@ -1,4 +1,4 @@
-"""What every source gives: its quantized layers, still unread."""
+"""What every reader takes and returns. A "part" is one tensor of a layer, such as `qweight`."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -17,13 +17,13 @@ Converter = Callable[[Settings, Parts, "ModuleInfo"], StoredWeight]
 
 
 class ModuleInfo(NamedTuple):
-    """The module of a layer, for sources whose settings differ from one to the next."""
+    """The names and classes of a layer's module, by which a config gives it its own settings."""
 
-    names: Sequence[str]  # In the checkpoint, and in the model.
+    names: Sequence[str]  # Its name in the checkpoint, and its name in the model.
     classes: Sequence[str]
 
     def matches(self, pattern: str) -> bool:
-        """Whether a regular expression from the config matches the start of either name."""
+        """Tells whether a regular expression from the config matches the start of a name."""
         try:
             return any(re.match(pattern, name) for name in self.names)
         except re.error as error:
@@ -31,15 +31,17 @@ class ModuleInfo(NamedTuple):
 
 
 class Layer(NamedTuple):
-    keys: dict[str, str]  # For each of its parts, the key in the checkpoint.
+    """A quantized layer that has not been read yet, with the function that converts its parts."""
+
+    keys: dict[str, str]  # The checkpoint's key for each part.
     convert: Callable[[Parts, ModuleInfo], StoredWeight]
     # Most libraries turn a Conv1D into a linear layer, and so store its transpose.
     has_model_shape: bool = False
 
 
 class Found(NamedTuple):
-    layers: dict[str, Layer]  # By the key that the float weight would have.
-    dropped: Collection[str] = ()  # Keys that the result does without.
+    layers: dict[str, Layer]  # Each is under the key that its float weight would have.
+    dropped: Collection[str] = ()  # Keys that the conversion leaves out on purpose.
 
 
 class ForeignModel(NamedTuple):
@@ -71,7 +73,7 @@ def take(
     shape: Sequence[int | None] | None = None,
     dtypes: Sequence[torch.dtype] = (),
 ) -> Tensor:
-    """A part, once it is checked. None in `shape` stands for any positive size."""
+    """Returns a part after checking its shape and dtype. None in `shape` allows any size."""
     if name not in parts:
         raise ValueError(f"its {name} is missing")
     tensor = parts[name]

@@ -1,4 +1,4 @@
-"""What selection and budgets need to know about an export."""
+"""The interface of an export format, which `target=` and `export(to=)` name."""
 
 from abc import abstractmethod
 from collections.abc import Collection, Hashable, Mapping
@@ -14,11 +14,15 @@ from tsquant.weights import Weight
 
 
 class Obstacle(NamedTuple):
+    """The reason why a target cannot hold a weight, with the option that avoids it, if any."""
+
     reason: str
-    option: str | None = None  # What it takes, beyond quantizing for the target.
+    option: str | None = None
 
 
 class Target:
+    """An export format. Quantizing and exporting run the same checks, so refusals come early."""
+
     name: str
     quantizes_embeddings = False
     is_single_file = False  # Otherwise the export is a folder, as `save_pretrained` writes.
@@ -29,33 +33,34 @@ class Target:
 
     @abstractmethod
     def write(self, model: Any, path: Path, tokenizer: Any) -> None:
-        """Writes the export. It imports its writer here, so that `import tsquant` does not."""
+        """Writes the export. The writer is imported here, so that only an export depends on it."""
 
     def check_model(self, model: nn.Module) -> None:
-        """Refuses a kind of model that no option would make fit."""
+        """Raises a ValueError for a model that no quantization option could make exportable."""
 
     def check_together(
         self, model: nn.Module, formats: Mapping[Weight, Format], open: Collection[Weight] = ()
     ) -> None:
-        """Refuses what only several weights show. The `open` ones are left to a budget."""
+        """Checks the rules that span several weights. A budget has yet to choose for `open`."""
 
     @abstractmethod
     def obstacle(self, weight: Weight, format: Format) -> Obstacle | None:
-        """Why the export cannot hold `format` here. It reads no values."""
+        """Returns why the export cannot hold `weight` in `format`, or None. It reads no values."""
 
     def fitted(self, weight: Weight, format: Format) -> Format:
-        """With the type of scales that the export's readers use."""
+        """Returns `format` with the type of scale that the export's readers use."""
         return format
 
     @abstractmethod
     def ladder(self, weight: Weight) -> list[Format]:
-        """What a budget chooses from. The last has 8 bits, and stands in until the choice."""
+        """Lists a budget's candidates. The last has 8 bits, and stands in until it chooses."""
 
     def bundle(self, weight: Weight) -> Hashable:
-        """Equal for weights that must have one format."""
+        """Returns a key that is equal for weights that must share a format."""
         return weight
 
     def refusal(self, weight: Weight, format: Format, obstacle: Obstacle) -> ValueError:
+        """Returns the error for an obstacle, which names the options that avoid it."""
         options = " and ".join(filter(None, (self.option, obstacle.option)))
         return ValueError(
             f"{weight.name}: {self.name} cannot hold it as {format}, because {obstacle.reason}. "
@@ -69,6 +74,7 @@ class Target:
     def cast_scales(
         self, weight: Weight, format: Format, scales: Tensor, dtype: torch.dtype, remark: str = ""
     ) -> Tensor:
+        """Casts scales to `dtype`, and refuses if that would round any. `remark` adds advice."""
         cast = scales.to(dtype)
         if changed := int((cast.to(scales.dtype) != scales).sum()):
             reason = f"its readers take scales as {dtype}, which would change {changed:,} of them"
@@ -80,7 +86,7 @@ class Target:
         return f"target={self.name!r}"
 
     def layout_obstacle(self, format: Format) -> Obstacle | None:
-        """No export has the layouts that budgets and imported checkpoints may add."""
+        """Finds a feature that budgets or conversions may use, but that no export holds."""
         for is_used, feature in (
             (format.column_scale, "scales for columns"),
             (format.permutation, "permutation of columns"),
@@ -93,7 +99,7 @@ class Target:
 
 
 def patterns_of(*weights: Weight) -> list[str]:
-    """They match these weights in every block."""
+    """Returns the name patterns that match these weights in every block."""
     patterns = (
         ".".join("*" if part.isdecimal() else part for part in weight.name.split("."))
         for weight in weights
@@ -102,5 +108,5 @@ def patterns_of(*weights: Weight) -> list[str]:
 
 
 def skipping(*weights: Weight) -> str:
-    """The option that leaves these weights float."""
+    """Returns the text of the option that leaves these weights float."""
     return f"skip={patterns_of(*weights)!r}"

@@ -1,4 +1,4 @@
-"""From other libraries' words, groups and zero points to the stored layout, all exactly."""
+"""Converts other libraries' packed words, groups and zero points to the stored layout, exactly."""
 
 from dataclasses import replace
 
@@ -28,7 +28,7 @@ def word_count(codes: int, bits: int) -> int:
 
 
 def as_stream(words: Tensor, bits: int, count: int) -> Tensor:
-    """Rows of words that are filled from the low bits up are rows of the stored layout."""
+    """Views rows of words, filled from the low bits up, as `count` codes in the stored layout."""
     octets = words.contiguous().view(-1).view(torch.uint8).view(*words.shape[:-1], -1)
     stream = octets[..., : row_bytes(count, bits)]
     if spare := -count * bits % 8:
@@ -38,18 +38,19 @@ def as_stream(words: Tensor, bits: int, count: int) -> Tensor:
 
 
 def unpack_words(words: Tensor, bits: int, count: int | None = None) -> Tensor:
+    """Returns the first `count` codes of each row of words, or all of them."""
     if count is None:
         count = words.shape[-1] * words.itemsize * 8 // bits
     return unpack_bits(as_stream(words, bits, count), bits, count)
 
 
 def even_groups(columns: int, group_size: int) -> Tensor:
-    """The group of each column."""
+    """Returns the group index of each column, for consecutive groups of one size."""
     return torch.arange(columns, device="cpu") // group_size
 
 
 def dividing_size(step: int) -> int:
-    """The largest group that never crosses a multiple of `step`."""
+    """Returns the largest valid group size that divides `step`."""
     for size in range(256, 0, -16):
         if step % size == 0:
             return size
@@ -67,10 +68,10 @@ def _group_size(sorted_groups: Tensor) -> GroupSize:
 
 
 def grouped_weight(format: Format, components: Components, groups: Tensor) -> StoredWeight:
-    """`components` has a scale for each of the source's groups, and `groups` each column's.
+    """Builds a weight from per-group `components` and the group index of each column.
 
-    Columns are sorted where their groups are scattered. A group that is too wide for the layout
-    becomes several with the same scale.
+    Columns are sorted if their groups are scattered, as act-order leaves them. A group that is too
+    wide for the stored layout becomes several with the same scale.
     """
     (*rows, count), columns = components["scale"].shape, len(groups)
     if groups.amin() < 0 or groups.amax() >= count:
@@ -91,7 +92,7 @@ def grouped_weight(format: Format, components: Components, groups: Tensor) -> St
 def integer_weight(
     stream: Tensor, bits: int, scale: Tensor, zero: Tensor | None, groups: Tensor
 ) -> StoredWeight:
-    """For `(code - zero) * scale`. Zero points that are all in the middle take no room."""
+    """Builds the weight `(code - zero) * scale`, without zero points if all are the midpoint."""
     format = Format(f"int{bits}", "int", bits, scale_type=SCALE_TYPES[scale.dtype])
     components = {"qdata": stream, "scale": scale}
     if zero is not None and (zero != format.midpoint).any():

@@ -1,4 +1,4 @@
-"""Against layers that AutoGPTQ, GPTQModel and AutoAWQ packed. See write_layers.py."""
+"""Converts layers that AutoGPTQ, GPTQModel and AutoAWQ packed. See write_layers.py."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""torchao's configs and tensors. They are known by their names, so torchao is never imported."""
+"""Lets `quantize_` take torchao's configs and tensors, without ever importing torchao."""
 
 from tsquant.integrations.torchao.models import adopting
 from tsquant.integrations.torchao.selection import translate

@@ -1,4 +1,4 @@
-"""What each of torchao's configs means in tsquant's options."""
+"""Translates torchao's configs into tsquant's options."""
 
 from collections.abc import Callable
 from dataclasses import fields
@@ -22,7 +22,7 @@ def _refusal(option: str, value: object) -> ValueError:
 
 
 def _group_size(settings: Settings) -> Any:
-    """A scale for each row serves for one over the whole tensor: it is as fast, and finer."""
+    """Returns the group size. Per-tensor becomes per-row, which is as fast and more accurate."""
     given = settings.pop("granularity")
     *inputs, weights = given if isinstance(given, list) else [given]
     for each in (*inputs, weights):
@@ -59,7 +59,7 @@ _TRANSLATORS: dict[str, Callable[[Settings], Settings]] = {
 
 
 def _warn_of_granularity(name: str, given: Any, choice: Settings) -> None:
-    """One granularity stands for both the inputs' and the weights', where inputs are rounded."""
+    """Warns where tsquant's scales are finer than `given`, for the weights or for the inputs."""
     inputs, weights = given if isinstance(given, list) else (given, given)
     changes = []
     if choice["activations"] != "auto" and not is_per_token(inputs):
@@ -75,7 +75,7 @@ def _warn_of_granularity(name: str, given: Any, choice: Settings) -> None:
 
 
 def choice_of(config: Any) -> Settings:
-    """Any option that its translator does not take, even a future one, must have its default."""
+    """Returns the options for a config. Each field that is not translated must be its default."""
     if (translate := _TRANSLATORS.get(type(config).__name__)) is None:
         raise ValueError(
             f"it has no equivalent; these have: {', '.join(_TRANSLATORS)}, FqnToConfig"

@@ -1,4 +1,4 @@
-"""The changes to a model that come before it is quantized. An error undoes them."""
+"""Prepares a model for quantizing, by converting torchao's tensors and splitting tied weights."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -33,7 +33,7 @@ def _converted(tensor: Any) -> QuantizedTensor:
 
 
 def _split_ties(model: nn.Module, selection: Selection) -> Iterator[Change]:
-    """torchao quantizes a tied head, and leaves the embedding."""
+    """Unties places that are treated differently, such as a head and its float embedding."""
     for weight in find_weights(model):
         groups: dict[str, list[Place]] = {}
         for place in weight.places:
@@ -52,7 +52,7 @@ def _conversions(model: nn.Module) -> Iterator[Change]:
 
 
 def _forget_broken_ties(model: Any) -> None:
-    """Or Transformers would tie them again."""
+    """Removes the ties that were split from Transformers' list, so that it does not redo them."""
     ties = getattr(model, "all_tied_weights_keys", {})
     for target, source in list(ties.items()):
         if model.get_parameter(target) is not model.get_parameter(source):
@@ -62,7 +62,10 @@ def _forget_broken_ties(model: Any) -> None:
 
 @contextmanager
 def adopting(model: nn.Module, selection: Selection | None) -> Iterator[int]:
-    """Converts torchao's tensors, and gives their number. With a `selection`, it splits ties."""
+    """Converts torchao's tensors, yields their number, and undoes everything after an error.
+
+    With a `selection`, it also splits the ties that torchao would split.
+    """
     changes = list(_conversions(model))
     count = len(changes)
     changes += _split_ties(model, selection) if selection else ()
@@ -77,6 +80,6 @@ def adopting(model: nn.Module, selection: Selection | None) -> Iterator[int]:
             setattr(place.module, place.leaf, parameter)
         raise
     for place, _ in old:
-        vars(place.module).pop("extra_repr", None)  # torchao's own label.
+        vars(place.module).pop("extra_repr", None)  # torchao patched this to show its tensor.
     for module in model.modules() if old else ():
         _forget_broken_ties(module)

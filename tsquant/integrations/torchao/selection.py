@@ -1,4 +1,4 @@
-"""Selects the weights that torchao would."""
+"""Selects the same weights as torchao would for a config and a `filter_fn`."""
 
 import glob
 import re
@@ -22,7 +22,7 @@ class Selection(NamedTuple):
     filter_fn: Filter
 
     def fate_of(self, place: Place) -> str:
-        """Equal for places that get the same."""
+        """Returns a key that is equal for places that are quantized in the same way."""
         name = glob.escape(place.name)
         choices = [choice for pattern, choice in self.options.overrides if pattern == name]
         return repr(choices or bool(self.filter_fn(place.module, place.module_name)))
@@ -33,7 +33,7 @@ def _is_linear(module: nn.Module, name: str = "") -> bool:
 
 
 def _keys_for(place: Place, keys: Mapping[str, Any]) -> list[str]:
-    """Those that apply, the strongest first. A module's name means its `weight` alone."""
+    """Lists the keys that apply, strongest first. A module's name selects only its `weight`."""
     names = [place.name, place.module_name] if place.leaf == "weight" else [place.name]
     patterns = [key for key in keys if key.startswith("re:")]
     found = [name for name in names if name in keys]
@@ -60,6 +60,7 @@ def _by_names(model: nn.Module, configs: Mapping[str, Any]) -> Selection:
 
 
 def translate(model: nn.Module, config: Any, filter_fn: Filter | None) -> Selection:
+    """Returns the options and the filter that do what a torchao config asks for."""
     with naming(f"torchao's {type(config).__name__}"):
         if not hasattr(config, "fqn_to_config"):
             choice = choice_of(config)

@@ -1,4 +1,4 @@
-"""Writes a quantized model for other engines, with the codes and scales that it has."""
+"""Exports a quantized model for other engines, keeping its codes and scales."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -50,7 +50,7 @@ def _require_exportable(model: nn.Module, target: Target, tokenizer: Any) -> Non
 
 
 def require_writable(path: Path, to: str) -> None:
-    """Says now what would otherwise fail after a model has been loaded."""
+    """Checks the destination, so that a command can fail before it loads the model."""
     find_target("to", to).check_destination(path)
 
 

@@ -1,4 +1,4 @@
-"""The files that a pretrained model has beside its weights, and which of them a result gets."""
+"""Finds the files beside a model's weights, such as its tokenizer, and copies them to a result."""
 
 import json
 import shutil
@@ -28,9 +28,9 @@ PROCESSOR_FILES = (
     *("audio_tokenizer_config.json", "normalizer.json"),
 )
 DOCUMENTS = ("*.md", "README*", "LICEN[CS]E*", "NOTICE*")
-# What belongs to a repository, a download or a run, and not to the model.
+# These belong to a repository, a download or a run, and are left out without a warning.
 _HOUSEKEEPING = (".git*", ".cache/*", ".DS_Store", f"{WORKSPACE_PREFIX}*", "*__pycache__/*")
-# Why a file is left out, for the first of these patterns that it matches.
+# These are left out with a warning, which gives the first reason whose patterns match.
 _UNWANTED = {
     "other copies of the weights": (
         *("pytorch_model[.-]*", "tf_model[.-]*", "flax_model[.-]*", "rust_model.ot", "model.ckpt*"),
@@ -55,7 +55,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def _listing(source: str, out: Path) -> tuple[list[str], Path | None]:
-    """Lists the source's files, and gives their folder unless they are still to be downloaded."""
+    """Lists the source's files, with their folder, or None if they are still on the Hub."""
     folder = Path(source)
     if not folder.is_dir():
         try:
@@ -90,7 +90,7 @@ def _summarized(names: Collection[str], everything: Collection[str]) -> str:
 
 
 class Sidecars:
-    """The files of `source`, a folder or a Hub name, that a result in `out` must account for."""
+    """The other files of `source`, a folder or Hub name, for a result that goes to `out`."""
 
     def __init__(self, source: str, out: Path) -> None:
         names, self._folder = _listing(source, out)
@@ -103,7 +103,7 @@ class Sidecars:
         return self._folder / name if self._folder else Path(str(cached_file(self._source, name)))
 
     def _unwanted(self) -> dict[str, str]:
-        """Gives the reason for each file that a result does without."""
+        """Maps each file that the result leaves out to the reason."""
         reasons = {
             name: reason
             for reason, patterns in reversed(_UNWANTED.items())
@@ -131,6 +131,7 @@ class Sidecars:
         return {name: self._fetch(name) for name in self._names if name not in reasons}
 
     def warn_of_all_but(self, held: Collection[str], target: str) -> None:
+        """Warns that `target` lacks the files that match none of the patterns in `held`."""
         if lost := {name for name in self._names if not matches(name, held)}:
             listed = _summarized(lost, self._names)
             warn(f"{target} has no room for these files of {self._source}: {listed}")

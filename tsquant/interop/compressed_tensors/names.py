@@ -1,4 +1,4 @@
-"""The keys of the model's original checkpoint, which are those that engines look for."""
+"""Maps a model's names back to the keys of its original checkpoint, which engines look for."""
 
 import copy
 from collections.abc import Iterator
@@ -11,22 +11,24 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 
 class OriginalNames:
+    """Undoes the renaming and fusing that Transformers applies when it loads a model."""
+
     def __init__(self, model: Any) -> None:
         every = get_model_conversion_mapping(model, add_legacy=False)
-        # A change of prefix is for odd checkpoints, so Transformers does not undo it either.
+        # A change of prefix only repairs unusual checkpoints, and Transformers does not undo it.
         conversions = [each for each in every if not isinstance(each, loading.PrefixChange)]
         self._renamings = [each for each in every if isinstance(each, loading.WeightRenaming)]
         converters = [each for each in conversions if isinstance(each, loading.WeightConverter)]
         self._undoing = [each.reverse_transform() for each in converters]
         self._twin = copy.copy(model)
         self._twin._weight_conversions = conversions
-        self.kept: list[str] = []  # Present names that had to stay, though the original's differ.
+        self.kept: list[str] = []  # The names that `key_of` could not map back.
 
     def _revert(self, name: str, marks: Tensor) -> dict[str, Tensor]:
         return loading.revert_weight_conversion(self._twin, {name: marks})
 
     def key_of(self, name: str, is_quantized: bool) -> str:
-        """The present name, where Transformers could not load the tensor under its original one."""
+        """Returns the original key, or `name` if Transformers could not load that key."""
         if not any(undo.rename_source_key(name)[1] for undo in self._undoing):
             (key,) = self._revert(name, torch.empty(0))
             suffix = "_scale" if is_quantized else ""
@@ -37,7 +39,7 @@ class OriginalNames:
         return name
 
     def layers_of(self, name: str, stack: Any) -> Iterator[tuple[str, Any]]:
-        """Cuts a stack of experts as its converter would, which is run on the numbers of rows."""
+        """Yields each layer in a stack of experts with its key, found by reverting row numbers."""
         count, rows, _ = stack.shape
         marks = torch.arange(count * rows, device="cpu").view(count, rows, 1).expand(-1, -1, 2)
         for key, own in self._revert(name, marks).items():

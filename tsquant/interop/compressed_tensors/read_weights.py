@@ -1,4 +1,4 @@
-"""One layer of a compressed-tensors checkpoint."""
+"""Converts one compressed-tensors layer. `arguments` is the `weights` entry of its scheme."""
 
 from dataclasses import replace
 
@@ -11,12 +11,12 @@ from tsquant.interop import unpacking
 from tsquant.interop.reading import Parts, Settings, positive, take
 from tsquant.interop.unpacking import INDEX_DTYPES, SCALE_DTYPES, WORD_BITS, ceil_div, word_count
 
-# Steps of float32 around the reciprocal of NVFP4's global scale, nearest first.
+# The float32 steps to try around the reciprocal of NVFP4's global scale, nearest first.
 _NEIGHBOURS = (0, -1, 1, -2, 2)
 
 
 def _block(arguments: Settings, rows: int, columns: int) -> tuple[int, int]:
-    """How many outputs and inputs share a scale."""
+    """Returns how many outputs and inputs share a scale."""
     match arguments.get("strategy"), arguments.get("block_structure"):
         case "tensor", _:
             return rows, columns
@@ -30,7 +30,7 @@ def _block(arguments: Settings, rows: int, columns: int) -> tuple[int, int]:
 
 
 def _for_each_row(parts: Parts, name: str, arguments: Settings, shape: tuple[int, int]) -> Tensor:
-    """A scale or a zero point, as `[out, groups]`."""
+    """Returns the scale or the zero point, expanded to `[out, groups]`."""
     height, width = _block(arguments, *shape)
     if take(parts, name).ndim < 2:
         parts[name] = parts[name].reshape(-1, 1)
@@ -41,13 +41,13 @@ def _for_each_row(parts: Parts, name: str, arguments: Settings, shape: tuple[int
 def _groups(parts: Parts, arguments: Settings, shape: tuple[int, int]) -> Tensor:
     if "weight_g_idx" in parts:
         groups = take(parts, "weight_g_idx", shape[1:], INDEX_DTYPES)
-        if (groups != -1).any():  # Otherwise it was never filled in.
+        if (groups != -1).any():  # All -1 means that the index was never filled in.
             return groups
     return unpacking.even_groups(shape[1], _block(arguments, *shape)[1])
 
 
 def _has_gaps(words: Tensor, bits: int, columns: int) -> bool:
-    """Earlier releases let no code cross into the next word, and leave the top bits empty."""
+    """Detects the packing of earlier releases, which never split a code between two words."""
     if WORD_BITS % bits == 0 or words.shape[1] != ceil_div(columns, WORD_BITS // bits):
         return False
     is_too_wide = words.shape[1] != word_count(columns, bits)
@@ -100,10 +100,10 @@ def _integers(parts: Parts, arguments: Settings, bits: int) -> StoredWeight:
 
 
 def _under_global_scale(scale: Tensor, divisor: Tensor) -> tuple[Format, Parts]:
-    """The library divides by its global scale, and the stored layout multiplies.
+    """Converts NVFP4's global scale, which is a divisor, into a factor for the stored layout.
 
-    The two can differ in the last bit, and so round to different bfloat16 values, which is what
-    the library gives. If no factor avoids that, the quotients themselves become the scales.
+    Dividing and multiplying can differ in the last bit, and so round to different bfloat16 values.
+    If no factor gives the library's bfloat16 weights, the quotients themselves become the scales.
     """
     format, codes = FORMATS["nvfp4"], scale.view(torch.uint8)
     used = codes.flatten().bincount().nonzero().to(torch.uint8).view(scale.dtype).float()

@@ -1,4 +1,4 @@
-"""compressed-tensors checkpoints, as LLM Compressor writes them."""
+"""Reads the checkpoints of LLM Compressor, whose config gives each layer a scheme."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from tsquant.interop.reading import ForeignModel, Found, ModuleInfo, Parts, Sett
 
 _MARKERS = ("weight_scale", "weight_packed")
 _OTHERS = ("weight", "weight_shape", "weight_zero_point", "weight_g_idx", "weight_global_scale")
-# For rounding activations and the cache, which the result does less of.
+# These keys serve to round activations and the KV cache, and the result has no use for them.
 _RUN_TIME_SUFFIXES = tuple(
     f".{subject}_{part}"
     for subject in ("input", "output", "q", "k", "v")
@@ -33,7 +33,7 @@ def _matches(target: str, module: ModuleInfo) -> bool:
 
 
 def _scheme_of(settings: Settings, module: ModuleInfo) -> Settings:
-    """As in the library: an exact name wins, then a pattern, then a class."""
+    """Finds a layer's scheme as the library does: by exact name, then pattern, then class."""
     schemes = [scheme for scheme in _schemes(settings) if isinstance(scheme.get("weights"), dict)]
     if len(schemes) == 1:
         return schemes[0]
@@ -46,13 +46,13 @@ def _scheme_of(settings: Settings, module: ModuleInfo) -> Settings:
 
 
 def _coarse_scales(arguments: Settings) -> str | None:
-    """The name of the 8-bit type to which the scales themselves are rounded, if there is one."""
+    """Returns the name of the 8-bit type to which the scales themselves are rounded, if any."""
     name = str(arguments.get("scale_dtype")).removeprefix("torch.")
     return name if name.startswith(("float8", "uint8")) else None
 
 
 def _describe(subject: str, arguments: Settings) -> str:
-    """For example, "inputs (static asymmetric per-tensor int8)"."""
+    """Describes a rounding, as in "inputs (static asymmetric per-tensor int8)"."""
     timing = "dynamic" if arguments.get("dynamic") else "static"
     symmetry = "" if arguments.get("symmetric", True) else " asymmetric"
     element = f"{arguments.get('type', 'int')}{arguments.get('num_bits', 8)}"
@@ -62,7 +62,7 @@ def _describe(subject: str, arguments: Settings) -> str:
 
 
 def _activations(scheme: Settings) -> Activations:
-    """Only rounding each token to 8 bits has an equivalent."""
+    """Returns the scheme's activation mode. Only dynamic 8-bit per-token rounding has one."""
     inputs = scheme.get("input_activations") or {}
     how = (inputs.get("strategy"), inputs.get("dynamic"), inputs.get("num_bits"))
     if how == ("token", True, 8) and inputs.get("symmetric", True) and not _coarse_scales(inputs):

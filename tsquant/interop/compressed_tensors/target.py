@@ -1,4 +1,4 @@
-"""What compressed-tensors holds exactly."""
+"""The compressed-tensors target: which weights and formats its readers can load exactly."""
 
 import math
 from collections.abc import Collection, Hashable, Mapping
@@ -32,7 +32,7 @@ def has_float_scales(format: Format) -> bool:
 
 
 def standard_name(format: Format) -> str | None:
-    """For the formats with 8-bit scales, whose groups are a part of their definition."""
+    """Returns the name of the MX or NVFP4 format that `format` is, ignoring its group size."""
     for name in ("mxfp4", "mxfp8", "nvfp4"):
         standard = FORMATS[name]
         same = replace(format, name=name, group_size=standard.group_size, activations="auto")
@@ -64,7 +64,7 @@ def _experts_scheme(format: Format) -> Hashable:
 
 
 def _overriding(stacks: Collection[Weight], format: Format) -> str:
-    """The option that gives all experts one format, near this one."""
+    """Returns the text of an option that gives all experts one format, close to `format`."""
     width = math.gcd(*(stack.value.shape[-1] for stack in stacks))
     size = next((each for each in _SERVED_GROUPS if not width % each), "row")
     choice = {"format": f"int{format.bits}", "group_size": size}
@@ -73,7 +73,7 @@ def _overriding(stacks: Collection[Weight], format: Format) -> str:
 
 
 def _shared_width(weight: Weight) -> int:
-    """What the groups of a weight must divide, and those of all that share its format."""
+    """Returns the width that a group size must divide. A module's expert stacks share one."""
     if weight.value.ndim == 2:
         return weight.value.shape[-1]
     stacks = weight.places[0].module.parameters(recurse=False)
@@ -135,7 +135,7 @@ class CompressedTensors(Target):
         if len(weight.places) > 1:
             return Obstacle("it has no tied quantized weights", skipping(weight))
         if weight.value.ndim == 3 and role.is_known:
-            return None  # Experts are checked together.
+            return None  # `check_together` checks experts.
         (place,) = weight.places
         if not isinstance(place.module, nn.Linear) or place.leaf != "weight":
             reason = f"it quantizes nn.Linear, and this is in a {type(place.module).__name__}"
@@ -166,7 +166,7 @@ class CompressedTensors(Target):
         return format
 
     def ladder(self, weight: Weight) -> list[Format]:
-        """The widths and groups for which the engines have kernels."""
+        """Lists the bit widths and group sizes for which vLLM and SGLang have kernels."""
         sizes = [size for size in _SERVED_GROUPS if not _shared_width(weight) % size]
         formats = [
             replace(FORMATS[name], group_size=size) for name in ("int4", "int8") for size in sizes

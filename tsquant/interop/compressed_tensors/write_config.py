@@ -1,4 +1,4 @@
-"""The `quantization_config`, which tells a reader the scheme of each layer."""
+"""Builds the `quantization_config` of an export, which gives each layer its scheme."""
 
 import json
 import re
@@ -14,11 +14,12 @@ from tsquant.interop.compressed_tensors.target import COMPRESSED_TENSORS, standa
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Place, find_weights, role_of
 
-# Transformers knows the experts' scheme by a pattern with this word.
+# Transformers recognizes the experts' scheme by the word "experts" in its pattern.
 _EXPERTS = r"re:.*\.experts\.\d+\..*"
 
 
 def layout_of(format: Format) -> str:
+    """Returns compressed-tensors' name for the way in which it stores `format`."""
     if name := standard_name(format):
         return f"{name}-pack-quantized" if format.bits == 4 else f"{name}-quantized"
     if format.element == "e4m3":
@@ -42,7 +43,7 @@ def _scheme(format: Format) -> dict[str, Any]:
 
 
 def _module_names(place: Place, keys: Mapping[str, str]) -> list[str]:
-    """Transformers goes by the present name, and engines by the original one."""
+    """Returns a module's present name, for Transformers, and its original one, for engines."""
     key = keys.get(place.name, place.name)
     return list(dict.fromkeys((place.module_name, key.rpartition(".")[0])))
 
@@ -79,7 +80,7 @@ def _ignored(model: nn.Module, keys: Mapping[str, str]) -> list[str]:
 
 
 def quantization_config(model: nn.Module, keys: Mapping[str, str]) -> dict[str, Any]:
-    """`keys` has the key of each matrix in the export, by its name in the model."""
+    """Returns the config. `keys` maps each name in the model to its key in the export."""
     groups = _groups(model, keys)
     layouts = {group["format"] for group in groups}
     return {
@@ -92,6 +93,7 @@ def quantization_config(model: nn.Module, keys: Mapping[str, str]) -> dict[str, 
 
 
 def warn_of_unlike_neighbours(model: nn.Module) -> None:
+    """Warns once if layers that vLLM and SGLang fuse, such as q, k and v, differ in format."""
     first: dict[Hashable, tuple[str, object]] = {}
     for weight in find_weights(model):
         value, traits = weight.value, None

@@ -1,4 +1,4 @@
-"""Writes the folder."""
+"""Writes a model as a compressed-tensors folder: its shards, configs and tokenizer."""
 
 import copy
 from collections.abc import Mapping
@@ -23,13 +23,13 @@ from tsquant.weights import Weight, find_weights, identity
 
 
 def _words(stream: Tensor) -> Tensor:
-    """Both libraries pack a row as one little-endian stream of bits."""
+    """Views rows of bytes as int32 words. Both layouts pack a row as little-endian bits."""
     padded = F.pad(stream, (0, -stream.shape[-1] % 4))
     return padded.flatten().clone().view(torch.int32).view(len(stream), -1)
 
 
 def _layer_tensors(weight: Weight, stored: StoredWeight) -> dict[str, Tensor]:
-    """By what follows `weight` in their keys. `value` is the weight, or a part of an expert."""
+    """Returns the tensors of `stored`, which is `weight` or a layer cut from it, by key suffix."""
     format, parts = stored.format, stored.components
     codes, scale = parts["qdata"], parts["scale"]
     if format.scale_type == "e4m3":

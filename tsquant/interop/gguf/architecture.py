@@ -1,4 +1,4 @@
-"""A model's shape and settings, in llama.cpp's terms."""
+"""Translates a model's tensor names, hyperparameters and sampling settings for llama.cpp."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ _BLOCK_NAMES = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
-# The vocabulary holds the tokens. The rest describe the config, or how Transformers runs a model.
+# The token ids are written with the vocabulary. The other settings do not affect sampling.
 _NOT_SAMPLING = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version", "use_cache"),
     *("cache_implementation", "disable_compile", "output_attentions", "output_hidden_states"),
@@ -36,6 +36,8 @@ _NOT_SAMPLING = {
 
 
 class Architecture:
+    """A Transformers config, seen as one of llama.cpp's architectures."""
+
     def __init__(self, config: Any) -> None:
         self._config, self.name = config, ARCHITECTURES[config.model_type]
         even_share = config.hidden_size // config.num_attention_heads
@@ -57,13 +59,13 @@ class Architecture:
         )
 
     def permute_qk(self, tensor_name: str, rows: Tensor) -> Tensor:
-        """Transformers rotates the two halves of a head, and llama.cpp neighbours, but in Qwen."""
+        """Reorders query and key rows, as llama.cpp's RoPE rotates adjacent pairs, save in Qwen."""
         if self.name.startswith("qwen") or tensor_name.split(".")[-2] not in ("attn_q", "attn_k"):
             return rows
         return rows.unflatten(0, (-1, 2, self._head_size // 2)).transpose(1, 2).flatten(0, 2)
 
     def rope_divisors(self) -> Tensor | None:
-        """llama.cpp takes Llama 3's scaling as a tensor, by which it divides the frequencies."""
+        """Returns Llama 3's RoPE scaling as divisors of the frequencies, as llama.cpp takes it."""
         if self._rope["rope_type"] != "llama3":
             return None
         scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](self._config, torch.device("cpu"))
@@ -85,6 +87,7 @@ class Architecture:
         return window
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
+        """Writes the hyperparameters."""
         config, rope = self._config, self._rope
         writer.add_block_count(config.num_hidden_layers)
         writer.add_context_length(self._context_length())

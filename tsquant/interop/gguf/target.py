@@ -1,4 +1,4 @@
-"""What GGUF's blocks of 32 weights hold exactly."""
+"""The GGUF target: which models llama.cpp runs, and which formats its blocks hold exactly."""
 
 from dataclasses import replace
 from importlib.util import find_spec
@@ -11,8 +11,8 @@ from tsquant.formats import FORMATS, Format
 from tsquant.interop.target import Obstacle, Target, skipping
 from tsquant.weights import Weight
 
-BLOCK = 32
-# From Transformers' model type to llama.cpp's architecture.
+BLOCK = 32  # The number of weights that share a scale.
+# llama.cpp's architecture for each of Transformers' model types.
 ARCHITECTURES = {
     "llama": "llama",
     "mistral": "llama",
@@ -51,7 +51,7 @@ def _check_settings(config: Any) -> None:
 
 
 def block_type(format: Format) -> str | None:
-    """The smallest type that has all the format's elements."""
+    """Returns the smallest GGML type that holds every value of `format`, if there is one."""
     if format.scale_type == "e8m0":
         is_mxfp4 = format.levels == FORMATS["mxfp4"].levels and not format.outer_scale
         return "MXFP4" if is_mxfp4 else None
@@ -59,7 +59,7 @@ def block_type(format: Format) -> str | None:
         return "IQ4_NL" if format.levels == FORMATS["lut4"].levels else None
     if format.zero_point == "float":
         return "Q4_1" if format.bits <= 4 else "Q5_1" if format.bits == 5 else None
-    # A code less its zero point takes one more bit.
+    # Subtracting the zero point from a code takes one more bit.
     needed = format.bits + (format.zero_point == "int")
     return next((f"Q{bits}_0" for bits in (4, 5, 8) if needed <= bits), None)
 

@@ -1,4 +1,7 @@
-"""A tokenizer and its chat template, in llama.cpp's terms."""
+"""Writes a tokenizer and its chat template as GGUF metadata.
+
+llama.cpp has only a few built-in tokenizers, so each step of tokenizer.json must match one of them.
+"""
 
 import json
 import re
@@ -19,8 +22,8 @@ _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# llama.cpp knows by name how a text is split, and whether a whole word bypasses the merges.
-_SPLITTERS = {
+# llama.cpp's name for each pre-tokenizer, by its splitting steps and its `ignore_merges`.
+_PRE_TOKENIZERS = {
     (("ByteLevel",), False): "gpt-2",
     (("Digits", "ByteLevel"), False): "smollm",
     ((rf"{_WORDS}|\p{{N}}|{_REST}",), False): "qwen2",
@@ -37,7 +40,7 @@ _SPACE_STEPS = (
 Step = dict[str, Any]
 
 
-def _unknown(feature: str) -> ValueError:
+def _unsupported(feature: str) -> ValueError:
     return ValueError(
         f"the tokenizer has {feature}, so llama.cpp would give other tokens for a text; "
         "export to 'compressed-tensors'"
@@ -68,7 +71,7 @@ def _splits(steps: list[Step]) -> Iterator[str]:
             case {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
                 yield pattern
             case _:
-                raise _unknown(f"the step {step}")
+                raise _unsupported(f"the step {step}")
 
 
 def _merges(model: dict[str, Any]) -> list[list[str]]:
@@ -77,25 +80,25 @@ def _merges(model: dict[str, Any]) -> list[list[str]]:
 
 def _describe_byte_pairs(writer: gguf.GGUFWriter, model: dict[str, Any], steps: list[Step]) -> None:
     splitter = (tuple(_splits(steps)), bool(model.get("ignore_merges")))
-    if splitter not in _SPLITTERS or all(step["type"] != "ByteLevel" for step in steps):
-        raise _unknown(f"a way to split words that is not known here, {splitter[0]}")
+    if splitter not in _PRE_TOKENIZERS or all(step["type"] != "ByteLevel" for step in steps):
+        raise _unsupported(f"a way to split words that is not known here, {splitter[0]}")
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_SPLITTERS[splitter])
+    writer.add_tokenizer_pre(_PRE_TOKENIZERS[splitter])
     writer.add_token_merges([" ".join(pair) for pair in _merges(model)])
 
 
 def _describe_pieces(
     writer: gguf.GGUFWriter, model: dict[str, Any], steps: list[Step], tokens: list[str]
 ) -> None:
-    """SentencePiece merges by a piece's score, which Transformers keeps as the order of merges."""
+    """Writes a SentencePiece model, whose scores are recovered from the order of the merges."""
     for step in steps:
         is_plain = step["type"] == "Metaspace" and not step["split"]
         if not is_plain and step not in _SPACE_STEPS:
-            raise _unknown(f"the step {step}")
+            raise _unsupported(f"the step {step}")
         if step.get("prepend_scheme") == "first":
             _warn_of_other_tokens("that no space follows a special token (prepend_scheme='first')")
     if model.get("ignore_merges"):
-        raise _unknown("ignore_merges beside SentencePiece's byte pairs")
+        raise _unsupported("ignore_merges beside SentencePiece's byte pairs")
     merges = _merges(model)
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     writer.add_tokenizer_model("llama")
@@ -131,7 +134,7 @@ def _tokens(document: dict[str, Any], size: int) -> tuple[list[str], list[TokenT
 
 
 def _describe_stops(writer: gguf.GGUFWriter, tokenizer: Any, stops: Any, size: int) -> None:
-    """A chat model may stop at several tokens, and llama.cpp has room for three."""
+    """Writes the stop tokens. A chat model may have many, and GGUF has room for three."""
     listed = [tokenizer.eos_token_id, *(stops if isinstance(stops, list | tuple) else [stops])]
     stops = [stop for stop in dict.fromkeys(listed) if stop is not None and 0 <= stop < size]
     adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
@@ -175,12 +178,13 @@ def _describe_special_tokens(writer: gguf.GGUFWriter, tokenizer: Any) -> None:
         _warn_of_other_tokens("split_special_tokens")
     bare, framed = (tokenizer.encode("a", add_special_tokens=each) for each in (False, True))
     if framed not in (bare, [first, *bare], [*bare, last], [first, *bare, last]):
-        raise _unknown("other tokens around a text than its first and last")
+        raise _unsupported("other tokens around a text than its first and last")
     writer.add_add_bos_token(framed[: len(bare)] != bare)
     writer.add_add_eos_token(framed[-len(bare) :] != bare)
 
 
 def describe_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any, model: Any) -> None:
+    """Writes the tokenizer, and refuses or warns where llama.cpp would give other tokens."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(
             "a GGUF file holds its tokenizer, which must be one that has a tokenizer.json; "
@@ -188,10 +192,10 @@ def describe_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any, model: Any) -> N
         )
     document = json.loads(tokenizer.backend_tokenizer.to_str())
     if (kind := document["model"]["type"]) != "BPE":
-        raise _unknown(f"a {kind} model in place of byte pairs")
+        raise _unsupported(f"a {kind} model in place of byte pairs")
     for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if value := document["model"].get(setting):
-            raise _unknown(f"{setting}={value!r}")
+            raise _unsupported(f"{setting}={value!r}")
     tokens, kinds = _tokens(document, model.config.vocab_size)
     steps = [*_steps(document["normalizer"]), *_steps(document["pre_tokenizer"])]
     if TokenType.BYTE in kinds:

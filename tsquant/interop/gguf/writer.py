@@ -1,4 +1,4 @@
-"""Writes the file, one tensor at a time."""
+"""Writes a GGUF file, one tensor at a time. Codes may get more bits, but keep their values."""
 
 import math
 from collections import Counter
@@ -23,8 +23,8 @@ from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Weight, find_weights
 
 _FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-# What each symmetric type adds to an element.
-_OFFSETS = {"Q4_0": 8, "Q5_0": 16, "Q8_0": 0}
+# The code that means zero in each symmetric type.
+_ZERO_CODES = {"Q4_0": 8, "Q5_0": 16, "Q8_0": 0}
 
 
 def _type_of(weight: Weight) -> gguf.GGMLQuantizationType:
@@ -35,11 +35,12 @@ def _type_of(weight: Weight) -> gguf.GGMLQuantizationType:
         raise ValueError(
             f"{weight.name}: llama.cpp has no {value.dtype}; load the model in float32"
         )
-    # llama.cpp takes norms and biases in float32 alone.
+    # llama.cpp takes norms and biases only in float32.
     return gguf.GGMLQuantizationType[_FLOAT_TYPES[value.dtype] if value.ndim > 1 else "F32"]
 
 
 def _blocks(weight: Weight, stored: StoredWeight) -> Tensor:
+    """Packs a weight into GGML blocks, as bytes of shape `[out, blocks, block size]`."""
     parts, format, columns = stored.components, stored.format, stored.shape[1]
     kind = _type_of(weight).name
     codes = unpack_bits(parts["qdata"], format.bits, columns).unflatten(1, (-1, BLOCK))
@@ -51,10 +52,10 @@ def _blocks(weight: Weight, stored: StoredWeight) -> Tensor:
         return cast[:, groups].contiguous().view(torch.uint8)
 
     fields = [parts["scale"][:, groups, None] if kind == "MXFP4" else float16_field(scale)]
-    if kind in _OFFSETS:
+    if kind in _ZERO_CODES:
         # Bytes wrap around, which gives Q8_0 its two's complement.
         centre = format.midpoint if zero is None else zero[:, groups].to(torch.uint8)
-        codes = codes - centre + _OFFSETS[kind]
+        codes = codes - centre + _ZERO_CODES[kind]
     elif zero is not None:
         fields.append(float16_field(zero))
     if kind == "Q8_0":
@@ -66,7 +67,7 @@ def _blocks(weight: Weight, stored: StoredWeight) -> Tensor:
 
 
 def _tensor_bytes(weight: Weight) -> Tensor:
-    """Bytes whose first axis is that of the weight."""
+    """Returns a weight's bytes in the file, with one row for each row of the weight."""
     value = weight.value
     if isinstance(value, QuantizedTensor):
         return _blocks(weight, value._stored().to("cpu")).flatten(1)
@@ -80,7 +81,7 @@ def _nbytes(weight: Weight) -> int:
 
 
 def _file_type(weights: Sequence[Weight]) -> int:
-    """A label: the type that most of the quantized tensors have."""
+    """Returns the file's label, which names the type that most quantized tensors have."""
     kinds = Counter(_type_of(w).name for w in weights if isinstance(w.value, QuantizedTensor))
     ((kind, _),) = kinds.most_common(1)
     return gguf.LlamaFileType["MOSTLY_MXFP4_MOE" if kind == "MXFP4" else f"MOSTLY_{kind}"]
@@ -113,7 +114,7 @@ def write_gguf(model: Any, path: Path, tokenizer: Any) -> None:
             f"{buffers[0]}: a GGUF file has no room for a buffer; export to 'compressed-tensors'"
         )
     if tensors.get("output.weight") is tensors["token_embd.weight"]:
-        del tensors["output.weight"]  # llama.cpp ties a head that is missing.
+        del tensors["output.weight"]  # llama.cpp uses the embedding if the head is missing.
     divisors = architecture.rope_divisors()
     with closing(gguf.GGUFWriter(path, architecture.name)) as writer:
         writer.add_name(Path(model.config.name_or_path).name or path.stem)

@@ -1,4 +1,4 @@
-"""GPTQ checkpoints, as AutoGPTQ, GPTQModel and Optimum write them."""
+"""Reads GPTQ checkpoints, as AutoGPTQ, GPTQModel and Optimum write them."""
 
 import torch
 from torch import Tensor
@@ -23,13 +23,14 @@ def _layout(settings: Settings) -> str:
 def read_even_groups(
     settings: Settings, parts: Parts, rows: int, columns: int
 ) -> tuple[Tensor, Tensor]:
+    """Returns the scales and each column's group, for a GPTQ or AWQ layer with no `g_idx`."""
     size = columns if settings.get("group_size") == -1 else positive(settings, "group_size")
     scale = take(parts, "scales", (unpacking.ceil_div(columns, size), rows), SCALE_DTYPES)
     return scale, unpacking.even_groups(columns, size)
 
 
 def _bits(settings: Settings, words: int, columns: int) -> int:
-    """`dynamic` lets each layer have its own, which then only the shapes tell."""
+    """Infers a layer's bits from its shapes, since `dynamic` lets each layer have its own."""
     for bits in (settings["bits"], *(_BITS if settings.get("dynamic") else ())):
         if word_count(columns, bits) == words:
             return bits

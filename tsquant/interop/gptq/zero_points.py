@@ -1,4 +1,4 @@
-"""Reads GPTQ's zero points. The `gptq` layout stores each less one, and its writers differ in how.
+"""Reads GPTQ's zero points. The `gptq` layout stores each minus one, and writers differ in how.
 
 AutoGPTQ subtracts before packing. GPTQModel subtracts from the packed words, in a way that has
 changed between its releases, which `meta.quantizer` names. The `gptq_v2` layout subtracts nothing.
@@ -46,7 +46,7 @@ _VERSION = re.compile(r"gptqmodel: ?v?(\d+)(?:\.(\d+))?(?:\.(\d+))?([-._]?(?:dev
 
 
 def _eras(settings: Settings) -> list[_Era]:
-    """The eras that may have written the file, the likeliest first. Other writers have none."""
+    """Lists the eras that may have written the file, likeliest first, or none for other tools."""
     meta, eras = str(settings.get("meta")).lower(), []
     for *numbers, prerelease in _VERSION.findall(meta):
         version = tuple(int(number or 0) for number in numbers)
@@ -74,7 +74,7 @@ def _restore(words: Tensor, bits: int, era: _Era) -> Tensor:
 
 
 def _readings(words: Tensor, bits: int, rows: int, settings: Settings) -> list[Tensor]:
-    """The zero points of the `gptq` layout, for each writer that the file may have had."""
+    """Returns the zero points of the `gptq` layout, once for each writer that it may have had."""
     readings = []
     for era in _eras(settings):
         restored = _restore(words, settings["bits"] if era.by_config_bits else bits, era)
@@ -83,7 +83,7 @@ def _readings(words: Tensor, bits: int, rows: int, settings: Settings) -> list[T
 
 
 def _is_symmetric(settings: Settings, module: ModuleInfo) -> bool:
-    """Whether the config promises that this layer's zero points are all the midpoint."""
+    """Tells whether the config promises that this layer's zero points are all the midpoint."""
     meta = settings["meta"] if isinstance(settings.get("meta"), dict) else {}
     # A layer that calibration hardly reached is rounded by a strategy that may ignore `sym`.
     fallback = meta.get("fallback") or meta.get("failsafe")

@@ -1,4 +1,4 @@
-"""torchao's safetensors, whose header describes each tensor's class and attributes."""
+"""Reads torchao's safetensors files, whose header describes each tensor's class and attributes."""
 
 import json
 from functools import partial

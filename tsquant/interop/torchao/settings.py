@@ -1,4 +1,4 @@
-"""How a torchao tensor rounds its layer's inputs, and what of that tsquant reproduces."""
+"""Reads torchao's settings, from live objects or JSON, and maps its activation rounding to ours."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ Fields = Mapping[str, Any]
 
 _MODES: dict[str, Activations] = {"Int8Tensor": "int8", "Float8Tensor": "fp8"}
 _PER_TENSOR = "per-tensor scales"
-# The settings under which torchao's 8-bit rounding is tsquant's, and those that only pick a kernel.
+# Under these settings, torchao rounds to 8 bits as tsquant does.
 _REPRODUCED = {"mapping_type": "SYMMETRIC", "float8_dtype": "float8_e4m3fn", "reduce_range": False}
 KERNEL_OPTIONS = {"mm_config", "kernel_preference", "is_swizzled_scales", "use_triton_kernel"}
 
@@ -24,7 +24,7 @@ def is_from_torchao(value: object) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """A dtype or an enum becomes its name, and a dataclass a dict with its "type"."""
+    """Converts a dtype or an enum to its name, and a dataclass to a dict with a "type" key."""
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, Enum):

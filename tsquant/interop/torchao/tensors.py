@@ -1,4 +1,4 @@
-"""Turns the parts of a torchao tensor into stored components with the same values."""
+"""Converts the fields of a torchao tensor to a `StoredWeight` with the same values."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,6 +18,7 @@ from tsquant.interop.unpacking import ceil_div, even_groups, grouped_weight, unp
 def _blockwise(
     format: Format, codes: Tensor, block: Sequence[int], **parts: Tensor
 ) -> StoredWeight:
+    """Builds a weight from `parts` that have one value for each `block`, which may span rows."""
     columns, width = codes.shape[-1], block[-1]
     if width < columns and width % 16:
         raise ValueError(f"its groups have {width} columns, which is no multiple of 16")
@@ -57,6 +58,7 @@ def _float8(fields: Fields) -> StoredWeight:
 
 
 def _with_offsets(fields: Fields, codes: Tensor, scale: Tensor, middle: Tensor) -> StoredWeight:
+    """Builds a weight from padded codes of 0 to 15, where code 8 has the value `middle`."""
     (*_, rows, columns), block = fields["shape"], fields["block_size"]
     groups = ceil_div(columns, block[-1])
     # These become float32, because the value of code 0 would round in torchao's own dtype.
@@ -71,6 +73,7 @@ def _int4(fields: Fields) -> StoredWeight:
 
 
 def _int4_tiles(fields: Fields) -> StoredWeight:
+    """Reads codes in the order of an NVIDIA warp's registers: four lanes share 32 columns."""
     *experts, row_tiles, column_tiles, _, words = fields["qdata"].shape
     codes = unpack_words(fields["qdata"], 4).view(-1, column_tiles, 8, 4, words, 2, 4)
     codes = codes.permute(0, 2, 1, 4, 6, 3, 5).reshape(*experts, 8 * row_tiles, -1)
@@ -83,7 +86,7 @@ def _microscaled(fields: Fields, name: str) -> StoredWeight:
     *lines, columns = shape = (*codes.shape[:-1], codes.shape[-1] * 8 // format.bits)
     groups = format.group_count(columns)
     if fields.get("is_swizzled_scales"):
-        # Blocks of 128 rows by 4 groups, in each of which four bands of 32 rows are interleaved.
+        # Scales lie in tiles of 128 rows by 4 groups, each with four bands of 32 rows interleaved.
         blocks = scale.reshape(-1, ceil_div(groups, 4), 32, 4, 4).permute(0, 3, 2, 1, 4)
         scale = blocks.flatten(3).flatten(0, 2)[: math.prod(lines), :groups]
     parts = {"qdata": codes, "scale": scale.reshape(*lines, groups)}
@@ -110,7 +113,7 @@ _CONVERTERS: dict[str, Callable[[Fields], StoredWeight]] = {
     "MXTensor": _mx,
     "NVFP4Tensor": lambda fields: _microscaled(fields, "nvfp4"),
 }
-# What the conversion accounts for, or what only picks a kernel. Anything else is warned of.
+# The conversion accounts for these fields, or they only pick a kernel. Others get a warning.
 _KNOWN_FIELDS = {
     *("qdata", "scale", "zero_point", "scale_and_zero", "per_tensor_scale", "act_pre_scale"),
     *("shape", "block_size", "dtype", "orig_dtype", "target_dtype", "elem_dtype", "reduce_range"),
@@ -130,7 +133,7 @@ def _warn_of_unknown(class_name: str, fields: Fields) -> None:
 
 
 def convert(class_name: str, fields: Fields) -> StoredWeight:
-    """`fields` has the tensor's plain tensors, and its attributes, live or as torchao's JSON."""
+    """Converts a tensor from `fields`: its inner tensors, and its attributes, live or as JSON."""
     if class_name not in _CONVERTERS:
         raise ValueError(
             f"torchao's {class_name} cannot be converted; these can: {', '.join(_CONVERTERS)}"
