@@ -1,7 +1,8 @@
-"""What every source gives: its quantized layers, still unread."""
+"""What every reader takes and returns. A "part" is one tensor of a layer, such as `qweight`."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,16 +13,17 @@ from tsquant.formats import StoredWeight
 
 Settings = Mapping[str, Any]
 Parts = dict[str, Tensor]
+Converter = Callable[[Settings, Parts, "ModuleInfo"], StoredWeight]
 
 
-class Place(NamedTuple):
-    """The module of a layer, for sources whose settings differ from one to the next."""
+class ModuleInfo(NamedTuple):
+    """The names and classes of a layer's module, by which a config gives it its own settings."""
 
-    names: Sequence[str]  # In the checkpoint, and in the model.
+    names: Sequence[str]  # Its name in the checkpoint, and its name in the model.
     classes: Sequence[str]
 
     def matches(self, pattern: str) -> bool:
-        """Whether a regular expression from the config matches the start of either name."""
+        """Tells whether a regular expression from the config matches the start of a name."""
         try:
             return any(re.match(pattern, name) for name in self.names)
         except re.error as error:
@@ -29,34 +31,40 @@ class Place(NamedTuple):
 
 
 class Layer(NamedTuple):
-    keys: dict[str, str]  # For each of its parts, the key in the checkpoint.
-    convert: Callable[[Parts, Place], StoredWeight]
+    """A quantized layer that has not been read yet, with the function that converts its parts."""
+
+    keys: dict[str, str]  # The checkpoint's key for each part.
+    convert: Callable[[Parts, ModuleInfo], StoredWeight]
     # Most libraries turn a Conv1D into a linear layer, and so store its transpose.
     has_model_shape: bool = False
 
 
 class Found(NamedTuple):
-    layers: dict[str, Layer]  # By the key that the float weight would have.
-    dropped: Collection[str] = ()  # Keys that the result does without.
+    layers: dict[str, Layer]  # Each is under the key that its float weight would have.
+    dropped: Collection[str] = ()  # Keys that the conversion leaves out on purpose.
 
 
-def claim_layers(
-    tensors: LazyTensors,
-    markers: Sequence[str],
-    others: Sequence[str],
-    convert: Callable[[Parts, Place], StoredWeight],
-) -> dict[str, Layer]:
-    """A layer for each module that has one of the `markers`, with the parts that it has."""
-    suffixes = [f".{marker}" for marker in markers]
-    modules = {key.removesuffix(s): None for key in tensors for s in suffixes if key.endswith(s)}
-    layers = {}
-    for module in modules:
-        keys = {part: f"{module}.{part}" for part in (*markers, *others)}
-        present = {part: key for part, key in keys.items() if key in tensors}
-        if f"{module}.weight" in tensors and "weight" not in present:
-            raise ValueError(f"{module} is stored both quantized and as a plain weight")
-        layers[f"{module}.weight"] = Layer(present, convert)
-    return layers
+class ForeignModel(NamedTuple):
+    """A checkpoint that another library has quantized."""
+
+    tensors: LazyTensors
+    settings: Settings  # The `quantization_config` in config.json.
+    model_name: Callable[[str], str]  # Renames a key as Transformers does when it loads.
+
+    def claim_layers(
+        self, markers: Sequence[str], others: Sequence[str], convert: Converter
+    ) -> dict[str, Layer]:
+        """Makes a layer of each module that has a part in `markers`. It may have `others` too."""
+        tensors, ends = self.tensors, [f".{marker}" for marker in markers]
+        modules = [key.removesuffix(end) for key in tensors for end in ends if key.endswith(end)]
+        layers = {}
+        for module in modules:
+            keys = {part: f"{module}.{part}" for part in (*markers, *others)}
+            present = {part: key for part, key in keys.items() if key in tensors}
+            if f"{module}.weight" in tensors and "weight" not in present:
+                raise ValueError(f"{module} is stored both quantized and as a plain weight")
+            layers[f"{module}.weight"] = Layer(present, partial(convert, self.settings))
+        return layers
 
 
 def take(
@@ -65,7 +73,7 @@ def take(
     shape: Sequence[int | None] | None = None,
     dtypes: Sequence[torch.dtype] = (),
 ) -> Tensor:
-    """A part, once it is checked. None in `shape` stands for any positive size."""
+    """Returns a part after checking its shape and dtype. None in `shape` allows any size."""
     if name not in parts:
         raise ValueError(f"its {name} is missing")
     tensor = parts[name]

@@ -1,7 +1,7 @@
-"""torchao's configs and tensors. They are known by their names, so torchao is never imported."""
+"""Lets `quantize_` take torchao's configs and tensors, without ever importing torchao."""
 
 from tsquant.integrations.torchao.models import adopting
 from tsquant.integrations.torchao.selection import translate
-from tsquant.interop.torchao.values import is_from_torchao
+from tsquant.interop.torchao.settings import is_from_torchao
 
 __all__ = ["adopting", "is_from_torchao", "translate"]

@@ -1,12 +1,12 @@
-"""What each of torchao's configs means in tsquant's options."""
+"""Translates torchao's configs into tsquant's options."""
 
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from tsquant.errors import warn_once
-from tsquant.interop.torchao.activations import is_per_token
-from tsquant.interop.torchao.values import plain
+from tsquant.interop.torchao.settings import is_per_token, plain
 
 Settings = dict[str, Any]
 
@@ -22,7 +22,7 @@ def _refusal(option: str, value: object) -> ValueError:
 
 
 def _group_size(settings: Settings) -> Any:
-    """A scale for each row serves for one over the whole tensor: it is as fast, and finer."""
+    """Returns the group size. Per-tensor becomes per-row, which is as fast and more accurate."""
     given = settings.pop("granularity")
     *inputs, weights = given if isinstance(given, list) else [given]
     for each in (*inputs, weights):
@@ -44,26 +44,22 @@ def _intx(settings: Settings) -> Settings:
     return {"format": name, "group_size": _group_size(settings), "zero_point": zero_point}
 
 
-def _bytes(format: str, activations: str = "auto") -> Callable[[Settings], Settings]:
-    return lambda each: {
-        "format": format,
-        "group_size": _group_size(each),
-        "activations": activations,
-    }
+def _eight_bit(format: str, activations: str, settings: Settings) -> Settings:
+    return {"format": format, "group_size": _group_size(settings), "activations": activations}
 
 
-_TRANSLATORS = {
+_TRANSLATORS: dict[str, Callable[[Settings], Settings]] = {
     "Int4WeightOnlyConfig": _int4,
-    "Int8WeightOnlyConfig": _bytes("int8"),
-    "Int8DynamicActivationInt8WeightConfig": _bytes("int8", "int8"),
-    "Float8WeightOnlyConfig": _bytes("fp8"),
-    "Float8DynamicActivationFloat8WeightConfig": _bytes("fp8", "fp8"),
+    "Int8WeightOnlyConfig": partial(_eight_bit, "int8", "auto"),
+    "Int8DynamicActivationInt8WeightConfig": partial(_eight_bit, "int8", "int8"),
+    "Float8WeightOnlyConfig": partial(_eight_bit, "fp8", "auto"),
+    "Float8DynamicActivationFloat8WeightConfig": partial(_eight_bit, "fp8", "fp8"),
     "IntxWeightOnlyConfig": _intx,
 }
 
 
 def _warn_of_granularity(name: str, given: Any, choice: Settings) -> None:
-    """One granularity stands for both the inputs' and the weights', where inputs are rounded."""
+    """Warns where tsquant's scales are finer than `given`, for the weights or for the inputs."""
     inputs, weights = given if isinstance(given, list) else (given, given)
     changes = []
     if choice["activations"] != "auto" and not is_per_token(inputs):
@@ -79,7 +75,7 @@ def _warn_of_granularity(name: str, given: Any, choice: Settings) -> None:
 
 
 def choice_of(config: Any) -> Settings:
-    """Any option that its translator does not take, even a future one, must have its default."""
+    """Returns the options for a config. Each field that is not translated must be its default."""
     if (translate := _TRANSLATORS.get(type(config).__name__)) is None:
         raise ValueError(
             f"it has no equivalent; these have: {', '.join(_TRANSLATORS)}, FqnToConfig"
@@ -87,10 +83,9 @@ def choice_of(config: Any) -> Settings:
     settings = plain(config)
     granularity = settings.get("granularity")
     choice = {"zero_point": None, "activations": "auto"} | translate(settings)
+    remaining = settings.keys() - _WITHOUT_EFFECT
     for each in fields(config):
-        if each.name in settings.keys() - _WITHOUT_EFFECT and settings[each.name] != plain(
-            each.default
-        ):
+        if each.name in remaining and settings[each.name] != plain(each.default):
             raise _refusal(each.name, settings[each.name])
     if granularity:
         _warn_of_granularity(type(config).__name__, granularity, choice)

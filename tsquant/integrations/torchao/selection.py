@@ -1,4 +1,4 @@
-"""Selects the weights that torchao would."""
+"""Selects the same weights as torchao would for a config and a `filter_fn`."""
 
 import glob
 import re
@@ -22,7 +22,7 @@ class Selection(NamedTuple):
     filter_fn: Filter
 
     def fate_of(self, place: Place) -> str:
-        """Equal for places that get the same."""
+        """Returns a key that is equal for places that are quantized in the same way."""
         name = glob.escape(place.name)
         choices = [choice for pattern, choice in self.options.overrides if pattern == name]
         return repr(choices or bool(self.filter_fn(place.module, place.module_name)))
@@ -33,13 +33,13 @@ def _is_linear(module: nn.Module, name: str = "") -> bool:
 
 
 def _keys_for(place: Place, keys: Mapping[str, Any]) -> list[str]:
-    """Those that apply, the strongest first. A module's name means its `weight` alone."""
-    names = [place.name, *[place.module_name] * (place.leaf == "weight")]
+    """Lists the keys that apply, strongest first. A module's name selects only its `weight`."""
+    names = [place.name, place.module_name] if place.leaf == "weight" else [place.name]
     patterns = [key for key in keys if key.startswith("re:")]
     found = [name for name in names if name in keys]
     found += [key for name in names for key in patterns if re.fullmatch(key[3:], name)]
     has_default = _DEFAULT in keys and place.leaf == "weight" and _is_linear(place.module)
-    return found + [_DEFAULT] * has_default
+    return [*found, _DEFAULT] if has_default else found
 
 
 def _by_names(model: nn.Module, configs: Mapping[str, Any]) -> Selection:
@@ -50,7 +50,8 @@ def _by_names(model: nn.Module, configs: Mapping[str, Any]) -> Selection:
     overrides, unused = {}, configs.keys() - {_DEFAULT}
     for weight in find_weights(model):
         for place in weight.places:
-            unused -= set(keys := _keys_for(place, configs))
+            keys = _keys_for(place, configs)
+            unused -= set(keys)
             if keys and weight.value.ndim > 1 and (choice := choices[keys[0]]):
                 overrides[glob.escape(place.name)] = choice
     if idle := sorted(key for key in unused if configs[key] is not None):
@@ -59,6 +60,7 @@ def _by_names(model: nn.Module, configs: Mapping[str, Any]) -> Selection:
 
 
 def translate(model: nn.Module, config: Any, filter_fn: Filter | None) -> Selection:
+    """Returns the options and the filter that do what a torchao config asks for."""
     with naming(f"torchao's {type(config).__name__}"):
         if not hasattr(config, "fqn_to_config"):
             choice = choice_of(config)

@@ -1,4 +1,4 @@
-"""The `quantization_config`, which tells a reader the scheme of each layer."""
+"""Builds the `quantization_config` of an export, which gives each layer its scheme."""
 
 import json
 import re
@@ -10,24 +10,18 @@ from torch import nn
 
 from tsquant.errors import warn
 from tsquant.formats import Format
-from tsquant.interop import TARGETS
-from tsquant.interop.compressed_tensors.limits import standard_name
+from tsquant.interop.compressed_tensors.target import COMPRESSED_TENSORS, standard_name
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Place, find_weights, role_of
 
-TARGET = TARGETS["compressed-tensors"]
-# Transformers knows the experts' scheme by a pattern with this word.
+# Transformers recognizes the experts' scheme by the word "experts" in its pattern.
 _EXPERTS = r"re:.*\.experts\.\d+\..*"
-_STANDARD_LAYOUTS = {
-    "mxfp4": "mxfp4-pack-quantized",
-    "mxfp8": "mxfp8-quantized",
-    "nvfp4": "nvfp4-pack-quantized",
-}
 
 
 def layout_of(format: Format) -> str:
+    """Returns compressed-tensors' name for the way in which it stores `format`."""
     if name := standard_name(format):
-        return _STANDARD_LAYOUTS[name]
+        return f"{name}-pack-quantized" if format.bits == 4 else f"{name}-quantized"
     if format.element == "e4m3":
         return "float-quantized"
     return "int-quantized" if format.activations == "int8" else "pack-quantized"
@@ -49,7 +43,7 @@ def _scheme(format: Format) -> dict[str, Any]:
 
 
 def _module_names(place: Place, keys: Mapping[str, str]) -> list[str]:
-    """Transformers goes by the present name, and engines by the original one."""
+    """Returns a module's present name, for Transformers, and its original one, for engines."""
     key = keys.get(place.name, place.name)
     return list(dict.fromkeys((place.module_name, key.rpartition(".")[0])))
 
@@ -70,30 +64,23 @@ def _groups(model: nn.Module, keys: Mapping[str, str]) -> list[dict[str, Any]]:
     return [json.loads(scheme) | {"targets": names} for scheme, names in targets]
 
 
-def _float_layers(model: nn.Module, keys: Mapping[str, str]) -> list[str]:
-    """Not only `nn.Linear`: a router is one in an engine, whatever it is in Transformers."""
-    return [
-        name
-        for weight in find_weights(model)
-        if weight.value.ndim == 2 and not isinstance(weight.value, QuantizedTensor)
-        for place in weight.places
-        if place.leaf == "weight" and not isinstance(place.module, nn.Embedding)
-        for name in _module_names(place, keys)
-    ]
-
-
-def _float_experts(model: nn.Module) -> list[str]:
-    modules = {
-        weight.places[0].module_name: None
-        for weight in find_weights(model)
-        if weight.value.ndim == 3 and role_of(weight).is_known
-        if not isinstance(weight.value, QuantizedTensor)
-    }
-    return [rf"re:{re.escape(name)}(\..*)?$" for name in modules]
+def _ignored(model: nn.Module, keys: Mapping[str, str]) -> list[str]:
+    layers, experts = [], []
+    for weight in find_weights(model):
+        if isinstance(weight.value, QuantizedTensor):
+            continue
+        if weight.value.ndim == 3 and role_of(weight).is_known:
+            experts.append(rf"re:{re.escape(weight.places[0].module_name)}(\..*)?$")
+        elif weight.value.ndim == 2:
+            for place in weight.places:
+                # A router is a linear layer in an engine, whatever its class in Transformers.
+                if place.leaf == "weight" and not isinstance(place.module, nn.Embedding):
+                    layers += _module_names(place, keys)
+    return layers + list(dict.fromkeys(experts))
 
 
 def quantization_config(model: nn.Module, keys: Mapping[str, str]) -> dict[str, Any]:
-    """`keys` has the key of each matrix in the export, by its name in the model."""
+    """Returns the config. `keys` maps each name in the model to its key in the export."""
     groups = _groups(model, keys)
     layouts = {group["format"] for group in groups}
     return {
@@ -101,11 +88,12 @@ def quantization_config(model: nn.Module, keys: Mapping[str, str]) -> dict[str, 
         "quantization_status": "compressed",
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": _float_layers(model, keys) + _float_experts(model),
+        "ignore": _ignored(model, keys),
     }
 
 
 def warn_of_unlike_neighbours(model: nn.Module) -> None:
+    """Warns once if layers that vLLM and SGLang fuse, such as q, k and v, differ in format."""
     first: dict[Hashable, tuple[str, object]] = {}
     for weight in find_weights(model):
         value, traits = weight.value, None
@@ -114,7 +102,7 @@ def warn_of_unlike_neighbours(model: nn.Module) -> None:
         if isinstance(value, QuantizedTensor):
             outer = value._components()["outer_scale"].item() if value.format.outer_scale else None
             traits = (_scheme(value.format), outer)
-        name, expected = first.setdefault(TARGET.bundle(weight), (weight.name, traits))
+        name, expected = first.setdefault(COMPRESSED_TENSORS.bundle(weight), (weight.name, traits))
         if traits != expected:
             warn(
                 f"{name} and {weight.name} differ in format, or in nvfp4's tensor scale. "

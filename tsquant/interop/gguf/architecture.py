@@ -1,4 +1,4 @@
-"""A model's shape and settings, in llama.cpp's terms."""
+"""Translates a model's tensor names, hyperparameters and sampling settings for llama.cpp."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tsquant.errors import warn
-from tsquant.interop.gguf.limits import ARCHITECTURES
+from tsquant.interop.gguf.target import ARCHITECTURES
 
 _OUTER_NAMES = {
     "model.embed_tokens": "token_embd",
@@ -28,9 +28,16 @@ _BLOCK_NAMES = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
+# The token ids are written with the vocabulary. The other settings do not affect sampling.
+_NOT_SAMPLING = {
+    *("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version", "use_cache"),
+    *("cache_implementation", "disable_compile", "output_attentions", "output_hidden_states"),
+}
 
 
 class Architecture:
+    """A Transformers config, seen as one of llama.cpp's architectures."""
+
     def __init__(self, config: Any) -> None:
         self._config, self.name = config, ARCHITECTURES[config.model_type]
         even_share = config.hidden_size // config.num_attention_heads
@@ -51,14 +58,14 @@ class Architecture:
             "export to 'compressed-tensors'"
         )
 
-    def in_row_order(self, tensor_name: str, rows: Tensor) -> Tensor:
-        """Transformers rotates the two halves of a head, and llama.cpp neighbours, but in Qwen."""
+    def permute_qk(self, tensor_name: str, rows: Tensor) -> Tensor:
+        """Reorders query and key rows, as llama.cpp's RoPE rotates adjacent pairs, save in Qwen."""
         if self.name.startswith("qwen") or tensor_name.split(".")[-2] not in ("attn_q", "attn_k"):
             return rows
         return rows.unflatten(0, (-1, 2, self._head_size // 2)).transpose(1, 2).flatten(0, 2)
 
     def rope_divisors(self) -> Tensor | None:
-        """llama.cpp takes Llama 3's scaling as a tensor, by which it divides the frequencies."""
+        """Returns Llama 3's RoPE scaling as divisors of the frequencies, as llama.cpp takes it."""
         if self._rope["rope_type"] != "llama3":
             return None
         scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](self._config, torch.device("cpu"))
@@ -80,6 +87,7 @@ class Architecture:
         return window
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
+        """Writes the hyperparameters."""
         config, rope = self._config, self._rope
         writer.add_block_count(config.num_hidden_layers)
         writer.add_context_length(self._context_length())
@@ -98,3 +106,26 @@ class Architecture:
             writer.add_rope_scaling_factor(rope["factor"])
         if rope["rope_type"] == "yarn":
             writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+
+
+def describe_sampling(writer: gguf.GGUFWriter, config: Any) -> None:
+    """Writes the defaults that GGUF has a key for, and warns of the others."""
+    adders: dict[str, Any] = {
+        "temperature": writer.add_sampling_temp,
+        "top_k": writer.add_sampling_top_k,
+        "top_p": writer.add_sampling_top_p,
+        "min_p": writer.add_sampling_min_p,
+        "repetition_penalty": writer.add_sampling_penalty_repeat,
+    }
+    settings, lost = config.to_diff_dict(), []
+    if settings.pop("do_sample", None) is False:
+        settings["temperature"] = 0.0  # This is how llama.cpp is told to be greedy.
+    for name, value in settings.items():
+        if value is None or name in _NOT_SAMPLING or name.startswith("_"):
+            continue
+        if name in adders:
+            adders[name](value)
+        else:
+            lost.append(f"{name}={value!r}")
+    if lost:
+        warn(f"GGUF has no room for the generation settings {', '.join(lost)}")

@@ -1,12 +1,15 @@
-"""What compressed-tensors holds exactly."""
+"""The compressed-tensors target: which weights and formats its readers can load exactly."""
 
 import math
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
+from tsquant.checkpoint.atomic import is_vacant
 from tsquant.formats import FORMATS, Format
 from tsquant.formats.format import ScaleType
 from tsquant.interop.huggingface import fusable_stacks
@@ -29,7 +32,7 @@ def has_float_scales(format: Format) -> bool:
 
 
 def standard_name(format: Format) -> str | None:
-    """For the formats with 8-bit scales, whose groups are a part of their definition."""
+    """Returns the name of the MX or NVFP4 format that `format` is, ignoring its group size."""
     for name in ("mxfp4", "mxfp8", "nvfp4"):
         standard = FORMATS[name]
         same = replace(format, name=name, group_size=standard.group_size, activations="auto")
@@ -61,7 +64,7 @@ def _experts_scheme(format: Format) -> Hashable:
 
 
 def _overriding(stacks: Collection[Weight], format: Format) -> str:
-    """The option that gives all experts one format, near this one."""
+    """Returns the text of an option that gives all experts one format, close to `format`."""
     width = math.gcd(*(stack.value.shape[-1] for stack in stacks))
     size = next((each for each in _SERVED_GROUPS if not width % each), "row")
     choice = {"format": f"int{format.bits}", "group_size": size}
@@ -70,7 +73,7 @@ def _overriding(stacks: Collection[Weight], format: Format) -> str:
 
 
 def _shared_width(weight: Weight) -> int:
-    """What the groups of a weight must divide, and those of all that share its format."""
+    """Returns the width that a group size must divide. A module's expert stacks share one."""
     if weight.value.ndim == 2:
         return weight.value.shape[-1]
     stacks = weight.places[0].module.parameters(recurse=False)
@@ -79,7 +82,15 @@ def _shared_width(weight: Weight) -> int:
 
 class CompressedTensors(Target):
     name = "compressed-tensors"
-    quantizes_embeddings = False
+
+    def check_destination(self, path: Path) -> None:
+        if not is_vacant(path):
+            raise FileExistsError(f"{path} exists and is not an empty folder; choose a new one")
+
+    def write(self, model: Any, path: Path, tokenizer: Any) -> None:
+        from tsquant.interop.compressed_tensors.writer import write_compressed_tensors
+
+        write_compressed_tensors(model, path, tokenizer)
 
     def check_model(self, model: nn.Module) -> None:
         if any(type(module).__name__ == "Llama4TextExperts" for module in model.modules()):
@@ -120,12 +131,11 @@ class CompressedTensors(Target):
     def _place_obstacle(self, weight: Weight) -> Obstacle | None:
         role = role_of(weight)
         if role.is_embedding and (len(weight.places) > 1 or not role.is_head):
-            reason = "its readers expect float embeddings"
-            return Obstacle(reason, "embeddings=None")
+            return Obstacle("its readers expect float embeddings", "embeddings=None")
         if len(weight.places) > 1:
             return Obstacle("it has no tied quantized weights", skipping(weight))
         if weight.value.ndim == 3 and role.is_known:
-            return None  # Experts are checked together.
+            return None  # `check_together` checks experts.
         (place,) = weight.places
         if not isinstance(place.module, nn.Linear) or place.leaf != "weight":
             reason = f"it quantizes nn.Linear, and this is in a {type(place.module).__name__}"
@@ -156,7 +166,7 @@ class CompressedTensors(Target):
         return format
 
     def ladder(self, weight: Weight) -> list[Format]:
-        """The widths and groups for which the engines have kernels."""
+        """Lists the bit widths and group sizes for which vLLM and SGLang have kernels."""
         sizes = [size for size in _SERVED_GROUPS if not _shared_width(weight) % size]
         formats = [
             replace(FORMATS[name], group_size=size) for name in ("int4", "int8") for size in sizes
@@ -170,3 +180,6 @@ class CompressedTensors(Target):
         parent, _, layer = weight.places[0].module_name.rpartition(".")
         columns = weight.value.shape[-1]
         return next(((parent, names, columns) for names in _FUSED if layer in names), weight)
+
+
+COMPRESSED_TENSORS = CompressedTensors()
