@@ -11,7 +11,8 @@ from tsquant.tensor import QuantizedTensor
 
 _REASONS = "_tsquant_float_reasons"
 _ATTENTION_LEAVES = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
-CONVOLUTIONS = nn.modules.conv._ConvNd
+_TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED_CONVOLUTIONS)
 
 
 class Place(NamedTuple):

@@ -1,20 +1,8 @@
 """Quantized tensors to stored components and back."""
 
+# ruff: noqa: F401
 from tsquant.checkpoint.atomic import write_file
 from tsquant.checkpoint.files import Checkpoint, checkpoint_files, open_checkpoint
 from tsquant.checkpoint.hashes import hash_tensors, header_metadata, verify
 from tsquant.checkpoint.manifest import Manifest, component_key
 from tsquant.checkpoint.state import store
-
-__all__ = [
-    "Checkpoint",
-    "Manifest",
-    "checkpoint_files",
-    "component_key",
-    "hash_tensors",
-    "header_metadata",
-    "open_checkpoint",
-    "store",
-    "verify",
-    "write_file",
-]

@@ -22,7 +22,7 @@ _WORKSPACES = WORKSPACE_PREFIX + "?" * 8  # The names that `mkdtemp` gives.
 # A workspace has a journal while it exchanges the files of the folder that it is in.
 _JOURNAL = "journal"
 # Transformers loads no folder without this file, so it is the first to leave and the last to come.
-_KEYSTONE = "config.json"
+_CONFIG_NAME = "config.json"
 
 
 def _is_workspace(path: Path) -> bool:
@@ -37,10 +37,10 @@ def files_in(folder: Path) -> list[str]:
         folders[:] = [path.name for path in paths if not _is_workspace(path)]
         found = [*filter(Path.is_symlink, paths), *(Path(parent, name) for name in files)]
         names += [path.relative_to(folder).as_posix() for path in found]
-    return sorted(names, key=lambda name: (name == _KEYSTONE, name))
+    return sorted(names, key=lambda name: (name == _CONFIG_NAME, name))
 
 
-def _stamp(path: Path) -> list[int]:
+def _size_and_time(path: Path) -> list[int]:
     status = path.lstat()
     return [status.st_size, status.st_mtime_ns]
 
@@ -67,7 +67,7 @@ def _roll_back(workspace: Path) -> None:
     except (ValueError, TypeError):
         arrivals = {}  # The journal is complete before the first new file arrives.
     for name in reversed(files_in(folder)):
-        if arrivals.get(name) == _stamp(folder / name):
+        if arrivals.get(name) == _size_and_time(folder / name):
             _move(name, folder, workspace / "undone")
     journal.write_bytes(b"")
     for name in files_in(old):
@@ -124,7 +124,7 @@ def is_vacant(path: Path) -> bool:
     return all(map(_is_workspace, path.iterdir()))
 
 
-def _seal(drafts: Path) -> None:
+def _set_modes_and_flush(drafts: Path) -> None:
     """Gives the files the mode of any new file, and flushes them to the disk.
 
     safetensors creates files that only their owner can read. Without the flush, a crash could keep
@@ -151,7 +151,7 @@ def _exchange(draft: Path, folder: Path, outgoing: Callable[[Path], Collection[s
         for name in reversed(files_in(folder)):
             if name in leaving:
                 _move(name, folder, workspace / "old")
-        arrivals = {name: _stamp(draft / name) for name in files_in(draft)}
+        arrivals = {name: _size_and_time(draft / name) for name in files_in(draft)}
         journal.write_text(json.dumps(arrivals))
         for name in arrivals:
             _move(name, draft, folder)
@@ -179,7 +179,7 @@ def drafting(
             yield draft
         except SafetensorError as error:
             raise OSError(f"could not write {path}: {error}") from None
-        _seal(draft.parent)
+        _set_modes_and_flush(draft.parent)
         if path.is_dir() and draft.is_dir():
             _exchange(draft, path, outgoing)
         else:

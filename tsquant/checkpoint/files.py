@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tsquant.checkpoint.hashes import require_one_save
+from tsquant.checkpoint.lazy import open_lazily
 from tsquant.checkpoint.manifest import METADATA_KEY, Manifest
 from tsquant.errors import CheckpointError, naming, warn
 from tsquant.formats.validation import check_signatures
@@ -44,15 +43,6 @@ def checkpoint_files(path: Path) -> list[Path]:
     return [path / name for name in shard_names(path / INDEX_NAME)]
 
 
-def _map_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
-            return tensors, file.metadata() or {}
-    except (SafetensorError, RuntimeError) as error:
-        raise CheckpointError(f"{path} is truncated or not a safetensors file ({error})") from None
-
-
 def _check_keys(manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
     described = {*manifest.quantized, *manifest.plain}
     for name, record in manifest.quantized.items():
@@ -71,25 +61,15 @@ def _check_keys(manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
         raise ValueError(f"the tsquant metadata does not describe the tensor {extra[0]!r}")
 
 
-def _warn_of_hidden_shards(path: Path) -> None:
-    """Saving shards leaves an earlier single file in place, and loaders prefer that."""
-    if path.name == SINGLE_NAME and any(path.parent.glob("model-*-of-*.safetensors")):
-        warn(f"{path} is being loaded, and not the shards beside it. Delete it if it is older.")
-
-
 def open_checkpoint(paths: Sequence[Path]) -> Checkpoint | None:
     """None if these are ordinary files, with nothing from tsquant in them."""
-    tensors: dict[str, Tensor] = {}
-    _warn_of_hidden_shards(paths[0])
-    shards = {path: _map_file(path) for path in paths}
-    headers = {path: metadata for path, (_, metadata) in shards.items()}
-    require_one_save(headers)
-    for path, (shard, _) in shards.items():
-        if repeated := shard.keys() & tensors.keys():
-            raise CheckpointError(f"{path} holds {min(repeated)!r}, and so does another shard")
-        tensors |= shard
+    # Saving shards leaves an earlier single file in place, and loaders prefer that file.
+    if paths[0].name == SINGLE_NAME and any(paths[0].parent.glob("model-*-of-*.safetensors")):
+        warn(f"{paths[0]} is being loaded, and not the shards beside it. Delete it if it is older.")
+    with open_lazily(paths, backend="mmap") as files:
+        tensors = {key: files.read(key) for key in files}
     with naming(str(paths[0] if len(paths) == 1 else paths[0].parent), CheckpointError):
-        if (text := headers[paths[0]].get(METADATA_KEY)) is None:
+        if (text := files.metadata.get(METADATA_KEY)) is None:
             if any(key.endswith("_qdata") for key in tensors):
                 raise ValueError("it holds quantized components, but no tsquant metadata for them")
             return None

@@ -39,14 +39,10 @@ def hash_tensors(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     return {key: hashlib.sha256(raw_bytes(tensor)).hexdigest() for key, tensor in tensors.items()}
 
 
-def _hash_text(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
 def header_metadata(manifest: Manifest, hashes: Mapping[str, str]) -> dict[str, str]:
     """Returns the metadata for the header of every shard."""
     text = manifest.to_json()
-    document = {"metadata": _hash_text(text), "tensors": hashes}
+    document = {"metadata": hashlib.sha256(text.encode()).hexdigest(), "tensors": hashes}
     listing = json.dumps(document, separators=(",", ":"), sort_keys=True)
     return {METADATA_KEY: text, HASHES_KEY: listing}
 
@@ -91,10 +87,10 @@ def verify(paths: Sequence[Path]) -> Verified:
         return Verified(None)
     try:
         document = json.loads(metadata[HASHES_KEY])
-        of_metadata, expected = document["metadata"], {**document["tensors"]}
+        metadata_hash, expected = document["metadata"], {**document["tensors"]}
     except (ValueError, LookupError, TypeError, RecursionError):
         raise CheckpointError(f"{paths[0]} is damaged: its list of hashes is not valid") from None
-    if of_metadata != _hash_text(metadata[METADATA_KEY]):
+    if metadata_hash != hashlib.sha256(metadata[METADATA_KEY].encode()).hexdigest():
         raise CheckpointError(f"{paths[0]} is damaged: its metadata does not match its hash")
     damaged, sizes = [], []
     for path in paths:
@@ -103,9 +99,11 @@ def verify(paths: Sequence[Path]) -> Verified:
             if digest != expected.get(key):
                 damaged.append(f"\n  {key!r} in {path}")
     if damaged:
-        more = f"\n  and {len(damaged) - _MOST_LISTED} more" * (len(damaged) > _MOST_LISTED)
+        listed = damaged[:_MOST_LISTED]
+        if len(damaged) > _MOST_LISTED:
+            listed.append(f"\n  and {len(damaged) - _MOST_LISTED} more")
         raise CheckpointError(
             f"the checkpoint is damaged. The hash does not match for {len(damaged)} of its "
-            f"{len(sizes)} tensors:{''.join(damaged[:_MOST_LISTED])}{more}"
+            f"{len(sizes)} tensors:{''.join(listed)}"
         )
     return Verified("sha256", len(sizes), sum(sizes))

@@ -31,7 +31,7 @@ _TYPE_NAMES = {
 
 class _Spooled(NamedTuple):
     dtype: torch.dtype
-    shape: tuple[int, ...]
+    shape: list[int]
     offsets: list[int]  # Of equal slices along the first axis.
     slice_nbytes: int
     digest: "hashlib._Hash"  # Of the slices so far.
@@ -39,10 +39,6 @@ class _Spooled(NamedTuple):
     @property
     def nbytes(self) -> int:
         return len(self.offsets) * self.slice_nbytes
-
-    def extended(self, offset: int) -> "_Spooled":
-        height = self.shape[0] + self.shape[0] // len(self.offsets)
-        return self._replace(shape=(height, *self.shape[1:]), offsets=[*self.offsets, offset])
 
 
 @contextmanager
@@ -106,7 +102,7 @@ class ShardWriter:
             self._filled = 0
         for key, tensor in tensors.items():
             offsets, digest = [self._append(tensor)], hashlib.sha256(raw_bytes(tensor))
-            entry = _Spooled(tensor.dtype, (*tensor.shape,), offsets, tensor.nbytes, digest)
+            entry = _Spooled(tensor.dtype, [*tensor.shape], offsets, tensor.nbytes, digest)
             self._shards[-1][key] = entry
 
     def extend(self, tensors: Mapping[str, Tensor]) -> None:
@@ -114,16 +110,18 @@ class ShardWriter:
         for key, tensor in tensors.items():
             entry = self._shards[-1][key]
             entry.digest.update(raw_bytes(tensor))
-            self._shards[-1][key] = entry.extended(self._append(tensor))
+            entry.offsets.append(self._append(tensor))
+            entry.shape[0] += len(tensor)
 
     def withdraw(self, keys: Iterable[str]) -> None:
         """Takes back the tensors that were added last."""
         self._filled -= sum(self._shards[-1].pop(key).nbytes for key in keys)
         os.truncate(self._spool(len(self._shards) - 1), self._filled)
 
-    def finish(self, manifest: Manifest) -> None:
+    def finish(self, manifest: Manifest | None = None) -> None:
         hashes = {key: e.digest.hexdigest() for shard in self._shards for key, e in shard.items()}
-        metadata, count = header_metadata(manifest, hashes), len(self._shards)
+        metadata = header_metadata(manifest, hashes) if manifest else {}
+        count = len(self._shards)
         weight_map: dict[str, str] = {}
         for index, entries in enumerate(self._shards):
             name = SINGLE_NAME if count == 1 else f"model-{index + 1:05}-of-{count:05}.safetensors"

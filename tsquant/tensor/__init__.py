@@ -1,8 +1,7 @@
 """The quantized tensor and its ops."""
 
-# These modules fill the op table as they are imported.
-from tsquant.tensor.distributed import collectives, shared_memory, staging  # noqa: F401
-from tsquant.tensor.ops import assignment, products, views  # noqa: F401
+# The modules of `distributed` and `ops` register their handlers as they are imported.
+# ruff: noqa: F401
+from tsquant.tensor.distributed import communication, dcp, fsdp
+from tsquant.tensor.ops import assignment, functions, products, views
 from tsquant.tensor.quantized import QuantizedTensor
-
-__all__ = ["QuantizedTensor"]

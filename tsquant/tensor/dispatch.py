@@ -1,43 +1,42 @@
-"""The tables from torch's ops and functions to their handlers."""
+"""The table through which `QuantizedTensor` reaches the code in `ops/` and `distributed/`.
+
+Those modules import the class and register their handlers here, so the class imports none of them.
+A key is the name of an op, such as "aten::select.int", a Python function, such as `torch.chunk`, or
+a `Hook`, which the class calls directly. The handler of an op or a function takes the arguments of
+the call, and may return NotImplemented to leave the call to the fallback.
+"""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any, TypeVar
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
-FALLBACK = "*"
-# Keyed by qualified name, so that another library's op needs no import.
-HANDLERS: dict[str, Callable[..., Any]] = {}
-OVERRIDES: dict[Any, Callable[..., Any]] = {}
+HANDLERS: dict[object, Callable[..., Any]] = {}
 
 
-def implements(*names: str) -> Callable[[Handler], Handler]:
-    """Registers a handler for ops such as "aten::select.int".
+class Hook(Enum):
+    OP_FALLBACK = auto()
+    FUNCTION_FALLBACK = auto()
+    BIND_LINEAR = auto()
+    SET_DATA = auto()
+    FSDP_PRE_ALL_GATHER = auto()
+    FSDP_POST_ALL_GATHER = auto()
+    DCP_SHARD = auto()
 
-    It takes the op's own arguments. If it returns NotImplemented, the fallback runs.
-    """
+
+def implements(*keys: object) -> Callable[[Handler], Handler]:
+    """Registers the decorated function as the handler of each key."""
 
     def register(handler: Handler) -> Handler:
-        HANDLERS.update(dict.fromkeys(names, handler))
+        HANDLERS.update(dict.fromkeys(keys, handler))
         return handler
 
     return register
 
 
-def overrides(function: Any) -> Callable[[Handler], Handler]:
-    """Registers a handler for a Python function such as `torch.chunk`, ahead of the dispatcher.
-
-    It takes the function's own arguments. If it returns NotImplemented, the function runs.
-    """
-
-    def register(handler: Handler) -> Handler:
-        OVERRIDES[function] = handler
-        return handler
-
-    return register
-
-
-def dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    handler = HANDLERS.get(op.name())
+def dispatch(key: object, fallback: Hook, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs the handler of `key`, or the fallback if there is no handler or it declines."""
+    handler = HANDLERS.get(key)
     result = handler(*args, **kwargs) if handler else NotImplemented
-    return HANDLERS[FALLBACK](op, args, kwargs) if result is NotImplemented else result
+    return HANDLERS[fallback](func, args, kwargs) if result is NotImplemented else result

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from tsquant.formats import Components, StoredWeight
+from tsquant.formats import StoredWeight
 from tsquant.kernels import Kernel, Packed
 
 
-def _for_each_matrix(
+def for_each_matrix(
     kernel: Kernel, convert: Callable[[Packed], dict[str, Tensor]], weight: Packed, stacked: bool
 ) -> dict[str, Tensor]:
     if not stacked:
@@ -28,15 +27,5 @@ def _for_each_matrix(
 def pack(kernel: Kernel, weight: StoredWeight) -> Packed:
     *experts, rows, columns = weight.matrix_shape
     stored = Packed(weight.components, weight.format, rows, columns)
-    parts = _for_each_matrix(kernel, lambda m: kernel.pack(*m).parts, stored, bool(experts))
+    parts = for_each_matrix(kernel, lambda m: kernel.pack(*m).parts, stored, bool(experts))
     return stored._replace(parts=parts)
-
-
-def unpack(kernel: Kernel, weight: Packed, stacked: bool) -> Components:
-    return _for_each_matrix(kernel, kernel.unpack, weight, stacked)
-
-
-def dequantize(kernel: Kernel, weight: Packed, stacked: bool, dtype: torch.dtype) -> Tensor:
-    return _for_each_matrix(kernel, lambda m: {"": kernel.dequantize(m, dtype)}, weight, stacked)[
-        ""
-    ]

@@ -3,7 +3,7 @@
 import copy
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -16,25 +16,16 @@ from tsquant.errors import CheckpointError, naming, warn, warn_once
 from tsquant.formats import Components, Format, GroupSize, StoredWeight
 from tsquant.formats.validation import check_shape, check_weight
 from tsquant.kernels import KERNELS, Kernel, Packed, choose_kernel
-from tsquant.tensor import packing
-from tsquant.tensor.dispatch import dispatch
-from tsquant.tensor.distributed import fsdp
-from tsquant.tensor.distributed.dcp import Window
-from tsquant.tensor.ops import functions
-from tsquant.tensor.wrapper import make_wrapper
+from tsquant.tensor.dispatch import HANDLERS, Hook, dispatch
+from tsquant.tensor.packing import for_each_matrix, pack
+from tsquant.tensor.private import disable_dynamo
+from tsquant.tensor.wrapper import MARK, Address, make_wrapper
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # The inner tensor that says which experts `weight[indices]` picked. It saves copying them.
 SELECTION = "selection"
-
-# Marks that one of torch's calls leaves on a tensor for the call that follows it.
-CHUNKED = "_tsquant_chunked"
-RECEIVED = "_tsquant_received"
-NULL_CHECKED = "_tsquant_null_checked"
-STANDS_FOR = "_tsquant_stands_for"
 # The attribute under which a pickle holds the fields of `Spec` that the stored layout lacks.
 _EXTRAS = "_tsquant_extras"
-
 _LINEAR = torch.nn.functional.linear
 
 
@@ -45,30 +36,6 @@ class Name:
     text: str | None = field(default=None, compare=False, repr=False)
 
 
-class _Address(int):
-    """The address of a weight's packed bytes, which also compares equal to 0.
-
-    accelerate tells weights apart by their addresses, and torch recognizes a tensor that has no
-    floats of its own by a null address.
-    """
-
-    weight: Any  # A weak reference.
-
-    def __eq__(self, other: object) -> bool:
-        if type(other) is int and other == 0 and (weight := self.weight()) is not None:
-            vars(weight)[NULL_CHECKED] = True
-            return True
-        return super().__eq__(other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
-
-    __hash__ = int.__hash__
-
-
 class Spec(NamedTuple):
     """All that a tensor is, beyond its inner tensors and its outer shape."""
 
@@ -77,7 +44,7 @@ class Spec(NamedTuple):
     dtype: torch.dtype
     rows: int
     columns: int
-    part_names: tuple[str, ...]
+    part_names: tuple[str, ...] = ()
     # The last two axes are `columns, rows`.
     transposed: bool = False
     # The first axis runs over experts. Otherwise any leading axes repeat one matrix.
@@ -96,7 +63,7 @@ class QuantizedTensor(Tensor):
     """
 
     _spec: Spec
-    _linear: functions.DirectLinear | None
+    _linear: Callable[..., Tensor | None] | None
     _floats: Tensor | None = None  # Only once `storage` has been called.
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
@@ -134,9 +101,9 @@ class QuantizedTensor(Tensor):
         """Packs a weight that has been checked, by default for the fastest kernel on its device."""
         kernel = kernel or choose_kernel(weight.format, weight.device, dtype)
         *experts, rows, columns = weight.matrix_shape
-        layout = (rows, columns, (), weight.transposed, bool(experts))
-        spec = Spec(weight.format, kernel.name, dtype, *layout)
-        return cls._wrap(packing.pack(kernel, weight).parts, spec, weight.shape)
+        spec = Spec(weight.format, kernel.name, dtype, rows, columns)
+        spec = spec._replace(transposed=weight.transposed, stacked=bool(experts))
+        return cls._wrap(pack(kernel, weight).parts, spec, weight.shape)
 
     @classmethod
     def _from_float(
@@ -171,7 +138,10 @@ class QuantizedTensor(Tensor):
         return self._dequantize()
 
     def _dequantize(self) -> Tensor:
-        weight = packing.dequantize(self._kernel, self._packed, self._spec.stacked, self.dtype)
+        def decode(matrix: Packed) -> dict[str, Tensor]:
+            return {"floats": self._kernel.dequantize(matrix, self.dtype)}
+
+        weight = for_each_matrix(self._kernel, decode, self._packed, self._spec.stacked)["floats"]
         return (weight.mT if self._spec.transposed else weight).expand(self.shape).contiguous()
 
     @property
@@ -187,12 +157,24 @@ class QuantizedTensor(Tensor):
         """Warns once for each cause and weight. Its twins in a model's other blocks stay quiet."""
         warn_once((cause, re.sub(r"\.\d+\.(?=.*\.)", ".*.", self._label)), message)
 
+    def _warn_of_rounding(self, cause: str) -> None:
+        self._warn_once(
+            f"rounding by {cause}",
+            f"{cause} rounds a quantized weight again ({self._label}), which loses any change "
+            "smaller than its step. Call tsquant.dequantize_(model) first to keep the change "
+            "exactly.",
+        )
+
+    def _pack_like(self, weight: StoredWeight) -> Self:
+        """Packs another weight, and gives it this one's dtype, name and status as a shard."""
+        spec = self._spec
+        packed = self._from_stored(weight, spec.dtype)
+        return packed._alias(whole_group_size=spec.whole_group_size, name=spec.name)
+
     def _zeros(self, device: torch.device) -> Self:
         """Returns a weight of zeros in this one's format and shape."""
-        spec = self._spec
-        stored = StoredWeight.zeros(spec.format, self.shape, device, spec.transposed)
-        zeros = self._from_stored(stored, spec.dtype)
-        return zeros._alias(whole_group_size=spec.whole_group_size, name=spec.name)
+        zeros = StoredWeight.zeros(self.format, self.shape, device, self._spec.transposed)
+        return self._pack_like(zeros)
 
     @property
     def _kernel(self) -> Kernel:
@@ -218,7 +200,7 @@ class QuantizedTensor(Tensor):
         return (*self.shape[: self._spec.stacked], self._spec.rows, self._spec.columns)
 
     def _components(self) -> Components:
-        return packing.unpack(self._kernel, self._packed, self._spec.stacked)
+        return for_each_matrix(self._kernel, self._kernel.unpack, self._packed, self._spec.stacked)
 
     def _stored(self) -> StoredWeight:
         """Unpacks the weight. Axes that only repeat one matrix are left out."""
@@ -229,7 +211,7 @@ class QuantizedTensor(Tensor):
         """Overwrites every alias of this tensor with one of the same format and shape."""
         packed = source._packed
         if source._kernel is not self._kernel:
-            packed = packing.pack(self._kernel, source._stored().to(self.device))
+            packed = pack(self._kernel, source._stored().to(self.device))
         for name, part in self._parts.items():
             part.copy_(packed.parts[name])
 
@@ -253,7 +235,7 @@ class QuantizedTensor(Tensor):
     def data_ptr(self) -> int:
         if self._floats is not None:
             return self._floats.data_ptr()
-        address = _Address(self._first_part.data_ptr())
+        address = Address(self._first_part.data_ptr())
         address.weight = weakref.ref(self)
         return address
 
@@ -275,19 +257,7 @@ class QuantizedTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """torch would swap only the outer shape, and leave the old values in place."""
-        value = getattr(value, STANDS_FOR, value)
-        if not isinstance(value, QuantizedTensor):
-            warn_of_rounding(self, "assigning to .data")
-            value = self._from_float(value, self.format, self._spec.transposed)
-        # `value` may be this very tensor.
-        parts, spec = value._parts, value._spec._replace(name=self._spec.name)
-        with torch._C.DisableTorchFunctionSubclass():
-            torch._C.TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
-        for name in self._spec.part_names:
-            delattr(self, f"_{name}")
-        vars(self).update({f"_{name}": part for name, part in parts.items()})
-        self._spec, self._linear, self._floats = spec, None, None
+        HANDLERS[Hook.SET_DATA](self, value)
 
     def tolist(self) -> Any:
         return self.dequantize().tolist()
@@ -305,8 +275,7 @@ class QuantizedTensor(Tensor):
 
     def _foreign_attributes(self) -> dict[str, Any]:
         own = {"_spec", "_linear", "_floats", *(f"_{name}" for name in self._spec.part_names)}
-        own |= {CHUNKED, RECEIVED, NULL_CHECKED}
-        return {name: value for name, value in vars(self).items() if name not in own}
+        return {k: v for k, v in vars(self).items() if k not in own and not k.startswith(MARK)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         result = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
@@ -324,16 +293,14 @@ class QuantizedTensor(Tensor):
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: Sequence[int], outer_stride: Any, module: Any, mp_policy: Any
     ) -> Any:
-        return fsdp.inputs_of(self, mesh.size(), outer_size)
+        return HANDLERS[Hook.FSDP_PRE_ALL_GATHER](self, mesh.size(), outer_size)
 
-    def fsdp_post_all_gather(
-        self, outputs: Sequence[Tensor], plan: Any, param_dtype: torch.dtype, *, out: Any = None
-    ) -> Any:
-        return fsdp.whole_of(self, outputs, plan, param_dtype, out)
+    def fsdp_post_all_gather(self, *args: Any, out: Any = None) -> Any:
+        return HANDLERS[Hook.FSDP_POST_ALL_GATHER](self, *args, out)
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         """torch.distributed.checkpoint calls this, both to save and to load."""
-        return Window.of(self, index.fqn, (0,) * self.ndim, self.shape)
+        return HANDLERS[Hook.DCP_SHARD](self, index.fqn, (0,) * self.ndim, self.shape)
 
     def __tensor_flatten__(self) -> tuple[list[str], Spec]:
         return [f"_{name}" for name in self._spec.part_names], self._spec
@@ -356,28 +323,21 @@ class QuantizedTensor(Tensor):
     ) -> Any:
         # This runs for every layer of every token, so the commonest call comes first.
         if func is _LINEAR and not kwargs and type(args[1]) is cls and not is_compiling():
-            output = (args[1]._linear or functions.bind_linear(args[1]))(*args)
+            output = (args[1]._linear or HANDLERS[Hook.BIND_LINEAR](args[1]))(*args)
             if output is not None:
                 return output
         with torch._C.DisableTorchFunctionSubclass():
-            return functions.call(cls, func, args, kwargs or {})
+            if is_compiling():
+                return func(*args, **(kwargs or {}))
+            return dispatch(func, Hook.FUNCTION_FALLBACK, func, args, kwargs or {})
 
     @classmethod
-    @torch._disable_dynamo  # After a graph break, it would trace into half-built wrappers.
+    @disable_dynamo  # After a graph break, it would trace into half-built wrappers.
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            return dispatch(func, args, kwargs or {})
-
-
-def warn_of_rounding(weight: QuantizedTensor, cause: str) -> None:
-    weight._warn_once(
-        f"rounding by {cause}",
-        f"{cause} rounds a quantized weight again ({weight._label}), which loses any change "
-        "smaller than its step. "
-        "Call tsquant.dequantize_(model) first to keep the change exactly.",
-    )
+            return dispatch(func.name(), Hook.OP_FALLBACK, func, args, kwargs or {})
 
 
 def _rebuild_v1(
@@ -392,9 +352,8 @@ def _rebuild_v1(
 ) -> Tensor:
     """Pickles name this function, so its path and arguments stay as they are."""
     with naming("a pickled QuantizedTensor", CheckpointError):
-        stored = StoredWeight(
-            components, Format.from_dict(format_fields), check_shape(stored_shape)
-        )
+        format = Format.from_dict(format_fields)
+        stored = StoredWeight(components, format, check_shape(stored_shape))
         check_weight(stored)
     weight = QuantizedTensor._from_stored(stored.with_transposed(transposed), dtype)
     if weight.shape != tuple(shape):

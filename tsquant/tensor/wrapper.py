@@ -1,12 +1,18 @@
 """Builds tensors that have a shape and a dtype but no storage of their own."""
 
-from collections.abc import Sequence
-from typing import TypeVar
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 Wrapper = TypeVar("Wrapper", bound=Tensor)
+
+# A mark is an attribute that one handler leaves on a weight for a later call to find. Its name
+# starts with this prefix, so that copies and pickles can leave it out.
+MARK = "_tsquant_mark_"
+NULL_CHECKED = f"{MARK}null_checked"
 
 
 def make_wrapper(
@@ -21,3 +27,36 @@ def make_wrapper(
         with torch.inference_mode(False):
             return make_wrapper(cls, shape, strides, dtype, device)
     return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+
+
+def map_instances(kind: type[Wrapper], function: Callable[[Wrapper], Any], value: Any) -> Any:
+    """Applies `function` to each tensor of this kind among an op's arguments or results."""
+    if isinstance(value, list | tuple):
+        return type(value)([map_instances(kind, function, item) for item in value])
+    if isinstance(value, dict):
+        return {key: map_instances(kind, function, item) for key, item in value.items()}
+    return function(value) if isinstance(value, kind) else value
+
+
+class Address(int):
+    """The address of a weight's packed bytes, which also compares equal to 0.
+
+    accelerate tells weights apart by their addresses, and torch recognizes a tensor that has no
+    floats of its own by a null address.
+    """
+
+    weight: weakref.ref[Tensor]
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is int and other == 0 and (weight := self.weight()) is not None:
+            vars(weight)[NULL_CHECKED] = True
+            return True
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+    __hash__ = int.__hash__

@@ -2,22 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tsquant.errors import CheckpointError, naming
 from tsquant.formats.slicing import Piece, join, regroup
-from tsquant.tensor.wrapper import make_wrapper
+from tsquant.tensor.dispatch import Hook, implements
+from tsquant.tensor.quantized import QuantizedTensor
+from tsquant.tensor.wrapper import MARK, NULL_CHECKED, make_wrapper, map_instances
 
-if TYPE_CHECKING:
-    from tsquant.tensor.quantized import QuantizedTensor
-
-# For each weight, the pieces that have arrived. It is packed once, when all are there.
-_arrived: Any = WeakIdKeyDictionary()
+# The pieces of a weight that have been loaded so far. It is packed once, when all are there.
+_ARRIVED = f"{MARK}arrived"
 
 
 def _overlap(left: Piece, right: Piece) -> bool:
@@ -25,9 +22,9 @@ def _overlap(left: Piece, right: Piece) -> bool:
     return all(a < b + b_size and b < a + a_size for a, a_size, b, b_size in sides)
 
 
-def _receive(weight: "QuantizedTensor", offsets: tuple[int, ...], source: Tensor) -> None:
-    pieces = _arrived.pop(weight, [])
-    if not isinstance(source, type(weight)):
+def _receive(weight: QuantizedTensor, offsets: tuple[int, ...], source: Tensor) -> None:
+    pieces = vars(weight).pop(_ARRIVED, [])
+    if not isinstance(source, QuantizedTensor):
         raise ValueError(
             "the checkpoint holds floats for this quantized weight. Load it into the float "
             "model, and quantize that."
@@ -37,7 +34,7 @@ def _receive(weight: "QuantizedTensor", offsets: tuple[int, ...], source: Tensor
         pieces = []  # They are from a load that failed.
     pieces.append(piece)
     if sum(math.prod(each.weight.shape) for each in pieces) < weight.numel():
-        _arrived[weight] = pieces
+        vars(weight)[_ARRIVED] = pieces
         return
     whole = regroup(join(pieces, weight.shape), weight.format)
     if whole is None or whole.transposed != weight._spec.transposed:
@@ -49,19 +46,19 @@ def _receive(weight: "QuantizedTensor", offsets: tuple[int, ...], source: Tensor
     weight._take_parts(weight._from_stored(whole.to(weight.device), weight.dtype))
 
 
-class Window(Tensor):
+class _Region(Tensor):
     """A rectangle of a weight. It pickles as quantized, and takes a quantized piece exactly.
 
     A checkpoint that was sharded otherwise arrives in several pieces, which slices cannot take.
     """
 
-    _weight: "QuantizedTensor"
+    _weight: QuantizedTensor
     _name: str
     _offsets: tuple[int, ...]
 
     @classmethod
     def of(
-        cls, weight: "QuantizedTensor", name: str, offsets: Sequence[int], shape: Sequence[int]
+        cls, weight: QuantizedTensor, name: str, offsets: Sequence[int], shape: Sequence[int]
     ) -> Self:
         self = make_wrapper(cls, shape, weight.stride(), weight.dtype, weight.device)
         self._weight, self._name, self._offsets = weight, name, tuple(offsets)
@@ -80,7 +77,7 @@ class Window(Tensor):
         return self._contents().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Window({self._weight!r}, offsets={self._offsets}, shape={tuple(self.shape)})"
+        return f"_Region({self._weight!r}, offsets={self._offsets}, shape={tuple(self.shape)})"
 
     def data_ptr(self) -> int:
         # safetensors would read from the wrapper's null pointer.
@@ -90,22 +87,43 @@ class Window(Tensor):
         )
 
     storage = data_ptr
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        window, name = args[0], func.name()
+        region, name = args[0], func.name()
         if name in ("aten::detach", "aten::alias"):
-            return cls.of(window._weight, window._name, window._offsets, window.shape)
+            return cls.of(region._weight, region._name, region._offsets, region.shape)
         if name == "aten::slice.Tensor":
-            return window._slice(*args[1:])
+            return region._slice(*args[1:])
         if name == "aten::narrow":  # Arrives whole in inference mode.
-            return window._slice(args[1], args[2], args[2] + args[3])
-        if name == "aten::copy_" and isinstance(window, cls):
-            with naming(window._name, CheckpointError):
-                _receive(window._weight, window._offsets, args[1])
-            return window
-        args, kwargs = tree_map_only(cls, cls._contents, (args, kwargs or {}))
+            return region._slice(args[1], args[2], args[2] + args[3])
+        if name == "aten::copy_" and isinstance(region, cls):
+            with naming(region._name, CheckpointError):
+                _receive(region._weight, region._offsets, args[1])
+            return region
+        args, kwargs = map_instances(cls, cls._contents, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+implements(Hook.DCP_SHARD)(_Region.of)
+
+
+def _is_being_staged(weight: Any, options: dict[str, Any]) -> bool:
+    return options == {"device": "cpu"} and vars(weight).pop(NULL_CHECKED, False)
+
+
+@implements(Tensor.new_empty)
+def _new_empty(weight: QuantizedTensor, *size: Any, **options: Any) -> Any:
+    """Returns a weight with empty parts, which the default stager then replaces with copies."""
+    if size != (weight.shape,) or not _is_being_staged(weight, options):
+        return NotImplemented
+    parts = {name: part.new_empty(0, device="cpu") for name, part in weight._parts.items()}
+    return weight._wrap(parts, weight._spec, weight.shape, weight.stride())
+
+
+@implements(torch.zeros_like)
+def _zeros_like(input: QuantizedTensor, **options: Any) -> Any:
+    """Returns a weight of zeros, into which the blocking stager then copies the whole weight."""
+    return input._zeros(torch.device("cpu")) if _is_being_staged(input, options) else NotImplemented

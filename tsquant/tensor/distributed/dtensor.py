@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, product
+from itertools import accumulate, pairwise, product
 from typing import Any, cast
 
 import torch
@@ -16,7 +16,7 @@ from tsquant.kernels import REFERENCE
 from tsquant.tensor.quantized import QuantizedTensor
 
 # For each axis, the runs of it that one rank holds. A strided shard has several.
-Runs = list[list[range]]
+Ranges = list[list[range]]
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def _chunk(runs: list[range], count: int, index: int) -> list[range]:
     return [run for run in kept if run]
 
 
-def _runs(sharded: Any, coordinate: Sequence[int]) -> Runs:
+def _ranges_of_rank(sharded: Any, coordinate: Sequence[int]) -> Ranges:
     runs = [[range(size)] for size in sharded.shape]
     counts = sharded.device_mesh.shape
     for placement, count, index in zip(sharded.placements, counts, coordinate, strict=True):
@@ -73,15 +73,10 @@ def _runs(sharded: Any, coordinate: Sequence[int]) -> Runs:
     return runs
 
 
-def _blocks(runs: Runs) -> list[tuple[tuple[range, ...], tuple[range, ...]]]:
+def _rectangles(runs: Ranges) -> list[tuple[tuple[range, ...], tuple[range, ...]]]:
     """Each rectangle of a shard: where it lies in the whole, and where in the shard."""
-    local = [
-        [
-            range(end - len(run), end)
-            for run, end in zip(axis, accumulate(map(len, axis)), strict=True)
-        ]
-        for axis in runs
-    ]
+    bounds = [pairwise(accumulate(map(len, axis), initial=0)) for axis in runs]
+    local = [[range(start, end) for start, end in axis] for axis in bounds]
     return list(zip(product(*runs), product(*local), strict=True))
 
 
@@ -105,7 +100,7 @@ def format_of_shards(format: Format, columns: Sequence[int], has_empty_shard: bo
 
 def float_shard(whole: Tensor, sharded: Any) -> Tensor:
     """This rank's part of `whole`, for a DTensor like `sharded`."""
-    for dim, axis in enumerate(_runs(sharded, sharded.device_mesh.get_coordinate())):
+    for dim, axis in enumerate(_ranges_of_rank(sharded, sharded.device_mesh.get_coordinate())):
         if axis != [range(whole.shape[dim])]:
             kept = [whole.narrow(dim, run.start, len(run)) for run in axis or [range(0)]]
             whole = torch.cat(kept, dim)
@@ -117,24 +112,29 @@ def quantized_shard(
 ) -> QuantizedTensor:
     """Reads only this rank's part of `whole`, which may be a mapped file."""
     mesh = sharded.device_mesh
-    everyone = [_runs(sharded, coordinate) for coordinate in product(*map(range, mesh.shape))]
+    everyone = [
+        _ranges_of_rank(sharded, coordinate) for coordinate in product(*map(range, mesh.shape))
+    ]
     columns = [run.start for runs in everyone for run in runs[whole.input_axis]]
     format = format_of_shards(whole.format, columns, not all(map(all, everyone)))
-    runs = _runs(sharded, mesh.get_coordinate())
-    pieces = [Piece(_starts(here), cut(whole, there, format)) for there, here in _blocks(runs)]
+    runs = _ranges_of_rank(sharded, mesh.get_coordinate())
+    pieces = [Piece(_starts(here), cut(whole, there, format)) for there, here in _rectangles(runs)]
     shard = join(pieces, [sum(map(len, axis)) for axis in runs])
     packed = QuantizedTensor._from_stored(shard.to(device), dtype)
     return packed._alias(whole_group_size=whole.format.group_size)
 
 
-def _gather_quantized(sharded: Any) -> QuantizedTensor | None:
+def _gather(sharded: Any) -> Tensor | None:
     mesh, local = sharded.device_mesh, sharded._local_tensor
     coordinate = mesh.get_coordinate()
+    if not is_quantized(sharded):
+        floats = sharded.detach().full_tensor()
+        return None if any(coordinate) else floats.cpu()
     split = [dim for dim, placement in enumerate(sharded.placements) if hasattr(placement, "dim")]
     if any(index for dim, index in enumerate(coordinate) if dim not in split):
         return None  # A replica.
     shard, pieces = local._stored().to("cpu"), []
-    for there, here in _blocks(_runs(sharded, coordinate)):
+    for there, here in _rectangles(_ranges_of_rank(sharded, coordinate)):
         piece = cut(shard, here, shard.format)
         # A pickle would hold all of the memory that a view lies in.
         compact = {name: part.clone() for name, part in piece.components.items()}
@@ -151,11 +151,6 @@ def _gather_quantized(sharded: Any) -> QuantizedTensor | None:
     return QuantizedTensor._from_stored(whole, sharded.dtype, REFERENCE)  # It is only saved.
 
 
-def _gather_float(sharded: Any) -> Tensor | None:
-    whole = sharded.detach().full_tensor()
-    return None if any(sharded.device_mesh.get_coordinate()) else whole.cpu()
-
-
 def gather_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Every rank must call this. The first of the mesh gets whole tensors, the others nothing."""
     wholes: dict[int, Tensor | None] = {}
@@ -165,7 +160,7 @@ def gather_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
             continue
         try:
             with naming(name):
-                whole = (_gather_quantized if is_quantized(tensor) else _gather_float)(tensor)
+                whole = _gather(tensor)
         except ValueError as error:
             errors.append(error)  # The other ranks would wait for this one at the next weight.
             continue

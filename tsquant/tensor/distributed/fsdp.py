@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,13 +11,12 @@ from torch import Tensor
 from tsquant.formats import Format, StoredWeight, component_specs, stored_nbytes
 from tsquant.formats.slicing import DISAGREEMENT, Piece, join
 from tsquant.kernels.cpu.descriptor import PANEL_ROWS
+from tsquant.tensor.dispatch import Hook, implements
+from tsquant.tensor.quantized import QuantizedTensor, Spec
 
-if TYPE_CHECKING:
-    from tsquant.tensor.quantized import QuantizedTensor, Spec
 
-
-class Plan(NamedTuple):
-    spec: "Spec"  # Of the shard as it was sent. One that is offloaded rests on another kernel.
+class _Plan(NamedTuple):
+    spec: Spec  # Of the shard as it was sent. One that is offloaded rests on another kernel.
     shape: tuple[int, ...]
     count: int  # type: ignore[assignment]
 
@@ -50,8 +49,9 @@ class _Padded(NamedTuple):
         return self.data.view(*shape)
 
 
-def inputs_of(shard: "QuantizedTensor", count: int, shape: Sequence[int]) -> tuple[Any, Plan]:
-    plan = Plan(shard._spec, tuple(shape), count)
+@implements(Hook.FSDP_PRE_ALL_GATHER)
+def _pre_all_gather(shard: QuantizedTensor, count: int, shape: Sequence[int]) -> tuple[Any, _Plan]:
+    plan = _Plan(shard._spec, tuple(shape), count)
     if plan.joins_as_packed:
         return tuple(part.contiguous() for part in shard._parts.values()), plan
     stored, largest = shard._stored(), (plan.shard_length, *shape[1:])
@@ -70,7 +70,7 @@ def _shared_parts(format: Format) -> set[str]:
     return {"levels", *(name for name, spec in specs.items() if spec.axes[0] is None)}
 
 
-def _joined_parts(outputs: Sequence[Tensor], plan: Plan) -> dict[str, Tensor]:
+def _joined_parts(outputs: Sequence[Tensor], plan: _Plan) -> dict[str, Tensor]:
     parts = dict(zip(plan.spec.part_names, outputs, strict=True))
     for name in () if plan.spec.stacked else parts.keys() & _shared_parts(plan.spec.format):
         copies = parts[name].unflatten(0, (plan.count, -1))
@@ -80,7 +80,7 @@ def _joined_parts(outputs: Sequence[Tensor], plan: Plan) -> dict[str, Tensor]:
     return parts
 
 
-def _joined_components(data: Tensor, plan: Plan) -> StoredWeight:
+def _joined_components(data: Tensor, plan: _Plan) -> StoredWeight:
     pieces = []
     for rank, rest in enumerate(data.view(plan.count, -1)):
         start = rank * plan.shard_length
@@ -95,8 +95,9 @@ def _joined_components(data: Tensor, plan: Plan) -> StoredWeight:
     return join(pieces, plan.shape)
 
 
-def whole_of(
-    shard: "QuantizedTensor", outputs: Sequence[Tensor], plan: Plan, dtype: torch.dtype, out: Any
+@implements(Hook.FSDP_POST_ALL_GATHER)
+def _post_all_gather(
+    shard: QuantizedTensor, outputs: Sequence[Tensor], plan: _Plan, dtype: torch.dtype, out: Any
 ) -> Any:
     """The weight, and the memory of its own that FSDP is to free. Later calls refill `out`."""
     if plan.joins_as_packed:

@@ -16,13 +16,17 @@ from torch import Tensor
 
 from tsquant.errors import naming
 from tsquant.formats.slicing import cut
-from tsquant.tensor.dispatch import overrides
+from tsquant.tensor.dispatch import implements
 from tsquant.tensor.distributed.dtensor import format_of_shards
 from tsquant.tensor.ops.fallback import ReadOnlyCopy, dequantized
-from tsquant.tensor.quantized import CHUNKED, RECEIVED, QuantizedTensor
-from tsquant.tensor.wrapper import make_wrapper
+from tsquant.tensor.quantized import QuantizedTensor
+from tsquant.tensor.wrapper import MARK, make_wrapper
 
-# On the floats that `F.pad` makes of a shard: that shard.
+# This mark holds the shape of the first shard and the axis, on a weight that has just been chunked.
+_CHUNKED = f"{MARK}chunked"
+# This mark is on a shard that a scatter has just filled.
+RECEIVED = f"{MARK}received"
+# This mark holds the original shard, on the floats that `F.pad` has made of it.
 PADS = "_tsquant_pads"
 _NOT_A_TENSOR = (
     "while a process group exists, new_zeros with the size of a quantized weight's chunk makes "
@@ -38,7 +42,7 @@ def _world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
 
 
-@overrides(torch.chunk)
+@implements(torch.chunk)
 def _chunk(input: QuantizedTensor, chunks: int, dim: int = 0) -> Any:
     """Cuts a weight into shards of one format, and refuses a cut that would have to be float."""
     spec = input._spec
@@ -47,7 +51,7 @@ def _chunk(input: QuantizedTensor, chunks: int, dim: int = 0) -> Any:
     length, dim = input.shape[dim], dim % input.ndim
     starts = range(0, length, -(-length // chunks))
     columns = starts if dim == input.ndim - 1 - spec.transposed else ()
-    hint = " (FSDP shards only along axis 0, and weight.chunk cuts in floats)" * (dim != 0)
+    hint = " (FSDP shards only along axis 0, and weight.chunk cuts in floats)" if dim else ""
     with naming(f"cannot split {input._label} in {chunks}{hint}"):
         format = format_of_shards(input.format, columns, len(starts) < chunks)
     whole, region = input._stored() if columns else None, [*map(range, input.shape)]
@@ -55,17 +59,16 @@ def _chunk(input: QuantizedTensor, chunks: int, dim: int = 0) -> Any:
     shards = []
     for start in starts:
         region[dim] = range(start, min(start + starts.step, length))
-        shard: Any = (
-            input._from_stored(cut(whole, region, format), input.dtype)
-            if whole
-            else input.detach().narrow(dim, start, len(region[dim]))
-        )
+        if whole:
+            shard: Any = input._from_stored(cut(whole, region, format), input.dtype)
+        else:
+            shard = input.detach().narrow(dim, start, len(region[dim]))
         shards.append(shard._wrap(shard._parts, shard._spec._replace(**marks), shard.shape))
-    vars(input)[CHUNKED] = (shards[0].shape, dim)
+    vars(input)[_CHUNKED] = (shards[0].shape, dim)
     return tuple(shards)
 
 
-class _Destination:
+class _PaddedShardBuffer:
     """Stands for FSDP's padded buffer, and holds the shard alone. Gathering adds the padding."""
 
     def __init__(self, like: QuantizedTensor) -> None:
@@ -102,17 +105,17 @@ class _Destination:
         return self
 
 
-@overrides(Tensor.new_zeros)
+@implements(Tensor.new_zeros)
 def _new_zeros(weight: QuantizedTensor, *size: Any, **options: Any) -> Any:
     """Returns FSDP's buffer if `size` is that of the weight's first chunk, or of a padded shard."""
-    shape, dim = vars(weight).pop(CHUNKED, (None, 0))
+    shape, dim = vars(weight).pop(_CHUNKED, (None, 0))
     if options or len(size) != 1 or type(wanted := size[0]) is not torch.Size:
         return NotImplemented
     if wanted == shape and dim != 0:
         raise ValueError(_ONLY_AXIS_0)
     is_like_shard = weight._is_shard and wanted[1:] == weight.shape[1:]
     if wanted == shape or (is_like_shard and 0 < wanted[0] - len(weight) < _world_size()):
-        return _Destination(weight)
+        return _PaddedShardBuffer(weight)
     return NotImplemented
 
 
@@ -126,7 +129,7 @@ class _FlatShard(ReadOnlyCopy):
         return dequantized(self._shard, "aten.view.default").view(-1)
 
 
-@overrides(Tensor.view)
+@implements(Tensor.view)
 def _view(shard: QuantizedTensor, *shape: Any, **options: Any) -> Any:
     """Flattens a shard without decoding it, because FSDP keeps a flat view that it never reads."""
     if not shard._is_shard or shape != (-1,) or shard.requires_grad:
@@ -136,13 +139,13 @@ def _view(shard: QuantizedTensor, *shape: Any, **options: Any) -> Any:
     return flat
 
 
-@overrides(torch.empty_like)
+@implements(torch.empty_like)
 def _empty_like(input: QuantizedTensor, **options: Any) -> Any:
     """Returns a quantized tensor for a shard, which DTensor then scatters into."""
     return input.clone() if input._is_shard and not options else NotImplemented
 
 
-@overrides(F.pad)
+@implements(F.pad)
 def _pad(input: QuantizedTensor, pad: Sequence[int], *args: Any, **options: Any) -> Any:
     """Pads a shard as floats that remember it, so that a scatter can send its bytes instead."""
     if not input._is_shard or any(pad[::2]) or min(pad) < 0 or input.requires_grad:
@@ -152,7 +155,7 @@ def _pad(input: QuantizedTensor, pad: Sequence[int], *args: Any, **options: Any)
     return padded
 
 
-@overrides(Tensor.narrow)
+@implements(Tensor.narrow)
 def _narrow(shard: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
     """Cuts the padding off a shard that has just arrived. A mere slice could not be loaded into."""
     if not vars(shard).pop(RECEIVED, False):

@@ -12,13 +12,16 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tsquant.tensor.dispatch import implements, overrides
+from tsquant.tensor.dispatch import Hook, implements
 from tsquant.tensor.ops.copies import float_factory
 from tsquant.tensor.ops.fallback import ReadOnlyCopy
-from tsquant.tensor.quantized import STANDS_FOR, QuantizedTensor
+from tsquant.tensor.private import find_private
+from tsquant.tensor.quantized import QuantizedTensor
 
-_CAN_ASSIGN = "aten::_has_compatible_shallow_copy_type"
+_CAN_ASSIGN = "_has_compatible_shallow_copy_type"
+# Marks on the floats that `empty_like` returns: `_can_assign` replaces the first with the second.
 _IS_EMPTY = "_tsquant_is_empty"
+_STANDS_FOR = "_tsquant_stands_for"
 
 
 class _Untraceable(QuantizedTensor):
@@ -38,6 +41,23 @@ def _modules_assign_data() -> bool:
     )
 
 
+@implements(Hook.SET_DATA)
+def _set_data(weight: QuantizedTensor, value: Tensor) -> None:
+    """Replaces the inner tensors too, where torch would replace only the outer shape."""
+    value = getattr(value, _STANDS_FOR, value)
+    if not isinstance(value, QuantizedTensor):
+        weight._warn_of_rounding("assigning to .data")
+        value = weight._from_float(value, weight.format, weight._spec.transposed)
+    # These are read first, because `value` may be `weight` itself.
+    parts, spec = value._parts, value._spec._replace(name=weight._spec.name)
+    with torch._C.DisableTorchFunctionSubclass():
+        Tensor.data.__set__(weight, value)  # type: ignore[attr-defined]
+    for name in weight._spec.part_names:
+        delattr(weight, f"_{name}")
+    vars(weight).update({f"_{name}": part for name, part in parts.items()})
+    weight._spec, weight._linear, weight._floats = spec, None, None
+
+
 @implements("aten::empty_like")
 def _empty_like(weight: QuantizedTensor, **options: Any) -> Tensor:
     """Returns floats, like the other factories, except where it can only be moving the weight.
@@ -55,20 +75,22 @@ def _empty_like(weight: QuantizedTensor, **options: Any) -> Tensor:
     return floats
 
 
-@overrides(torch._has_compatible_shallow_copy_type)
+def _can_swap(parameter: Any) -> bool:
+    return not weakref.getweakrefs(parameter) and parameter._use_count() == 1
+
+
 def _can_assign(parameter: Tensor, converted: Tensor) -> bool:
     """Tells `Module.to` whether to assign `converted` to `parameter.data`, or to replace it."""
     if not isinstance(parameter, QuantizedTensor):
         return False
     if vars(converted).pop(_IS_EMPTY, False):
-        vars(converted)[STANDS_FOR] = parameter._zeros(converted.device)
+        vars(converted)[_STANDS_FOR] = parameter._zeros(converted.device)
         return True
     if not isinstance(converted, QuantizedTensor):
         return False
     # torch cannot assign to or from the meta device. There a swap is best, because it keeps ties.
     is_assignable = parameter.is_meta == converted.is_meta
-    can_swap = not weakref.getweakrefs(parameter) and parameter._use_count() == 1  # type: ignore[attr-defined]
-    if _modules_assign_data() and (is_assignable or not can_swap):
+    if _modules_assign_data() and (is_assignable or not _can_swap(parameter)):
         converted.__class__ = _Untraceable
     return is_assignable
 
@@ -89,6 +111,10 @@ def _refuse_assignment_to_floats(keys: Any, target: Tensor, value: Tensor) -> bo
     return _torchs_answer.call_boxed(keys, target, value)
 
 
-_torchs_answer = torch.library.get_kernel(_CAN_ASSIGN, "PythonTLSSnapshot")
-_library = torch.library.Library("aten", "IMPL")
-_library.impl(_CAN_ASSIGN, _refuse_assignment_to_floats, "PythonTLSSnapshot", with_keyset=True)
+# These hooks must be in place before they are needed, so a missing name is reported on import.
+if _function := find_private(f"torch.{_CAN_ASSIGN}", "Module.to may fail on a model in use"):
+    implements(_function)(_can_assign)
+if find_private(f"torch.ops.aten.{_CAN_ASSIGN}", "float_tensor.data = quantized may crash"):
+    _torchs_answer = torch.library.get_kernel(f"aten::{_CAN_ASSIGN}", "PythonTLSSnapshot")
+    _library = torch.library.Library("aten", "IMPL")
+    _library.impl(_CAN_ASSIGN, _refuse_assignment_to_floats, "PythonTLSSnapshot", with_keyset=True)

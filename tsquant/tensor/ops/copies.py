@@ -7,15 +7,10 @@ import torch
 from torch import Tensor
 
 from tsquant.kernels import choose_kernel
-from tsquant.tensor import packing
 from tsquant.tensor.dispatch import implements
-from tsquant.tensor.ops.fallback import overwrite
+from tsquant.tensor.ops.fallback import floats_of, overwrite
+from tsquant.tensor.packing import pack
 from tsquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
-
-
-def _strides_of_copy(weight: Tensor, memory_format: torch.memory_format | None) -> tuple[int, ...]:
-    outline = torch.empty_strided(weight.shape, weight.stride(), device="meta")
-    return torch.empty_like(outline, memory_format=memory_format or torch.preserve_format).stride()
 
 
 @implements("aten::clone", "aten::_to_copy")
@@ -38,14 +33,11 @@ def _copy(
             for name, part in weight._packed.parts.items()
         }
     else:
-        parts = packing.pack(kernel, weight._stored().to(device)).parts
+        parts = pack(kernel, weight._stored().to(device)).parts
     spec = weight._spec._replace(kernel=kernel.name, dtype=dtype, read_only=False)
-    return weight._wrap(parts, spec, weight.shape, _strides_of_copy(weight, memory_format))
-
-
-@implements("aten::dequantize.self")
-def _dequantize(weight: QuantizedTensor) -> Tensor:
-    return weight._dequantize()
+    outline = torch.empty_strided(weight.shape, weight.stride(), device="meta")
+    outline = torch.empty_like(outline, memory_format=memory_format or torch.preserve_format)
+    return weight._wrap(parts, spec, weight.shape, outline.stride())
 
 
 @implements("aten::copy_")
@@ -53,16 +45,12 @@ def _copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> T
     if isinstance(destination, QuantizedTensor):
         overwrite(destination, source, "copy_")
         return destination
-    assert isinstance(source, QuantizedTensor)
-    return destination.copy_(source._dequantize(), non_blocking)
+    return destination.copy_(floats_of(source), non_blocking)
 
 
 @implements("aten::equal")
 def _equal(left: Tensor, right: Tensor) -> bool:
-    def values(tensor: Tensor) -> Tensor:
-        return tensor._dequantize() if isinstance(tensor, QuantizedTensor) else tensor
-
-    return left is right or values(left).equal(values(right))
+    return left is right or floats_of(left).equal(floats_of(right))
 
 
 @implements("aten::is_pinned")
@@ -82,6 +70,7 @@ def float_factory(name: str, weight: Tensor, *args: Any, **kwargs: Any) -> Tenso
     return getattr(torch.ops.aten, name).default(outline, *args, **kwargs)
 
 
+implements("aten::dequantize.self")(floats_of)
 for _name in (
     *(f"{kind}_like" for kind in ("zeros", "ones", "full", "rand", "randn")),
     *(f"new_{kind}" for kind in ("zeros", "ones", "full", "empty", "empty_strided")),

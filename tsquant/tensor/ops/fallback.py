@@ -1,15 +1,14 @@
 """What happens to an op with no fused handler: it runs on floats, and a write is never lost."""
 
-from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tsquant.tensor.dispatch import FALLBACK, implements
-from tsquant.tensor.quantized import QuantizedTensor, warn_of_rounding
-from tsquant.tensor.wrapper import make_wrapper
+from tsquant.tensor.dispatch import Hook, implements
+from tsquant.tensor.private import disable_dynamo, find_private
+from tsquant.tensor.quantized import QuantizedTensor
+from tsquant.tensor.wrapper import make_wrapper, map_instances
 
 _CANNOT_WRITE = (
     "{} cannot write to a part or a view of a quantized weight, because the change would not reach "
@@ -18,12 +17,12 @@ _CANNOT_WRITE = (
 
 
 def _written_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    parameters = op._schema.arguments
-    given = {
-        parameter.name: value for parameter, value in zip(parameters, args, strict=False)
-    } | kwargs
-    written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
-    return tree_leaves(written)
+    written: list[Any] = []
+    for index, parameter in enumerate(op._schema.arguments):
+        if parameter.alias_info and parameter.alias_info.is_write:
+            value = args[index] if index < len(args) else kwargs.get(parameter.name)
+            written += value if isinstance(value, list | tuple) else [value]
+    return written
 
 
 class ReadOnlyCopy(Tensor):
@@ -32,21 +31,17 @@ class ReadOnlyCopy(Tensor):
     _floats: Tensor
 
     @classmethod
-    def of(cls, values: Tensor) -> "ReadOnlyCopy":
-        self = make_wrapper(
-            ReadOnlyCopy, values.shape, values.stride(), values.dtype, values.device
-        )
+    def of(cls, values: Tensor) -> Self:
+        self = make_wrapper(cls, values.shape, values.stride(), values.dtype, values.device)
         self._floats = values
         return self
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["_floats"], None
 
-    @classmethod
-    def __tensor_unflatten__(
-        cls, inner: dict[str, Tensor], context: None, shape: Sequence[int], strides: Sequence[int]
-    ) -> "ReadOnlyCopy":
-        return cls.of(inner["_floats"])
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *layout: Any) -> "ReadOnlyCopy":
+        return ReadOnlyCopy.of(inner["_floats"])
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._floats)
@@ -79,10 +74,8 @@ class ReadOnlyCopy(Tensor):
         array.flags.writeable = False
         return array
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @classmethod
-    @torch._disable_dynamo
+    @disable_dynamo
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -90,20 +83,29 @@ class ReadOnlyCopy(Tensor):
             raise RuntimeError(_CANNOT_WRITE.format(func))
         if (result := _decompose(func, args, kwargs or {})) is not NotImplemented:
             return result
-        args, kwargs = tree_map_only(cls, lambda copy: copy._floats, (args, kwargs or {}))
+        args, kwargs = map_instances(cls, lambda copy: copy._floats, (args, kwargs or {}))
         result = func(*args, **kwargs)
-        return tree_map_only(Tensor, cls.of, result) if func.is_view else result
+        return map_instances(Tensor, ReadOnlyCopy.of, result) if func.is_view else result
+
+
+def floats_of(tensor: Tensor) -> Tensor:
+    """Dequantizes a quantized tensor, and returns any other tensor as it is."""
+    return tensor._dequantize() if isinstance(tensor, QuantizedTensor) else tensor
 
 
 def dequantized(tensor: Tensor, cause: str) -> Tensor:
-    if not isinstance(tensor, QuantizedTensor):
-        return tensor
-    tensor._warn_once(
-        cause,
-        f"{cause} has no fused kernel, so it dequantizes all of {tensor._label} on every call. "
-        "If that is slow, leave the weight float with `skip`.",
-    )
-    return tensor._dequantize()
+    """Does what `floats_of` does, and warns once that `cause` is slow on a quantized tensor."""
+    if isinstance(tensor, QuantizedTensor):
+        tensor._warn_once(
+            cause,
+            f"{cause} has no fused kernel, so it dequantizes all of {tensor._label} on every call. "
+            "If that is slow, leave the weight float with `skip`.",
+        )
+    return floats_of(tensor)
+
+
+def _layout(weight: QuantizedTensor) -> object:
+    return weight.format, weight.shape, weight._spec.transposed, weight._spec.stacked
 
 
 def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
@@ -113,18 +115,10 @@ def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
         raise RuntimeError(_CANNOT_WRITE.format(cause))
     if weight.is_meta:
         return
-    is_same_kind = (
-        isinstance(source, QuantizedTensor)
-        and (source.format, source.shape) == (weight.format, weight.shape)
-        and (source._spec.transposed, source._spec.stacked) == (spec.transposed, spec.stacked)
-    )
-    if not is_same_kind:
-        if isinstance(source, QuantizedTensor):
-            source = source._dequantize()
-        warn_of_rounding(weight, cause)
-        values = source.to(weight.device, weight.dtype).expand(weight.shape)
+    if not isinstance(source, QuantizedTensor) or _layout(source) != _layout(weight):
+        weight._warn_of_rounding(cause)
+        values = floats_of(source).to(weight.device, weight.dtype).expand(weight.shape)
         source = weight._from_float(values, weight.format, spec.transposed, is_rewrite=True)
-    assert isinstance(source, QuantizedTensor)
     if source.format != weight.format:
         raise RuntimeError(
             f"{cause} gave values out of range for the {spec.format.scale_type} scales of "
@@ -135,13 +129,15 @@ def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
 
 def _decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """In inference mode, ops such as `matmul` and `to` arrive whole. Their parts have handlers."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+    consequence = "ops that are made of other ops run on floats in inference mode"
+    has_kernel = find_private("torch._C._dispatch_has_kernel_for_dispatch_key", consequence)
+    key = find_private("torch._C.DispatchKey.CompositeImplicitAutograd", consequence)
+    if has_kernel and key is not None and has_kernel(op.name(), key):
         return op._op_dk(key, *args, **kwargs)
     return NotImplemented
 
 
-@implements(FALLBACK)
+@implements(Hook.OP_FALLBACK)
 def _run_on_floats(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (result := _decompose(op, args, kwargs)) is not NotImplemented:
         return result
@@ -155,11 +151,11 @@ def _run_on_floats(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     def as_float(weight: QuantizedTensor) -> Tensor:
         return floats[id(weight)] if id(weight) in floats else dequantized(weight, str(op))
 
-    float_args, float_kwargs = tree_map_only(QuantizedTensor, as_float, (args, kwargs))
+    float_args, float_kwargs = map_instances(QuantizedTensor, as_float, (args, kwargs))
     result = op(*float_args, **float_kwargs)
     for weight in written:
         overwrite(weight, floats[id(weight)], str(op))
     if op.is_view:
-        return tree_map_only(Tensor, ReadOnlyCopy.of, result)
+        return map_instances(Tensor, ReadOnlyCopy.of, result)
     owners = {id(floats[id(weight)]): weight for weight in written}
-    return tree_map_only(Tensor, lambda tensor: owners.get(id(tensor), tensor), result)
+    return map_instances(Tensor, lambda tensor: owners.get(id(tensor), tensor), result)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from tsquant.kernels import Packed
 from tsquant.tensor.dispatch import HANDLERS, implements
 from tsquant.tensor.ops.fallback import dequantized
 from tsquant.tensor.ops.views import swap_last_axes
+from tsquant.tensor.private import find_private
 from tsquant.tensor.quantized import SELECTION, QuantizedTensor
 
 
@@ -29,52 +31,44 @@ def _check_operands(input: Tensor, weight: QuantizedTensor) -> None:
         )
 
 
-def _all_experts(weight: QuantizedTensor) -> Packed:
-    parts, spec = weight._parts, weight._spec
-    parts.pop(SELECTION, None)
-    return Packed(parts, spec.format, spec.rows, spec.columns)
-
-
 def _batched_product(input: Tensor, weight: QuantizedTensor) -> Tensor:
     """Entry b of `input` goes to expert b, or to the expert that the selection names."""
     batch, rows, _ = input.shape
-    experts = _all_experts(weight)
-    selection = weight._parts.get(SELECTION)
+    parts, spec = weight._parts, weight._spec
+    selection = parts.pop(SELECTION, None)
+    experts = Packed(parts, spec.format, spec.rows, spec.columns)
     if selection is None:
         ends = torch.arange(1, batch + 1, device=input.device) * rows
         output = weight._kernel.grouped_linear(input.flatten(0, 1), experts, ends)
         return output.unflatten(0, (batch, rows))
     # Sorted, each expert's weights are read once.
     chosen, order = selection.sort()
-    count = next(iter(experts.parts.values())).shape[0]
+    count = weight._first_part.shape[0]
     ends = torch.searchsorted(chosen, torch.arange(count, device=input.device), right=True) * rows
     output = weight._kernel.grouped_linear(input[order].flatten(0, 1), experts, ends)
     return output.unflatten(0, (batch, rows))[order.argsort()]
 
 
 def _in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def _product_across_groups(input: Tensor, weight: QuantizedTensor) -> Tensor:
-    """The input's gradient needs this."""
-    if not _in_backward_pass():
-        return input @ dequantized(weight, "a product that sums over a weight's output axis")
-    if weight._spec.stacked:
-        return input @ weight._dequantize()
-    return weight._kernel.input_gradient(input, weight._packed)
+    task_id = find_private("torch._C._current_graph_task_id", "backward passes dequantize weights")
+    return task_id is not None and task_id() != -1
 
 
 def _product(input: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight + bias`, where `bias` has one value for each output."""
     input = dequantized(input, "a product of two quantized tensors")
     _check_operands(input, weight)
-    if not weight._spec.transposed:
-        output = _product_across_groups(input, weight)
-    elif weight._spec.stacked:
-        output = _batched_product(input, weight)
-    else:
+    spec = weight._spec
+    if spec.transposed and not spec.stacked:
         return weight._kernel.linear(weight._packed)(input, bias)
+    if spec.transposed:
+        output = _batched_product(input, weight)
+    elif not _in_backward_pass():
+        output = input @ dequantized(weight, "a product that sums over a weight's output axis")
+    elif spec.stacked:
+        output = input @ weight._dequantize()
+    else:
+        output = weight._kernel.input_gradient(input, weight._packed)
     return output if bias is None else output + bias
 
 
@@ -153,11 +147,9 @@ def _grouped_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Any:
-    is_usual = input.ndim == 2 and bias is None and out_dtype in (None, input.dtype)
-    if (
-        not (is_usual and isinstance(weight, QuantizedTensor) and weight._spec.stacked)
-        or offs is None
-    ):
+    if not isinstance(weight, QuantizedTensor) or not weight._spec.stacked:
+        return NotImplemented
+    if offs is None or input.ndim != 2 or bias is not None or out_dtype not in (None, input.dtype):
         return NotImplemented
     _check_operands(input, weight)
     if weight._spec.transposed:
@@ -168,17 +160,15 @@ def _grouped_mm(
     if torch.compiler.is_compiling():
         return torch._grouped_mm(input, weight._dequantize(), offs)
     output = input.new_zeros(input.shape[0], weight.shape[-1])
-    packed, start = weight._packed, 0
-    for index, end in enumerate(offs.tolist()):
+    packed = weight._packed
+    for index, (start, end) in enumerate(pairwise([0, *offs.tolist()])):
         if start < end:
-            output[start:end] = weight._kernel.input_gradient(
-                input[start:end], packed.expert(index)
-            )
-        start = end
+            expert = packed.expert(index)
+            output[start:end] = weight._kernel.input_gradient(input[start:end], expert)
     return output
 
 
-def _is_table(weight: Tensor, indices: Any) -> bool:
+def _is_lookup(weight: Tensor, indices: Any) -> bool:
     return (
         isinstance(weight, QuantizedTensor)
         and weight.ndim == 2
@@ -190,7 +180,7 @@ def _is_table(weight: Tensor, indices: Any) -> bool:
 
 @implements("aten::embedding")
 def _embedding(weight: QuantizedTensor, indices: Tensor, *gradient_options: Any) -> Any:
-    if not _is_table(weight, indices):
+    if not _is_lookup(weight, indices):
         return NotImplemented
     return weight._kernel.lookup(indices, weight._packed, weight.dtype)
 
@@ -206,7 +196,7 @@ def _index(weight: Tensor, indices: list[Tensor | None]) -> Any:
     if not isinstance(weight, QuantizedTensor) or len(indices) > 1 or chosen is None:
         return NotImplemented
     picks_experts = weight._spec.stacked and chosen.ndim == 1 and chosen.dtype == torch.int64
-    if not picks_experts and not _is_table(weight, chosen):
+    if not picks_experts and not _is_lookup(weight, chosen):
         return NotImplemented
     parts = weight._parts
     # Indexing a range checks the indices and resolves negative ones, exactly as torch does.

@@ -1,13 +1,11 @@
 """Ops that rearrange a weight and keep it quantized."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tsquant.formats import StoredWeight, component_specs
 from tsquant.formats.slicing import cut, format_for_cuts
@@ -15,10 +13,7 @@ from tsquant.tensor.dispatch import implements
 from tsquant.tensor.ops.fallback import ReadOnlyCopy
 from tsquant.tensor.quantized import QuantizedTensor
 
-
-@implements("aten::detach", "aten::alias")
-def _alias(weight: QuantizedTensor) -> Tensor:
-    return weight._alias()
+implements("aten::detach", "aten::alias")(QuantizedTensor._alias)
 
 
 def swap_last_axes(weight: QuantizedTensor) -> QuantizedTensor:
@@ -120,9 +115,8 @@ def _repacked_slice(weight: QuantizedTensor, dim: int, kept: range) -> Any:
     except ValueError:
         return NotImplemented
     region = [kept if axis == dim else range(size) for axis, size in enumerate(weight.shape)]
-    piece = weight._from_stored(cut(weight._stored(), region, format), weight.dtype)
-    spec = spec._replace(format=format, rows=piece._spec.rows, columns=piece._spec.columns)
-    spec = spec._replace(kernel=piece.kernel, read_only=True)
+    piece = weight._pack_like(cut(weight._stored(), region, format))
+    spec = piece._spec._replace(read_only=True)
     return weight._wrap(piece._parts, spec, piece.shape, weight.stride())
 
 
@@ -163,7 +157,7 @@ def _split_with_sizes(weight: QuantizedTensor, sizes: Sequence[int], dim: int = 
 @implements("aten::split.Tensor")
 def _split(weight: QuantizedTensor, size: int, dim: int = 0) -> Any:
     total = weight.shape[dim]
-    sizes = [min(size, total - index * size) for index in range(math.ceil(total / size))]
+    sizes = [min(size, total - start) for start in range(0, total, size)]
     return _split_with_sizes(weight, sizes, dim)
 
 
@@ -195,6 +189,4 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
             joined[name] = pieces[0][name]
         else:
             return NotImplemented
-    stored = StoredWeight(joined, format, shape).with_transposed(spec.transposed)
-    result = first._from_stored(stored, spec.dtype)
-    return result._alias(whole_group_size=spec.whole_group_size, name=spec.name)
+    return first._pack_like(StoredWeight(joined, format, shape).with_transposed(spec.transposed))

@@ -1,5 +1,7 @@
 """Scatters and broadcasts quantized weights as their packed bytes, so that nothing is rounded."""
 
+from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -8,9 +10,9 @@ from torch import Tensor
 
 from tsquant.formats.slicing import Piece, join
 from tsquant.tensor.dispatch import implements
-from tsquant.tensor.distributed.splitting import PADS
-from tsquant.tensor.ops.fallback import overwrite
-from tsquant.tensor.quantized import RECEIVED, QuantizedTensor
+from tsquant.tensor.distributed.splitting import PADS, RECEIVED
+from tsquant.tensor.ops.fallback import ReadOnlyCopy, overwrite
+from tsquant.tensor.quantized import QuantizedTensor, Spec
 
 
 def _finish(result: tuple[Any, Any]) -> Any:
@@ -74,3 +76,25 @@ def _broadcast(tensors: list[Tensor], boxed_group: Any, root: int, *args: Any) -
     elif group.rank() != root:
         overwrite(weight, floats, "a broadcast of floats")
     return tensors, handle
+
+
+def _reduce(weight: QuantizedTensor) -> tuple[Any, ...]:
+    layout = (weight._parts, weight._spec, weight.shape, weight.stride())
+    return _rebuild, (*layout, weight.requires_grad, weight._foreign_attributes())
+
+
+def _rebuild(
+    parts: dict[str, Tensor],
+    spec: Spec,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    requires_grad: bool,
+    attributes: dict[str, Any],
+) -> Tensor:
+    weight = QuantizedTensor._wrap(parts, spec, shape, strides)
+    vars(weight).update(attributes)
+    return weight.requires_grad_(requires_grad)
+
+
+ForkingPickler.register(QuantizedTensor, _reduce)
+ForkingPickler.register(ReadOnlyCopy, lambda copy: (ReadOnlyCopy.of, (copy._floats,)))
