@@ -1,4 +1,4 @@
-"""A model's parameters, with every place in which each one is used."""
+"""Finds a model's parameters, groups those that are tied, and tells how each one is used."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,10 +16,12 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED_CONVOLUTIONS)
 
 
 class Place(NamedTuple):
+    """One attribute of one module that holds a parameter. A tied parameter has several."""
+
     name: str
-    # From the model down to the parameter's own module, each with its name.
+    # These are the named modules from the model down to the one that holds the parameter.
     lineage: tuple[tuple[str, nn.Module], ...]
-    leaf: str
+    leaf: str  # The attribute's name, such as "weight".
 
     @property
     def module(self) -> nn.Module:
@@ -32,7 +34,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """Holds no tensor, so that a float weight is freed as soon as it is replaced."""
+    """A parameter with all its places. It holds no tensor, so a replaced one is freed at once."""
 
     places: tuple[Place, ...]
 
@@ -45,6 +47,7 @@ class Weight:
         return getattr(self.places[0].module, self.places[0].leaf)
 
     def assign(self, value: Tensor, requires_grad: bool) -> None:
+        """Replaces the parameter in all its places, and keeps the attributes that it carries."""
         parameter = nn.Parameter(value, requires_grad)
         # Libraries mark parameters, and Transformers initialises an unmarked one again.
         marks = getattr(self.value, "_foreign_attributes", lambda: vars(self.value))()
@@ -54,7 +57,7 @@ class Weight:
 
     @property
     def noted_reason(self) -> str | None:
-        """Why it was left float or uncalibrated, where the model alone would not tell."""
+        """The reason why the weight is float or uncalibrated, if the model alone cannot tell."""
         return vars(self.places[0].module).get(_REASONS, {}).get(self.places[0].leaf)
 
     def note_reason(self, reason: str | None) -> None:
@@ -68,7 +71,7 @@ class Weight:
 
 
 def identity(tensor: Tensor) -> Hashable:
-    """Equal for tied tensors, even where each has its own Python object."""
+    """Returns a key that is equal for tied tensors, even if each has its own Python object."""
     is_known = type(tensor) in (Tensor, nn.Parameter, QuantizedTensor)
     if not is_known or tensor.is_meta or tensor.layout != torch.strided or not tensor.numel():
         return id(tensor)
@@ -102,7 +105,7 @@ def _places(*lineage: tuple[str, nn.Module]) -> Iterator[Place]:
 
 
 def find_weights(model: nn.Module, pending_ties: Mapping[str, str] | None = None) -> list[Weight]:
-    """`pending_ties` maps a name to the one whose parameter it is going to share."""
+    """Returns each distinct parameter once. `pending_ties` is `pending` in `group_ties`."""
     if not isinstance(model, nn.Module):
         hint = "; use tsquant.quantize for one tensor" if isinstance(model, Tensor) else ""
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}{hint}")
@@ -113,12 +116,11 @@ def find_weights(model: nn.Module, pending_ties: Mapping[str, str] | None = None
 
 
 class Role(NamedTuple):
-    # Used in a product or a lookup that a fused kernel serves.
-    is_known: bool = False
-    # An embedding or the output head.
-    is_embedding: bool = False
-    # Its inputs run along the axis before the last.
-    transposed: bool = False
+    """The way in which a model uses a weight."""
+
+    is_known: bool = False  # It is used in a product or a lookup that a fused kernel serves.
+    is_embedding: bool = False  # It is an embedding table or the output head.
+    transposed: bool = False  # Its last two axes are `in, out`, as in GPT-2's Conv1D.
     is_head: bool = False
 
 
@@ -164,4 +166,5 @@ def role_at(place: Place) -> Role:
 
 
 def role_of(weight: Weight) -> Role:
+    """Returns the weight's role, in which a flag is set if any of its places sets it."""
     return Role(*map(any, zip(*map(role_at, weight.places), strict=True)))

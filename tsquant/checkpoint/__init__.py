@@ -1,4 +1,4 @@
-"""Quantized tensors to stored components and back."""
+"""Writes quantized tensors to safetensors files, and reads and verifies those files."""
 
 # ruff: noqa: F401
 from tsquant.checkpoint.atomic import write_file

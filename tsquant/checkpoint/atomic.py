@@ -52,7 +52,7 @@ def _move(name: str, origin: Path, destination: Path) -> None:
         raise FileExistsError(f"could not write {target}: a file, folder or link is in its way")
     target.parent.mkdir(parents=True, exist_ok=True)
     (origin / name).rename(target)
-    with suppress(OSError):  # Subfolders go with their last file.
+    with suppress(OSError):  # A subfolder is removed when its last file has left.
         for parent in Path(name).parents[:-1]:
             (origin / parent).rmdir()
 
@@ -105,7 +105,7 @@ def _workspace(folder: Path) -> Iterator[Path]:
         try:
             lock.acquire(timeout=0)
         except (Timeout, FileNotFoundError):
-            continue  # Another run took it for dead, in the moment before it was locked.
+            continue  # Another run cleared the workspace in the moment before it was locked.
         except (OSError, NotImplementedError):
             pass  # This file system has no locks, so no other run will clear the workspace.
         if workspace.exists():
@@ -162,7 +162,7 @@ def _exchange(draft: Path, folder: Path, outgoing: Callable[[Path], Collection[s
 def drafting(
     path: Path, outgoing: Callable[[Path], Collection[str]] = lambda draft: ()
 ) -> Iterator[Path]:
-    """Gives a free name. The file or folder that is written there then moves to `path`.
+    """Yields a draft path. The file or folder that is written there then moves to `path`.
 
     A folder that exists may be a mount point or hold other files, so its files are exchanged one
     by one. `outgoing` gets the complete draft, and names those that make way for it. No other file

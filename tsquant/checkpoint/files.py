@@ -1,4 +1,4 @@
-"""Reading and writing safetensors files."""
+"""Finds the files of a tsquant checkpoint, and checks their tensors against the manifest."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -18,10 +18,10 @@ INDEX_NAME = "model.safetensors.index.json"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Every key that the manifest implies is there, with the right shape and dtype."""
+    """An open checkpoint, which has every tensor of its manifest in the right shape and dtype."""
 
     manifest: Manifest
-    tensors: dict[str, Tensor]  # Mapped, so nothing is read until it is used.
+    tensors: dict[str, Tensor]  # They are memory-mapped, so none is read until it is used.
 
 
 def shard_names(index: Path) -> list[str]:
@@ -35,7 +35,7 @@ def shard_names(index: Path) -> list[str]:
 
 
 def checkpoint_files(path: Path) -> list[Path]:
-    """The file itself, or those of a `save_pretrained` folder."""
+    """Returns the weight files of a `save_pretrained` folder, or `path` itself if it is a file."""
     if not path.is_dir():
         return [path]
     if (path / SINGLE_NAME).exists() or not (path / INDEX_NAME).exists():
@@ -62,7 +62,7 @@ def _check_keys(manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
 
 
 def open_checkpoint(paths: Sequence[Path]) -> Checkpoint | None:
-    """None if these are ordinary files, with nothing from tsquant in them."""
+    """Maps and checks a checkpoint's files. Returns None if they have nothing from tsquant."""
     # Saving shards leaves an earlier single file in place, and loaders prefer that file.
     if paths[0].name == SINGLE_NAME and any(paths[0].parent.glob("model-*-of-*.safetensors")):
         warn(f"{paths[0]} is being loaded, and not the shards beside it. Delete it if it is older.")

@@ -1,4 +1,4 @@
-"""The content hashes in a checkpoint's headers. See docs/checkpoint.md.
+"""Writes and verifies the SHA-256 hashes in a checkpoint's headers. See docs/checkpoint.md.
 
 Every shard lists the hashes of all tensors. So comparing headers tells whether shards belong
 together, and only a search for damage has to read the data.
@@ -22,9 +22,9 @@ _MOST_LISTED = 10
 
 
 class Verified(NamedTuple):
-    """How much of a checkpoint was read and found intact."""
+    """The amount of a checkpoint that was read and found intact."""
 
-    hash: str | None  # None if the checkpoint has no hashes.
+    hash: str | None  # The algorithm's name, or None if the checkpoint has no hashes.
     tensors: int = 0
     nbytes: int = 0
 

@@ -1,4 +1,4 @@
-"""The tensors of any safetensors files, each read only when it is asked for."""
+"""Reads the shards of any safetensors checkpoint, one tensor at a time."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,9 +13,11 @@ from tsquant.errors import CheckpointError
 
 
 class LazyTensors:
+    """The tensors of several open shards, each of which is read only when it is asked for."""
+
     def __init__(self) -> None:
         self._files: dict[str, tuple[Path, Any]] = {}
-        self.metadata: dict[str, str] = {}  # Of all the headers together.
+        self.metadata: dict[str, str] = {}  # The metadata of all headers, merged.
 
     def _add(self, path: Path, file: Any) -> None:
         for key in file.offset_keys():
@@ -31,7 +33,7 @@ class LazyTensors:
         return key in self._files
 
     def type_name(self, key: str) -> str:
-        """As the header has it, such as "BF16"."""
+        """Returns the name that the header gives to the tensor's dtype, such as "BF16"."""
         _, file = self._files[key]
         return file.get_slice(key).get_dtype()
 
@@ -40,14 +42,12 @@ class LazyTensors:
         try:
             return file.get_tensor(key)
         except (SafetensorError, RuntimeError) as error:
-            raise CheckpointError(
-                f"could not read {key!r} in {self._paths[key]}: {error}"
-            ) from None
+            raise CheckpointError(f"could not read {key!r} in {path}: {error}") from None
 
 
 @contextmanager
 def open_lazily(paths: Sequence[Path], backend: str = "pread") -> Iterator[LazyTensors]:
-    """Nothing is mapped, since the pages of a mapped file stay resident until it is closed."""
+    """Opens the shards of one save. The "mmap" backend keeps all that it reads resident."""
     tensors, files = LazyTensors(), {}
     with ExitStack() as stack:
         for path in paths:

@@ -1,4 +1,4 @@
-"""Writes a checkpoint one tensor at a time."""
+"""Writes a sharded safetensors checkpoint one tensor at a time, without holding it in memory."""
 
 import hashlib
 import json
@@ -30,11 +30,13 @@ _TYPE_NAMES = {
 
 
 class _Spooled(NamedTuple):
+    """A tensor whose bytes wait in a spool file, as one or more equal slices of its first axis."""
+
     dtype: torch.dtype
     shape: list[int]
-    offsets: list[int]  # Of equal slices along the first axis.
+    offsets: list[int]  # The position of each slice in the spool file.
     slice_nbytes: int
-    digest: "hashlib._Hash"  # Of the slices so far.
+    digest: "hashlib._Hash"  # The hash of the slices so far.
 
     @property
     def nbytes(self) -> int:
@@ -73,7 +75,7 @@ def _write_shard(
 
 
 class ShardWriter:
-    """Fills a folder that holds no checkpoint yet.
+    """Writes shards into a folder that holds no checkpoint yet.
 
     Every header has the whole manifest and all hashes, which are known only after the last weight.
     So each shard's bytes wait in a spool file, and the disk needs room for one shard more than the
@@ -83,7 +85,7 @@ class ShardWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._shards: list[dict[str, _Spooled]] = [{}]
-        self._filled = 0  # Bytes in the last shard.
+        self._filled = 0  # The number of bytes in the last shard.
 
     def _spool(self, index: int) -> Path:
         return self._folder / f"{index}.spool"
@@ -95,7 +97,7 @@ class ShardWriter:
         return self._filled - tensor.nbytes
 
     def add(self, tensors: Mapping[str, Tensor], slices: int = 1) -> None:
-        """They go into one shard, with room for `extend` to make so many slices of them."""
+        """Adds tensors to one shard, with room for `extend` to bring each to `slices` slices."""
         nbytes = slices * sum(tensor.nbytes for tensor in tensors.values())
         if self._shards[-1] and self._filled + nbytes > SHARD_BYTES:
             self._shards.append({})
@@ -119,6 +121,7 @@ class ShardWriter:
         os.truncate(self._spool(len(self._shards) - 1), self._filled)
 
     def finish(self, manifest: Manifest | None = None) -> None:
+        """Writes the shards and their index. With no manifest, they hold no tsquant metadata."""
         hashes = {key: e.digest.hexdigest() for shard in self._shards for key, e in shard.items()}
         metadata = header_metadata(manifest, hashes) if manifest else {}
         count = len(self._shards)

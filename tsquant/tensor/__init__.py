@@ -1,4 +1,4 @@
-"""The quantized tensor and its ops."""
+"""The quantized tensor, and the handlers of torch's ops on it."""
 
 # The modules of `distributed` and `ops` register their handlers as they are imported.
 # ruff: noqa: F401

@@ -11,9 +11,10 @@ from tsquant.kernels import Kernel, Packed
 def for_each_matrix(
     kernel: Kernel, convert: Callable[[Packed], dict[str, Tensor]], weight: Packed, stacked: bool
 ) -> dict[str, Tensor]:
+    """Applies `convert` to a matrix, or to each expert of a stack and stacks the results."""
     if not stacked:
         return convert(weight)
-    # Filled one expert at a time, because torch.stack would hold everything twice.
+    # The results are filled in place, because torch.stack would hold everything twice.
     count = next(iter(weight.parts.values())).shape[0]
     results: dict[str, Tensor] = {}
     for index in range(count):

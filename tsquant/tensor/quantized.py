@@ -1,4 +1,8 @@
-"""The one tensor subclass."""
+"""`QuantizedTensor`, the tensor subclass that holds a quantized weight.
+
+The outer tensor has a shape and a dtype but no storage. Its inner tensors, called parts, hold the
+codes and scales in the layout of one kernel. Ops reach their handlers through `dispatch.py`.
+"""
 
 import copy
 import re
@@ -22,9 +26,9 @@ from tsquant.tensor.private import disable_dynamo
 from tsquant.tensor.wrapper import MARK, Address, make_wrapper
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# The inner tensor that says which experts `weight[indices]` picked. It saves copying them.
+# This part holds the indices of the experts that `weight[indices]` picked, so they are not copied.
 SELECTION = "selection"
-# The attribute under which a pickle holds the fields of `Spec` that the stored layout lacks.
+# A pickle holds the fields of `Spec` that the stored layout lacks under this attribute.
 _EXTRAS = "_tsquant_extras"
 _LINEAR = torch.nn.functional.linear
 
@@ -37,7 +41,7 @@ class Name:
 
 
 class Spec(NamedTuple):
-    """All that a tensor is, beyond its inner tensors and its outer shape."""
+    """Everything that describes a quantized tensor, apart from its parts and its outer shape."""
 
     format: Format
     kernel: str
@@ -45,13 +49,13 @@ class Spec(NamedTuple):
     rows: int
     columns: int
     part_names: tuple[str, ...] = ()
-    # The last two axes are `columns, rows`.
+    # If set, the last two axes are `in, out` and not `out, in`.
     transposed: bool = False
-    # The first axis runs over experts. Otherwise any leading axes repeat one matrix.
+    # If set, the first axis runs over experts. Otherwise any leading axes repeat one matrix.
     stacked: bool = False
-    # Writing would not reach the tensor that this one was cut from.
+    # If set, this is a slice that had to be copied, so a write would not reach the original.
     read_only: bool = False
-    # Of the weight that this is a shard of, whose groups may have been split for the cut.
+    # Only a shard has this: the whole weight's group size, which sharding may have made smaller.
     whole_group_size: GroupSize | None = None
     name: Name = Name()
 
@@ -63,11 +67,11 @@ class QuantizedTensor(Tensor):
     """
 
     _spec: Spec
-    _linear: Callable[..., Tensor | None] | None
-    _floats: Tensor | None = None  # Only once `storage` has been called.
+    _linear: Callable[..., Tensor | None] | None  # The shortcut for F.linear, once it is bound.
+    _floats: Tensor | None = None  # A float copy, which only `storage` makes.
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
-        # The form in which accelerate rebuilds a parameter that it has moved.
+        # accelerate calls the class with these arguments to rebuild a parameter that it has moved.
         if not isinstance(data, cls) and not data.is_meta:
             warn_once(
                 "rebuilt as float",
@@ -87,6 +91,7 @@ class QuantizedTensor(Tensor):
         shape: Sequence[int],
         strides: Sequence[int] | None = None,
     ) -> Self:
+        """Builds a tensor around parts that are already packed. Nothing is copied."""
         self = make_wrapper(cls, shape, strides, spec.dtype, next(iter(parts.values())).device)
         self._spec = spec._replace(part_names=tuple(parts))
         self._linear = None
@@ -109,7 +114,7 @@ class QuantizedTensor(Tensor):
     def _from_float(
         cls, weight: Tensor, format: Format, transposed: bool = False, is_rewrite: bool = False
     ) -> Self:
-        """Groups run along the last axis, or along the one before it if `transposed`."""
+        """Quantizes by RTN, in groups along the last axis, or the one before if `transposed`."""
         if weight.dtype not in FLOAT_DTYPES:
             raise ValueError(f"only floating-point weights can be quantized, not {weight.dtype}")
         check_shape(tuple(weight.shape))
@@ -128,11 +133,11 @@ class QuantizedTensor(Tensor):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The memory that the weight really takes."""
+        """The number of bytes that the packed codes and scales take."""
         return sum(part.nbytes for part in self._parts.values())
 
     def dequantize(self) -> Tensor:
-        """The float tensor that this one stands for."""
+        """Returns the float tensor that this one stands for."""
         if torch.compiler.is_dynamo_compiling():
             return torch.ops.aten.dequantize.self(self)
         return self._dequantize()
@@ -146,7 +151,7 @@ class QuantizedTensor(Tensor):
 
     @property
     def _label(self) -> str:
-        """How messages refer to this weight."""
+        """The name by which messages refer to this weight."""
         return self._spec.name.text or f"the {self.format} weight of shape {tuple(self.shape)}"
 
     @property
@@ -154,7 +159,7 @@ class QuantizedTensor(Tensor):
         return self._spec.whole_group_size is not None
 
     def _warn_once(self, cause: str, message: str) -> None:
-        """Warns once for each cause and weight. Its twins in a model's other blocks stay quiet."""
+        """Warns once for each cause and weight, counting the same weight of all blocks as one."""
         warn_once((cause, re.sub(r"\.\d+\.(?=.*\.)", ".*.", self._label)), message)
 
     def _warn_of_rounding(self, cause: str) -> None:
@@ -208,7 +213,7 @@ class QuantizedTensor(Tensor):
         return stored.with_transposed(self._spec.transposed)
 
     def _take_parts(self, source: "QuantizedTensor") -> None:
-        """Overwrites every alias of this tensor with one of the same format and shape."""
+        """Overwrites this tensor and its aliases with a weight of the same format and shape."""
         packed = source._packed
         if source._kernel is not self._kernel:
             packed = pack(self._kernel, source._stored().to(self.device))
@@ -216,12 +221,12 @@ class QuantizedTensor(Tensor):
             part.copy_(packed.parts[name])
 
     def _alias(self, **changes: Any) -> Self:
-        """Shares this tensor's memory."""
+        """Returns a tensor that shares this one's parts, with the given changes to its `Spec`."""
         return self._wrap(self._parts, self._spec._replace(**changes), self.shape, self.stride())
 
     def storage(self) -> Any:
-        """Where a tensor has no storage, safetensors calls this, then writes from `data_ptr`."""
-        # Not once for the process, or an earlier save of something else would silence this one.
+        """Returns the storage of a float copy, which safetensors then reads through `data_ptr`."""
+        # This warns for each weight, so that an earlier save of another model cannot silence it.
         if self._floats is None:
             warn(
                 "a quantized weight is being stored as floats, at full size. To store it "
@@ -274,6 +279,7 @@ class QuantizedTensor(Tensor):
         )
 
     def _foreign_attributes(self) -> dict[str, Any]:
+        """Returns the attributes that other code has set on this tensor."""
         own = {"_spec", "_linear", "_floats", *(f"_{name}" for name in self._spec.part_names)}
         return {k: v for k, v in vars(self).items() if k not in own and not k.startswith(MARK)}
 
@@ -283,7 +289,7 @@ class QuantizedTensor(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        # The stored layout, so that the pickle opens under any kernel.
+        # A pickle holds the stored layout, so that it opens under any kernel.
         spec = self._spec
         stored = (self._components(), spec.format.to_dict(), self._stored_shape, spec.dtype)
         attributes = self._foreign_attributes() | {_EXTRAS: (spec.name.text, spec.whole_group_size)}
@@ -299,7 +305,7 @@ class QuantizedTensor(Tensor):
         return HANDLERS[Hook.FSDP_POST_ALL_GATHER](self, *args, out)
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
-        """torch.distributed.checkpoint calls this, both to save and to load."""
+        """Returns the tensor that torch.distributed.checkpoint saves from and loads into."""
         return HANDLERS[Hook.DCP_SHARD](self, index.fqn, (0,) * self.ndim, self.shape)
 
     def __tensor_flatten__(self) -> tuple[list[str], Spec]:
@@ -332,7 +338,7 @@ class QuantizedTensor(Tensor):
             return dispatch(func, Hook.FUNCTION_FALLBACK, func, args, kwargs or {})
 
     @classmethod
-    @disable_dynamo  # After a graph break, it would trace into half-built wrappers.
+    @disable_dynamo  # After a graph break, Dynamo would trace into half-built wrappers.
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -350,7 +356,7 @@ def _rebuild_v1(
     requires_grad: bool,
     attributes: dict[str, Any],
 ) -> Tensor:
-    """Pickles name this function, so its path and arguments stay as they are."""
+    """Unpickles a weight. Released pickles name this function, so its path and arguments stay."""
     with naming("a pickled QuantizedTensor", CheckpointError):
         format = Format.from_dict(format_fields)
         stored = StoredWeight(components, format, check_shape(stored_shape))

@@ -1,4 +1,4 @@
-"""Builds tensors that have a shape and a dtype but no storage of their own."""
+"""Helpers for wrapper subclasses: tensors with a shape and a dtype but no storage."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -41,8 +41,8 @@ def map_instances(kind: type[Wrapper], function: Callable[[Wrapper], Any], value
 class Address(int):
     """The address of a weight's packed bytes, which also compares equal to 0.
 
-    accelerate tells weights apart by their addresses, and torch recognizes a tensor that has no
-    floats of its own by a null address.
+    accelerate tells weights apart by their addresses, while torch recognizes a wrapper subclass by
+    a null address. A comparison with 0 marks the weight; `distributed/dcp.py` says why.
     """
 
     weight: weakref.ref[Tensor]

@@ -1,4 +1,4 @@
-"""Scatters and broadcasts quantized weights as their packed bytes, so that nothing is rounded."""
+"""Sends quantized weights to other processes as their packed bytes, without rounding."""
 
 from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
@@ -50,7 +50,7 @@ def _broadcast(tensors: list[Tensor], boxed_group: Any, root: int, *args: Any) -
     """Broadcasts the floats, and then the packed parts if the other ranks are quantized too.
 
     A rank may receive into a plain tensor, which runs none of this code and needs floats. So the
-    quantized ranks sign in at the group's store, and the root tells them there what follows.
+    quantized ranks register in the group's store, and the root tells them there what follows.
     """
     weight = tensors[0]
     if len(tensors) > 1 or not isinstance(weight, QuantizedTensor):
@@ -67,8 +67,8 @@ def _broadcast(tensors: list[Tensor], boxed_group: Any, root: int, *args: Any) -
     handle = send(floats := weight._dequantize())
     if group.rank() == root:
         # The ranks that the root has sent to have arrived. If one is quantized, all must be.
-        others_signed_in = any(store.check([rank]) for rank in ranks if rank != ranks[root])
-        are_alike = others_signed_in and len({store.get(rank) for rank in ranks}) == 1
+        others_registered = any(store.check([rank]) for rank in ranks if rank != ranks[root])
+        are_alike = others_registered and len({store.get(rank) for rank in ranks}) == 1
         store.set("parts follow", "yes" if are_alike else "no")
     if store.check([ranks[root]]) and store.get("parts follow") == b"yes":
         for part in weight._parts.values():
@@ -79,6 +79,11 @@ def _broadcast(tensors: list[Tensor], boxed_group: Any, root: int, *args: Any) -
 
 
 def _reduce(weight: QuantizedTensor) -> tuple[Any, ...]:
+    """Pickles a weight for multiprocessing, which moves its parts to shared memory.
+
+    An ordinary pickle holds an unpacked copy. That copy would not be shared, and it would be freed,
+    closing its file descriptor, before the other process could open it.
+    """
     layout = (weight._parts, weight._spec, weight.shape, weight.stride())
     return _rebuild, (*layout, weight.requires_grad, weight._foreign_attributes())
 

@@ -1,4 +1,9 @@
-"""What torch.distributed.checkpoint saves a weight from, and loads it through."""
+"""Saves and loads quantized weights with torch.distributed.checkpoint (DCP), without rounding.
+
+`async_save` first stages a CPU copy of each tensor. Its stagers compare the address with 0 to find
+a wrapper subclass, ask that for a CPU tensor of its own shape, and copy into the result. So a
+weight that has just been compared with 0 answers that one request with a quantized tensor.
+"""
 
 import math
 from collections.abc import Sequence
@@ -23,6 +28,7 @@ def _overlap(left: Piece, right: Piece) -> bool:
 
 
 def _receive(weight: QuantizedTensor, offsets: tuple[int, ...], source: Tensor) -> None:
+    """Keeps one loaded piece of `weight`, and overwrites the weight once all have arrived."""
     pieces = vars(weight).pop(_ARRIVED, [])
     if not isinstance(source, QuantizedTensor):
         raise ValueError(
@@ -31,7 +37,7 @@ def _receive(weight: QuantizedTensor, offsets: tuple[int, ...], source: Tensor) 
         )
     piece = Piece(offsets, source._stored())
     if any(_overlap(piece, earlier) for earlier in pieces):
-        pieces = []  # They are from a load that failed.
+        pieces = []  # The earlier pieces are from a load that failed.
     pieces.append(piece)
     if sum(math.prod(each.weight.shape) for each in pieces) < weight.numel():
         vars(weight)[_ARRIVED] = pieces
@@ -47,9 +53,9 @@ def _receive(weight: QuantizedTensor, offsets: tuple[int, ...], source: Tensor) 
 
 
 class _Region(Tensor):
-    """A rectangle of a weight. It pickles as quantized, and takes a quantized piece exactly.
+    """A rectangle of a weight, which DCP pickles when it saves and copies into when it loads.
 
-    A checkpoint that was sharded otherwise arrives in several pieces, which slices cannot take.
+    A checkpoint with another sharding arrives in several pieces, and a plain slice is read-only.
     """
 
     _weight: QuantizedTensor
@@ -97,7 +103,7 @@ class _Region(Tensor):
             return cls.of(region._weight, region._name, region._offsets, region.shape)
         if name == "aten::slice.Tensor":
             return region._slice(*args[1:])
-        if name == "aten::narrow":  # Arrives whole in inference mode.
+        if name == "aten::narrow":  # This op arrives only in inference mode.
             return region._slice(args[1], args[2], args[2] + args[3])
         if name == "aten::copy_" and isinstance(region, cls):
             with naming(region._name, CheckpointError):

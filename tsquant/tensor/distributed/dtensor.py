@@ -1,4 +1,4 @@
-"""A DTensor whose local tensors are quantized: cutting a rank's shard, and gathering the whole."""
+"""Cuts a rank's shard from a whole weight, and gathers the whole from a DTensor's shards."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,13 +15,13 @@ from tsquant.formats.slicing import Piece, cut, format_for_cuts, join, regroup
 from tsquant.kernels import REFERENCE
 from tsquant.tensor.quantized import QuantizedTensor
 
-# For each axis, the runs of it that one rank holds. A strided shard has several.
-Ranges = list[list[range]]
+# The ranges of indices that one rank holds along each axis. A strided shard has several per axis.
+Spans = list[list[range]]
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
-    """This rank's shard of a DTensor, and any other tensor itself."""
-    # By its attribute, because some builds of torch cannot import the class.
+    """Returns this rank's shard of a DTensor, and any other tensor as it is."""
+    # This looks for the attribute, because some builds of torch cannot import DTensor.
     return getattr(tensor, "_local_tensor", tensor)
 
 
@@ -38,7 +38,7 @@ def has_shards(model: nn.Module) -> bool:
 
 
 def reshard(model: nn.Module) -> None:
-    """After a forward pass, FSDP's root holds gathered copies, and a change to those is lost."""
+    """Drops the gathered copies that FSDP keeps after a forward pass. Changes to them are lost."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
         if hasattr(module, "_get_fsdp_state"):
             cast(Any, module).reshard()
@@ -53,31 +53,31 @@ def refuse_shards(model: nn.Module, action: str) -> None:
         )
 
 
-def _chunk(runs: list[range], count: int, index: int) -> list[range]:
-    """As `torch.chunk` would cut the runs, laid end to end."""
-    size = -(-sum(map(len, runs)) // count)
-    starts = accumulate(map(len, runs), initial=-index * size)
-    kept = (run[max(-at, 0) : max(size - at, 0)] for run, at in zip(runs, starts, strict=False))
-    return [run for run in kept if run]
+def _chunk(spans: list[range], count: int, index: int) -> list[range]:
+    """Returns chunk `index` of the concatenated ranges, cut as `torch.chunk` would cut them."""
+    size = -(-sum(map(len, spans)) // count)
+    starts = accumulate(map(len, spans), initial=-index * size)
+    kept = (span[max(-at, 0) : max(size - at, 0)] for span, at in zip(spans, starts, strict=False))
+    return [span for span in kept if span]
 
 
-def _ranges_of_rank(sharded: Any, coordinate: Sequence[int]) -> Ranges:
-    runs = [[range(size)] for size in sharded.shape]
+def _spans_of_rank(sharded: Any, coordinate: Sequence[int]) -> Spans:
+    spans = [[range(size)] for size in sharded.shape]
     counts = sharded.device_mesh.shape
     for placement, count, index in zip(sharded.placements, counts, coordinate, strict=True):
         if (dim := getattr(placement, "dim", None)) is not None:
             # A strided shard takes its share of each block, such as gate and up.
             factor = getattr(placement, "split_factor", 1)
-            blocks = [_chunk(runs[dim], factor, block) for block in range(factor)]
-            runs[dim] = [run for block in blocks for run in _chunk(block, count, index)]
-    return runs
+            blocks = [_chunk(spans[dim], factor, block) for block in range(factor)]
+            spans[dim] = [span for block in blocks for span in _chunk(block, count, index)]
+    return spans
 
 
-def _rectangles(runs: Ranges) -> list[tuple[tuple[range, ...], tuple[range, ...]]]:
-    """Each rectangle of a shard: where it lies in the whole, and where in the shard."""
-    bounds = [pairwise(accumulate(map(len, axis), initial=0)) for axis in runs]
+def _rectangles(spans: Spans) -> list[tuple[tuple[range, ...], tuple[range, ...]]]:
+    """Returns the position of each rectangle of a shard in the whole weight and in the shard."""
+    bounds = [pairwise(accumulate(map(len, axis), initial=0)) for axis in spans]
     local = [[range(start, end) for start, end in axis] for axis in bounds]
-    return list(zip(product(*runs), product(*local), strict=True))
+    return list(zip(product(*spans), product(*local), strict=True))
 
 
 def _starts(region: Sequence[range]) -> tuple[int, ...]:
@@ -85,7 +85,7 @@ def _starts(region: Sequence[range]) -> tuple[int, ...]:
 
 
 def format_of_shards(format: Format, columns: Sequence[int], has_empty_shard: bool) -> Format:
-    """Takes the first input of every rank's shard, so that all ranks raise or none does."""
+    """Returns the shards' format. `columns` has all ranks' starts, so all raise or none does."""
     if has_empty_shard:
         raise ValueError("a process would get none of it. Use fewer, or leave it float with `skip`")
     try:
@@ -99,10 +99,10 @@ def format_of_shards(format: Format, columns: Sequence[int], has_empty_shard: bo
 
 
 def float_shard(whole: Tensor, sharded: Any) -> Tensor:
-    """This rank's part of `whole`, for a DTensor like `sharded`."""
-    for dim, axis in enumerate(_ranges_of_rank(sharded, sharded.device_mesh.get_coordinate())):
+    """Returns this rank's shard of `whole`, placed like the DTensor `sharded`."""
+    for dim, axis in enumerate(_spans_of_rank(sharded, sharded.device_mesh.get_coordinate())):
         if axis != [range(whole.shape[dim])]:
-            kept = [whole.narrow(dim, run.start, len(run)) for run in axis or [range(0)]]
+            kept = [whole.narrow(dim, span.start, len(span)) for span in axis or [range(0)]]
             whole = torch.cat(kept, dim)
     return whole
 
@@ -110,16 +110,16 @@ def float_shard(whole: Tensor, sharded: Any) -> Tensor:
 def quantized_shard(
     whole: StoredWeight, sharded: Any, dtype: torch.dtype, device: torch.device
 ) -> QuantizedTensor:
-    """Reads only this rank's part of `whole`, which may be a mapped file."""
+    """Packs this rank's shard of `whole`. Only that part is read, as `whole` may be a file."""
     mesh = sharded.device_mesh
     everyone = [
-        _ranges_of_rank(sharded, coordinate) for coordinate in product(*map(range, mesh.shape))
+        _spans_of_rank(sharded, coordinate) for coordinate in product(*map(range, mesh.shape))
     ]
-    columns = [run.start for runs in everyone for run in runs[whole.input_axis]]
+    columns = [span.start for spans in everyone for span in spans[whole.input_axis]]
     format = format_of_shards(whole.format, columns, not all(map(all, everyone)))
-    runs = _ranges_of_rank(sharded, mesh.get_coordinate())
-    pieces = [Piece(_starts(here), cut(whole, there, format)) for there, here in _rectangles(runs)]
-    shard = join(pieces, [sum(map(len, axis)) for axis in runs])
+    spans = _spans_of_rank(sharded, mesh.get_coordinate())
+    pieces = [Piece(_starts(here), cut(whole, there, format)) for there, here in _rectangles(spans)]
+    shard = join(pieces, [sum(map(len, axis)) for axis in spans])
     packed = QuantizedTensor._from_stored(shard.to(device), dtype)
     return packed._alias(whole_group_size=whole.format.group_size)
 
@@ -132,9 +132,9 @@ def _gather(sharded: Any) -> Tensor | None:
         return None if any(coordinate) else floats.cpu()
     split = [dim for dim, placement in enumerate(sharded.placements) if hasattr(placement, "dim")]
     if any(index for dim, index in enumerate(coordinate) if dim not in split):
-        return None  # A replica.
+        return None  # This rank holds a replica of another's shard.
     shard, pieces = local._stored().to("cpu"), []
-    for there, here in _rectangles(_ranges_of_rank(sharded, coordinate)):
+    for there, here in _rectangles(_spans_of_rank(sharded, coordinate)):
         piece = cut(shard, here, shard.format)
         # A pickle would hold all of the memory that a view lies in.
         compact = {name: part.clone() for name, part in piece.components.items()}
@@ -148,11 +148,11 @@ def _gather(sharded: Any) -> Tensor | None:
     whole = join(pieces, sharded.shape)
     if size := local._spec.whole_group_size:
         whole = regroup(whole, replace(whole.format, group_size=size)) or whole
-    return QuantizedTensor._from_stored(whole, sharded.dtype, REFERENCE)  # It is only saved.
+    return QuantizedTensor._from_stored(whole, sharded.dtype, REFERENCE)  # It never computes.
 
 
 def gather_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Every rank must call this. The first of the mesh gets whole tensors, the others nothing."""
+    """Gathers whole tensors on the first rank, and returns {} on the others. All must call it."""
     wholes: dict[int, Tensor | None] = {}
     errors = []
     for name, tensor in state.items():
@@ -162,7 +162,7 @@ def gather_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
             with naming(name):
                 whole = _gather(tensor)
         except ValueError as error:
-            errors.append(error)  # The other ranks would wait for this one at the next weight.
+            errors.append(error)  # Raising now would leave the other ranks waiting.
             continue
         if whole is not None and isinstance(tensor, nn.Parameter):
             whole = nn.Parameter(whole, requires_grad=False)

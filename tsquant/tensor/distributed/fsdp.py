@@ -1,4 +1,4 @@
-"""FSDP's all-gather of a quantized weight, which moves its bytes and never floats."""
+"""FSDP's all-gather hooks, which send a quantized weight's bytes and never its floats."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,9 @@ from tsquant.tensor.quantized import QuantizedTensor, Spec
 
 
 class _Plan(NamedTuple):
-    spec: Spec  # Of the shard as it was sent. One that is offloaded rests on another kernel.
+    """What the hook before the all-gather tells the hook after it."""
+
+    spec: Spec  # The spec as sent. A shard that is offloaded is kept packed for another kernel.
     shape: tuple[int, ...]
     count: int  # type: ignore[assignment]
 
@@ -30,14 +32,15 @@ class _Plan(NamedTuple):
 
     @property
     def joins_as_packed(self) -> bool:
-        """Packed shards, laid end to end, are the packed whole: no kernel has taller panels."""
+        """Says whether concatenating the packed shards gives the packed whole."""
+        # No kernel packs more rows together than the CPU's panels hold.
         has_whole_panels = not self.spec.transposed and self.shard_length % PANEL_ROWS == 0
         # With one rank, FSDP passes on only the first of several inputs.
         return self.count > 1 and self.is_even and (self.spec.stacked or has_whole_panels)
 
 
 class _Padded(NamedTuple):
-    """FSDP demands that what an uneven shard sends has the shape of the padded float shard."""
+    """An uneven shard's bytes, which report the shape of the padded float shard to FSDP."""
 
     data: Tensor
     shape: torch.Size
@@ -51,6 +54,7 @@ class _Padded(NamedTuple):
 
 @implements(Hook.FSDP_PRE_ALL_GATHER)
 def _pre_all_gather(shard: QuantizedTensor, count: int, shape: Sequence[int]) -> tuple[Any, _Plan]:
+    """Returns the packed parts to send or, if those cannot be joined, the stored bytes."""
     plan = _Plan(shard._spec, tuple(shape), count)
     if plan.joins_as_packed:
         return tuple(part.contiguous() for part in shard._parts.values()), plan
@@ -65,7 +69,7 @@ def _pre_all_gather(shard: QuantizedTensor, count: int, shape: Sequence[int]) ->
 
 
 def _shared_parts(format: Format) -> set[str]:
-    """Those of which each shard of a matrix's rows has the whole."""
+    """Returns the names of the parts that every shard of a matrix's rows holds in full."""
     specs = component_specs(format, (1, 1))
     return {"levels", *(name for name, spec in specs.items() if spec.axes[0] is None)}
 
@@ -99,9 +103,9 @@ def _joined_components(data: Tensor, plan: _Plan) -> StoredWeight:
 def _post_all_gather(
     shard: QuantizedTensor, outputs: Sequence[Tensor], plan: _Plan, dtype: torch.dtype, out: Any
 ) -> Any:
-    """The weight, and the memory of its own that FSDP is to free. Later calls refill `out`."""
+    """Returns the whole weight and the tensors that FSDP is to free. Later calls refill `out`."""
     if plan.joins_as_packed:
-        # Views of FSDP's own buffers, which it frees and refills in place.
+        # The parts are views of FSDP's own buffers, which it frees and refills in place.
         rows = plan.spec.rows if plan.spec.stacked else plan.shape[0]
         spec = plan.spec._replace(rows=rows, dtype=dtype, read_only=True, whole_group_size=None)
         return shard._wrap(_joined_parts(outputs, plan), spec, plan.shape), ()

@@ -1,4 +1,4 @@
-"""What `distribute_tensor` and `fully_shard` ask of a weight as they split it.
+"""Keeps a weight quantized while `distribute_tensor` and `fully_shard` split it.
 
 Both cut a weight with `torch.chunk`, and make room for a shard with calls that models also use for
 activations, which must be float. So `torch.chunk` marks its results as shards while a process
@@ -75,7 +75,7 @@ class _PaddedShardBuffer:
         self._shard, self._is_filled, self.is_meta = like, False, like.is_meta
 
     def narrow(self, dim: int, start: int, length: int) -> Any:
-        """First to be filled, and then to become the local tensor."""
+        """Returns the buffer for FSDP to fill, and after that the shard for its local tensor."""
         return self._shard if self._is_filled else self
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -120,7 +120,7 @@ def _new_zeros(weight: QuantizedTensor, *size: Any, **options: Any) -> Any:
 
 
 class _FlatShard(ReadOnlyCopy):
-    """A shard's values in one row, which are decoded only if somebody reads them."""
+    """A flat view of a shard, which is dequantized only if something reads it."""
 
     _shard: QuantizedTensor
 
@@ -157,7 +157,7 @@ def _pad(input: QuantizedTensor, pad: Sequence[int], *args: Any, **options: Any)
 
 @implements(Tensor.narrow)
 def _narrow(shard: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
-    """Cuts the padding off a shard that has just arrived. A mere slice could not be loaded into."""
+    """Copies a scattered shard without its padding, because a slice would be read-only."""
     if not vars(shard).pop(RECEIVED, False):
         return NotImplemented
     return shard.narrow(*args, **kwargs).clone()

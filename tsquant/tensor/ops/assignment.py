@@ -19,7 +19,7 @@ from tsquant.tensor.private import find_private
 from tsquant.tensor.quantized import QuantizedTensor
 
 _CAN_ASSIGN = "_has_compatible_shallow_copy_type"
-# Marks on the floats that `empty_like` returns: `_can_assign` replaces the first with the second.
+# `_empty_like` puts the first mark on its floats, and `_can_assign` replaces it with the second.
 _IS_EMPTY = "_tsquant_is_empty"
 _STANDS_FOR = "_tsquant_stands_for"
 
@@ -60,10 +60,10 @@ def _set_data(weight: QuantizedTensor, value: Tensor) -> None:
 
 @implements("aten::empty_like")
 def _empty_like(weight: QuantizedTensor, **options: Any) -> Tensor:
-    """Returns floats, like the other factories, except where it can only be moving the weight.
+    """Returns floats, like the other factories, unless the call can only be moving the weight.
 
-    `Module.to_empty` calls this with a device, and so does a model that wants a buffer. If both
-    are possible, the floats carry a mark by which `_can_assign` recognizes them.
+    `Module.to_empty` calls this with a device, and so does a model that wants a buffer. If both are
+    possible, the floats carry a mark by which `_can_assign` recognizes them.
     """
     device = options.get("device")
     if not device or options.get("dtype") or weight.ndim != len(weight._stored_shape):

@@ -65,7 +65,7 @@ def _pin_memory(weight: QuantizedTensor, *device: Any) -> Tensor:
 
 
 def float_factory(name: str, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """These ops read only the shape, dtype and device."""
+    """Runs an op such as `zeros_like`, which reads only the shape, dtype and device."""
     outline = torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
     return getattr(torch.ops.aten, name).default(outline, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""What happens to an op with no fused handler: it runs on floats, and a write is never lost."""
+"""Runs an op that has no handler on dequantized floats, and never loses a write."""
 
 from typing import Any, Self
 
@@ -26,7 +26,7 @@ def _written_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 class ReadOnlyCopy(Tensor):
-    """Float values where torch promises a view. It refuses writes, which would be lost."""
+    """A float copy that stands in for a view. It refuses writes, which would be lost."""
 
     _floats: Tensor
 
@@ -60,7 +60,7 @@ class ReadOnlyCopy(Tensor):
         return self
 
     def storage(self) -> Any:
-        """Where a tensor has no storage, safetensors calls this, then writes from `data_ptr`."""
+        """Returns the floats' storage, which safetensors then reads through `data_ptr`."""
         return self._floats.untyped_storage()
 
     def data_ptr(self) -> int:
@@ -109,7 +109,7 @@ def _layout(weight: QuantizedTensor) -> object:
 
 
 def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
-    """Writes into the inner tensors, which every alias of `weight` shares."""
+    """Writes `source` into the parts of `weight`, quantizing it first if their layouts differ."""
     spec = weight._spec
     if spec.read_only or weight.ndim != 2 + spec.stacked:
         raise RuntimeError(_CANNOT_WRITE.format(cause))
@@ -128,7 +128,7 @@ def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
 
 
 def _decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """In inference mode, ops such as `matmul` and `to` arrive whole. Their parts have handlers."""
+    """Splits up a composite op such as `matmul`, which arrives whole only in inference mode."""
     consequence = "ops that are made of other ops run on floats in inference mode"
     has_kernel = find_private("torch._C._dispatch_has_kernel_for_dispatch_key", consequence)
     key = find_private("torch._C.DispatchKey.CompositeImplicitAutograd", consequence)

@@ -1,4 +1,4 @@
-"""What `__torch_function__` adds. `__torch_dispatch__` gives the same values without it."""
+"""Speeds up products in `__torch_function__`. The values are the same without this module."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,10 @@ _NO_SHORTCUT = "F.linear takes a slower path to the same kernels"
 
 @implements(Hook.BIND_LINEAR)
 def _bind_linear(weight: QuantizedTensor) -> Callable[..., Tensor | None]:
-    """Skips the dispatcher's detour through `t` and `mm`, unless autograd has to see it."""
+    """Caches on `weight` a form of F.linear that calls the kernel and skips torch's dispatcher.
+
+    It returns None where the dispatcher has to see the call, as under autograd or autocast.
+    """
     spec, device = weight._spec, weight.device
     is_autocast_enabled = find_private("torch._C._is_any_autocast_enabled", _NO_SHORTCUT)
     are_transforms_active = find_private("torch._C._are_functorch_transforms_active", _NO_SHORTCUT)
@@ -39,7 +42,7 @@ def _bind_linear(weight: QuantizedTensor) -> Callable[..., Tensor | None]:
             return None
         if bias is not None and (type(bias) not in _PLAIN or bias.shape != bias_shape):
             return None
-        # Under torch.func and forward-mode AD, requires_grad does not tell.
+        # Under torch.func and forward-mode AD, derivatives are taken without requires_grad.
         if are_transforms_active() or forward_ad._current_level >= 0:
             return None
         if torch.is_grad_enabled() and (

@@ -32,7 +32,7 @@ def _check_operands(input: Tensor, weight: QuantizedTensor) -> None:
 
 
 def _batched_product(input: Tensor, weight: QuantizedTensor) -> Tensor:
-    """Entry b of `input` goes to expert b, or to the expert that the selection names."""
+    """Multiplies entry b of `input` by expert b, or by the b-th selected expert."""
     batch, rows, _ = input.shape
     parts, spec = weight._parts, weight._spec
     selection = parts.pop(SELECTION, None)
@@ -41,7 +41,7 @@ def _batched_product(input: Tensor, weight: QuantizedTensor) -> Tensor:
         ends = torch.arange(1, batch + 1, device=input.device) * rows
         output = weight._kernel.grouped_linear(input.flatten(0, 1), experts, ends)
         return output.unflatten(0, (batch, rows))
-    # Sorted, each expert's weights are read once.
+    # Sorting the entries by expert lets the kernel read each expert's weights once.
     chosen, order = selection.sort()
     count = weight._first_part.shape[0]
     ends = torch.searchsorted(chosen, torch.arange(count, device=input.device), right=True) * rows
@@ -55,7 +55,11 @@ def _in_backward_pass() -> bool:
 
 
 def _product(input: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
-    """`input @ weight + bias`, where `bias` has one value for each output."""
+    """Returns `input @ weight + bias`, where `bias` has one value for each output.
+
+    Fused kernels sum over the weight's input axis, so they serve only a transposed weight. The
+    other product is needed for the input's gradient, and warns anywhere else.
+    """
     input = dequantized(input, "a product of two quantized tensors")
     _check_operands(input, weight)
     spec = weight._spec
@@ -129,7 +133,7 @@ def _addmm_(addend: Tensor, left: Tensor, right: Tensor, **factors: float) -> An
     return _into_out(_addmm, addend, left, right, out=addend, **factors)
 
 
-# The composite ops arrive whole in inference mode. Elsewhere torch has already split them up.
+# This op arrives only in inference mode. Elsewhere torch has split it into `t` and `addmm`.
 @implements("aten::linear")
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not isinstance(weight, QuantizedTensor) or weight.ndim != 2:
@@ -156,7 +160,7 @@ def _grouped_mm(
         return weight._kernel.grouped_linear(input, weight._packed, offs)
     if not _in_backward_pass():
         return NotImplemented
-    # The input's gradient: only the experts that have rows are decoded, one at a time.
+    # This is the input's gradient. Only the experts that have rows are decoded, one at a time.
     if torch.compiler.is_compiling():
         return torch._grouped_mm(input, weight._dequantize(), offs)
     output = input.new_zeros(input.shape[0], weight.shape[-1])

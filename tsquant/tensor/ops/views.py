@@ -45,7 +45,7 @@ def _t(weight: QuantizedTensor) -> Any:
 
 
 def _with_leading_axes(weight: QuantizedTensor, shape: Sequence[int]) -> Any:
-    """torch.matmul repeats a matrix over the batch before it calls `bmm`."""
+    """Repeats a matrix over batch axes without a copy, as torch.matmul does before `bmm`."""
     if tuple(shape) == weight.shape:
         return weight._alias()
     if weight._spec.stacked or tuple(shape[-2:]) != weight.shape[-2:]:
@@ -105,7 +105,7 @@ def _unbind(weight: QuantizedTensor, dim: int = 0) -> Any:
 
 
 def _repacked_slice(weight: QuantizedTensor, dim: int, kept: range) -> Any:
-    """Of the inputs, or within each expert."""
+    """Slices the input axis, or either axis of every expert, by unpacking and packing again."""
     spec = weight._spec
     is_input_axis = dim == weight.ndim - 1 - spec.transposed
     if weight.ndim != 2 + spec.stacked or (is_input_axis and spec.format.permutation):
@@ -163,7 +163,7 @@ def _split(weight: QuantizedTensor, size: int, dim: int = 0) -> Any:
 
 @implements("aten::cat")
 def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
-    """Joins output rows without loss, where the weights share a format."""
+    """Concatenates weights of one format along their output axis, without rounding."""
 
     def kind(weight: Any) -> object:
         if not isinstance(weight, QuantizedTensor) or not _is_row_axis(weight, dim):
