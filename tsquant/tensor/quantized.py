@@ -339,7 +339,7 @@ class QuantizedTensor(Tensor):
 
     @classmethod
     @disable_dynamo  # After a graph break, Dynamo would trace into half-built wrappers.
-    def __torch_dispatch__(  # type: ignore[override]
+    def __torch_dispatch__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():

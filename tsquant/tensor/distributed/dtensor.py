@@ -38,7 +38,7 @@ def has_shards(model: nn.Module) -> bool:
 
 
 def reshard(model: nn.Module) -> None:
-    """Drops the gathered copies that FSDP keeps after a forward pass. Changes to them are lost."""
+    """Drops the copies that FSDP keeps after a forward pass, as a change to them is lost."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
         if hasattr(module, "_get_fsdp_state"):
             cast(Any, module).reshard()
@@ -85,7 +85,10 @@ def _starts(region: Sequence[range]) -> tuple[int, ...]:
 
 
 def format_of_shards(format: Format, columns: Sequence[int], has_empty_shard: bool) -> Format:
-    """Returns the shards' format. `columns` has all ranks' starts, so all raise or none does."""
+    """Returns the format that all shards can have, or raises if the weight cannot be cut so.
+
+    `columns` holds the first input column of every rank's shard, so all ranks raise or none does.
+    """
     if has_empty_shard:
         raise ValueError("a process would get none of it. Use fewer, or leave it float with `skip`")
     try:
@@ -110,11 +113,10 @@ def float_shard(whole: Tensor, sharded: Any) -> Tensor:
 def quantized_shard(
     whole: StoredWeight, sharded: Any, dtype: torch.dtype, device: torch.device
 ) -> QuantizedTensor:
-    """Packs this rank's shard of `whole`. Only that part is read, as `whole` may be a file."""
+    """Packs this rank's shard of `whole`. It reads nothing else, so `whole` may be mapped."""
     mesh = sharded.device_mesh
-    everyone = [
-        _spans_of_rank(sharded, coordinate) for coordinate in product(*map(range, mesh.shape))
-    ]
+    coordinates = product(*map(range, mesh.shape))
+    everyone = [_spans_of_rank(sharded, coordinate) for coordinate in coordinates]
     columns = [span.start for spans in everyone for span in spans[whole.input_axis]]
     format = format_of_shards(whole.format, columns, not all(map(all, everyone)))
     spans = _spans_of_rank(sharded, mesh.get_coordinate())
@@ -125,6 +127,7 @@ def quantized_shard(
 
 
 def _gather(sharded: Any) -> Tensor | None:
+    """Returns the whole tensor on the mesh's first rank, and None on the others."""
     mesh, local = sharded.device_mesh, sharded._local_tensor
     coordinate = mesh.get_coordinate()
     if not is_quantized(sharded):

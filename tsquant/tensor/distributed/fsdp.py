@@ -16,7 +16,7 @@ from tsquant.tensor.quantized import QuantizedTensor, Spec
 
 
 class _Plan(NamedTuple):
-    """What the hook before the all-gather tells the hook after it."""
+    """The metadata that the hook before the all-gather passes to the hook after it."""
 
     spec: Spec  # The spec as sent. A shard that is offloaded is kept packed for another kernel.
     shape: tuple[int, ...]

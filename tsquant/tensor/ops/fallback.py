@@ -76,7 +76,7 @@ class ReadOnlyCopy(Tensor):
 
     @classmethod
     @disable_dynamo
-    def __torch_dispatch__(  # type: ignore[override]
+    def __torch_dispatch__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if any(isinstance(tensor, cls) for tensor in _written_tensors(func, args, kwargs or {})):
