@@ -1,4 +1,4 @@
-"""The tensors of any safetensors files, each read only when it is asked for."""
+"""Reads the shards of any safetensors checkpoint, one tensor at a time."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,15 +13,17 @@ from tsquant.errors import CheckpointError
 
 
 class LazyTensors:
+    """The tensors of several open shards, each of which is read only when it is asked for."""
+
     def __init__(self) -> None:
-        self._files: dict[str, Any] = {}
-        self.metadata: dict[str, str] = {}  # Of all the headers together.
+        self._files: dict[str, tuple[Path, Any]] = {}
+        self.metadata: dict[str, str] = {}  # The metadata of all headers, merged.
 
     def _add(self, path: Path, file: Any) -> None:
-        keys = dict.fromkeys(file.offset_keys(), file)
-        if repeated := keys.keys() & self._files.keys():
-            raise CheckpointError(f"{path} holds {min(repeated)!r}, and so does another shard")
-        self._files |= keys
+        for key in file.offset_keys():
+            if key in self._files:
+                raise CheckpointError(f"{path} holds {key!r}, and so does another shard")
+            self._files[key] = path, file
         self.metadata |= file.metadata() or {}
 
     def __iter__(self) -> Iterator[str]:
@@ -31,28 +33,29 @@ class LazyTensors:
         return key in self._files
 
     def type_name(self, key: str) -> str:
-        """As the header has it, such as "BF16"."""
-        return self._files[key].get_slice(key).get_dtype()
+        """Returns the name that the header gives to the tensor's dtype, such as "BF16"."""
+        _, file = self._files[key]
+        return file.get_slice(key).get_dtype()
 
     def read(self, key: str) -> Tensor:
+        path, file = self._files[key]
         try:
-            return self._files[key].get_tensor(key)
-        except SafetensorError as error:
-            raise CheckpointError(f"could not read {key!r}: {error}") from None
+            return file.get_tensor(key)
+        except (SafetensorError, RuntimeError) as error:
+            raise CheckpointError(f"could not read {key!r} in {path}: {error}") from None
 
 
 @contextmanager
-def open_lazily(paths: Sequence[Path]) -> Iterator[LazyTensors]:
-    """Nothing is mapped, since the pages of a mapped file stay resident until it is closed."""
+def open_lazily(paths: Sequence[Path], backend: str = "pread") -> Iterator[LazyTensors]:
+    """Opens the shards of one save. The "mmap" backend keeps all that it reads resident."""
     tensors, files = LazyTensors(), {}
     with ExitStack() as stack:
         for path in paths:
             try:
-                files[path] = stack.enter_context(safe_open(path, framework="pt", backend="pread"))
-            except SafetensorError as error:
-                raise CheckpointError(
-                    f"{path} is truncated or not a safetensors file ({error})"
-                ) from None
+                files[path] = stack.enter_context(safe_open(path, framework="pt", backend=backend))
+            except (SafetensorError, RuntimeError) as error:
+                message = f"{path} is truncated or not a safetensors file ({error})"
+                raise CheckpointError(message) from None
         require_one_save({path: file.metadata() or {} for path, file in files.items()})
         for path, file in files.items():
             tensors._add(path, file)

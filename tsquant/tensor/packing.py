@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from tsquant.formats import Components, StoredWeight
+from tsquant.formats import StoredWeight
 from tsquant.kernels import Kernel, Packed
 
 
-def _for_each_matrix(
+def for_each_matrix(
     kernel: Kernel, convert: Callable[[Packed], dict[str, Tensor]], weight: Packed, stacked: bool
 ) -> dict[str, Tensor]:
+    """Applies `convert` to a matrix, or to each expert of a stack and stacks the results."""
     if not stacked:
         return convert(weight)
-    # Filled one expert at a time, because torch.stack would hold everything twice.
+    # The results are filled in place, because torch.stack would hold everything twice.
     count = next(iter(weight.parts.values())).shape[0]
     results: dict[str, Tensor] = {}
     for index in range(count):
@@ -28,15 +28,5 @@ def _for_each_matrix(
 def pack(kernel: Kernel, weight: StoredWeight) -> Packed:
     *experts, rows, columns = weight.matrix_shape
     stored = Packed(weight.components, weight.format, rows, columns)
-    parts = _for_each_matrix(kernel, lambda m: kernel.pack(*m).parts, stored, bool(experts))
+    parts = for_each_matrix(kernel, lambda m: kernel.pack(*m).parts, stored, bool(experts))
     return stored._replace(parts=parts)
-
-
-def unpack(kernel: Kernel, weight: Packed, stacked: bool) -> Components:
-    return _for_each_matrix(kernel, kernel.unpack, weight, stacked)
-
-
-def dequantize(kernel: Kernel, weight: Packed, stacked: bool, dtype: torch.dtype) -> Tensor:
-    return _for_each_matrix(kernel, lambda m: {"": kernel.dequantize(m, dtype)}, weight, stacked)[
-        ""
-    ]

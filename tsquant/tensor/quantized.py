@@ -1,9 +1,13 @@
-"""The one tensor subclass."""
+"""`QuantizedTensor`, the tensor subclass that holds a quantized weight.
+
+The outer tensor has a shape and a dtype but no storage. Its inner tensors, called parts, hold the
+codes and scales in the layout of one kernel. Ops reach their handlers through `dispatch.py`.
+"""
 
 import copy
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -16,25 +20,16 @@ from tsquant.errors import CheckpointError, naming, warn, warn_once
 from tsquant.formats import Components, Format, GroupSize, StoredWeight
 from tsquant.formats.validation import check_shape, check_weight
 from tsquant.kernels import KERNELS, Kernel, Packed, choose_kernel
-from tsquant.tensor import packing
-from tsquant.tensor.dispatch import dispatch
-from tsquant.tensor.distributed import fsdp
-from tsquant.tensor.distributed.dcp import Window
-from tsquant.tensor.ops import functions
-from tsquant.tensor.wrapper import make_wrapper
+from tsquant.tensor.dispatch import HANDLERS, Hook, dispatch
+from tsquant.tensor.packing import for_each_matrix, pack
+from tsquant.tensor.private import disable_dynamo
+from tsquant.tensor.wrapper import MARK, Address, make_wrapper
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# The inner tensor that says which experts `weight[indices]` picked. It saves copying them.
+# This part holds the indices of the experts that `weight[indices]` picked, so they are not copied.
 SELECTION = "selection"
-
-# Marks that one of torch's calls leaves on a tensor for the call that follows it.
-CHUNKED = "_tsquant_chunked"
-RECEIVED = "_tsquant_received"
-NULL_CHECKED = "_tsquant_null_checked"
-STANDS_FOR = "_tsquant_stands_for"
-# The attribute under which a pickle holds the fields of `Spec` that the stored layout lacks.
+# A pickle holds the fields of `Spec` that the stored layout lacks under this attribute.
 _EXTRAS = "_tsquant_extras"
-
 _LINEAR = torch.nn.functional.linear
 
 
@@ -45,46 +40,22 @@ class Name:
     text: str | None = field(default=None, compare=False, repr=False)
 
 
-class _Address(int):
-    """The address of a weight's packed bytes, which also compares equal to 0.
-
-    accelerate tells weights apart by their addresses, and torch recognizes a tensor that has no
-    floats of its own by a null address.
-    """
-
-    weight: Any  # A weak reference.
-
-    def __eq__(self, other: object) -> bool:
-        if type(other) is int and other == 0 and (weight := self.weight()) is not None:
-            vars(weight)[NULL_CHECKED] = True
-            return True
-        return super().__eq__(other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
-
-    __hash__ = int.__hash__
-
-
 class Spec(NamedTuple):
-    """All that a tensor is, beyond its inner tensors and its outer shape."""
+    """Everything that describes a quantized tensor, apart from its parts and its outer shape."""
 
     format: Format
     kernel: str
     dtype: torch.dtype
     rows: int
     columns: int
-    part_names: tuple[str, ...]
-    # The last two axes are `columns, rows`.
+    part_names: tuple[str, ...] = ()
+    # If set, the last two axes are `in, out` and not `out, in`.
     transposed: bool = False
-    # The first axis runs over experts. Otherwise any leading axes repeat one matrix.
+    # If set, the first axis runs over experts. Otherwise any leading axes repeat one matrix.
     stacked: bool = False
-    # Writing would not reach the tensor that this one was cut from.
+    # If set, this is a slice that had to be copied, so a write would not reach the original.
     read_only: bool = False
-    # Of the weight that this is a shard of, whose groups may have been split for the cut.
+    # Only a shard has this: the whole weight's group size, which sharding may have made smaller.
     whole_group_size: GroupSize | None = None
     name: Name = Name()
 
@@ -96,11 +67,11 @@ class QuantizedTensor(Tensor):
     """
 
     _spec: Spec
-    _linear: functions.DirectLinear | None
-    _floats: Tensor | None = None  # Only once `storage` has been called.
+    _linear: Callable[..., Tensor | None] | None  # The shortcut for F.linear, once it is bound.
+    _floats: Tensor | None = None  # A float copy, which only `storage` makes.
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
-        # The form in which accelerate rebuilds a parameter that it has moved.
+        # accelerate calls the class with these arguments to rebuild a parameter that it has moved.
         if not isinstance(data, cls) and not data.is_meta:
             warn_once(
                 "rebuilt as float",
@@ -120,6 +91,7 @@ class QuantizedTensor(Tensor):
         shape: Sequence[int],
         strides: Sequence[int] | None = None,
     ) -> Self:
+        """Builds a tensor around parts that are already packed. Nothing is copied."""
         self = make_wrapper(cls, shape, strides, spec.dtype, next(iter(parts.values())).device)
         self._spec = spec._replace(part_names=tuple(parts))
         self._linear = None
@@ -134,15 +106,15 @@ class QuantizedTensor(Tensor):
         """Packs a weight that has been checked, by default for the fastest kernel on its device."""
         kernel = kernel or choose_kernel(weight.format, weight.device, dtype)
         *experts, rows, columns = weight.matrix_shape
-        layout = (rows, columns, (), weight.transposed, bool(experts))
-        spec = Spec(weight.format, kernel.name, dtype, *layout)
-        return cls._wrap(packing.pack(kernel, weight).parts, spec, weight.shape)
+        spec = Spec(weight.format, kernel.name, dtype, rows, columns)
+        spec = spec._replace(transposed=weight.transposed, stacked=bool(experts))
+        return cls._wrap(pack(kernel, weight).parts, spec, weight.shape)
 
     @classmethod
     def _from_float(
         cls, weight: Tensor, format: Format, transposed: bool = False, is_rewrite: bool = False
     ) -> Self:
-        """Groups run along the last axis, or along the one before it if `transposed`."""
+        """Quantizes by RTN, in groups along the last axis, or the one before if `transposed`."""
         if weight.dtype not in FLOAT_DTYPES:
             raise ValueError(f"only floating-point weights can be quantized, not {weight.dtype}")
         check_shape(tuple(weight.shape))
@@ -161,22 +133,25 @@ class QuantizedTensor(Tensor):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The memory that the weight really takes."""
+        """The number of bytes that the packed codes and scales take."""
         return sum(part.nbytes for part in self._parts.values())
 
     def dequantize(self) -> Tensor:
-        """The float tensor that this one stands for."""
+        """Returns the float tensor that this one stands for."""
         if torch.compiler.is_dynamo_compiling():
             return torch.ops.aten.dequantize.self(self)
         return self._dequantize()
 
     def _dequantize(self) -> Tensor:
-        weight = packing.dequantize(self._kernel, self._packed, self._spec.stacked, self.dtype)
+        def decode(matrix: Packed) -> dict[str, Tensor]:
+            return {"floats": self._kernel.dequantize(matrix, self.dtype)}
+
+        weight = for_each_matrix(self._kernel, decode, self._packed, self._spec.stacked)["floats"]
         return (weight.mT if self._spec.transposed else weight).expand(self.shape).contiguous()
 
     @property
     def _label(self) -> str:
-        """How messages refer to this weight."""
+        """The name by which messages refer to this weight."""
         return self._spec.name.text or f"the {self.format} weight of shape {tuple(self.shape)}"
 
     @property
@@ -184,15 +159,27 @@ class QuantizedTensor(Tensor):
         return self._spec.whole_group_size is not None
 
     def _warn_once(self, cause: str, message: str) -> None:
-        """Warns once for each cause and weight. Its twins in a model's other blocks stay quiet."""
+        """Warns once for each cause and weight, counting the same weight of all blocks as one."""
         warn_once((cause, re.sub(r"\.\d+\.(?=.*\.)", ".*.", self._label)), message)
+
+    def _warn_of_rounding(self, cause: str) -> None:
+        self._warn_once(
+            f"rounding by {cause}",
+            f"{cause} rounds a quantized weight again ({self._label}), which loses any change "
+            "smaller than its step. Call tsquant.dequantize_(model) first to keep the change "
+            "exactly.",
+        )
+
+    def _pack_like(self, weight: StoredWeight) -> Self:
+        """Packs another weight, and gives it this one's dtype, name and status as a shard."""
+        spec = self._spec
+        packed = self._from_stored(weight, spec.dtype)
+        return packed._alias(whole_group_size=spec.whole_group_size, name=spec.name)
 
     def _zeros(self, device: torch.device) -> Self:
         """Returns a weight of zeros in this one's format and shape."""
-        spec = self._spec
-        stored = StoredWeight.zeros(spec.format, self.shape, device, spec.transposed)
-        zeros = self._from_stored(stored, spec.dtype)
-        return zeros._alias(whole_group_size=spec.whole_group_size, name=spec.name)
+        zeros = StoredWeight.zeros(self.format, self.shape, device, self._spec.transposed)
+        return self._pack_like(zeros)
 
     @property
     def _kernel(self) -> Kernel:
@@ -218,7 +205,7 @@ class QuantizedTensor(Tensor):
         return (*self.shape[: self._spec.stacked], self._spec.rows, self._spec.columns)
 
     def _components(self) -> Components:
-        return packing.unpack(self._kernel, self._packed, self._spec.stacked)
+        return for_each_matrix(self._kernel, self._kernel.unpack, self._packed, self._spec.stacked)
 
     def _stored(self) -> StoredWeight:
         """Unpacks the weight. Axes that only repeat one matrix are left out."""
@@ -226,20 +213,20 @@ class QuantizedTensor(Tensor):
         return stored.with_transposed(self._spec.transposed)
 
     def _take_parts(self, source: "QuantizedTensor") -> None:
-        """Overwrites every alias of this tensor with one of the same format and shape."""
+        """Overwrites this tensor and its aliases with a weight of the same format and shape."""
         packed = source._packed
         if source._kernel is not self._kernel or packed.parts.keys() != self._parts.keys():
-            packed = packing.pack(self._kernel, source._stored().to(self.device))
+            packed = pack(self._kernel, source._stored().to(self.device))
         for name, part in self._parts.items():
             part.copy_(packed.parts[name])
 
     def _alias(self, **changes: Any) -> Self:
-        """Shares this tensor's memory."""
+        """Returns a tensor that shares this one's parts, with the given changes to its `Spec`."""
         return self._wrap(self._parts, self._spec._replace(**changes), self.shape, self.stride())
 
     def storage(self) -> Any:
-        """Where a tensor has no storage, safetensors calls this, then writes from `data_ptr`."""
-        # Not once for the process, or an earlier save of something else would silence this one.
+        """Returns the storage of a float copy, which safetensors then reads through `data_ptr`."""
+        # This warns for each weight, so that an earlier save of another model cannot silence it.
         if self._floats is None:
             warn(
                 "a quantized weight is being stored as floats, at full size. To store it "
@@ -253,7 +240,7 @@ class QuantizedTensor(Tensor):
     def data_ptr(self) -> int:
         if self._floats is not None:
             return self._floats.data_ptr()
-        address = _Address(self._first_part.data_ptr())
+        address = Address(self._first_part.data_ptr())
         address.weight = weakref.ref(self)
         return address
 
@@ -275,19 +262,7 @@ class QuantizedTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """torch would swap only the outer shape, and leave the old values in place."""
-        value = getattr(value, STANDS_FOR, value)
-        if not isinstance(value, QuantizedTensor):
-            warn_of_rounding(self, "assigning to .data")
-            value = self._from_float(value, self.format, self._spec.transposed)
-        # `value` may be this very tensor.
-        parts, spec = value._parts, value._spec._replace(name=self._spec.name)
-        with torch._C.DisableTorchFunctionSubclass():
-            torch._C.TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
-        for name in self._spec.part_names:
-            delattr(self, f"_{name}")
-        vars(self).update({f"_{name}": part for name, part in parts.items()})
-        self._spec, self._linear, self._floats = spec, None, None
+        HANDLERS[Hook.SET_DATA](self, value)
 
     def tolist(self) -> Any:
         return self.dequantize().tolist()
@@ -304,9 +279,9 @@ class QuantizedTensor(Tensor):
         )
 
     def _foreign_attributes(self) -> dict[str, Any]:
+        """Returns the attributes that other code has set on this tensor."""
         own = {"_spec", "_linear", "_floats", *(f"_{name}" for name in self._spec.part_names)}
-        own |= {CHUNKED, RECEIVED, NULL_CHECKED}
-        return {name: value for name, value in vars(self).items() if name not in own}
+        return {k: v for k, v in vars(self).items() if k not in own and not k.startswith(MARK)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         result = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
@@ -314,7 +289,7 @@ class QuantizedTensor(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        # The stored layout, so that the pickle opens under any kernel.
+        # A pickle holds the stored layout, so that it opens under any kernel.
         spec = self._spec
         stored = (self._components(), spec.format.to_dict(), self._stored_shape, spec.dtype)
         attributes = self._foreign_attributes() | {_EXTRAS: (spec.name.text, spec.whole_group_size)}
@@ -324,16 +299,14 @@ class QuantizedTensor(Tensor):
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: Sequence[int], outer_stride: Any, module: Any, mp_policy: Any
     ) -> Any:
-        return fsdp.inputs_of(self, mesh.size(), outer_size)
+        return HANDLERS[Hook.FSDP_PRE_ALL_GATHER](self, mesh.size(), outer_size)
 
-    def fsdp_post_all_gather(
-        self, outputs: Sequence[Tensor], plan: Any, param_dtype: torch.dtype, *, out: Any = None
-    ) -> Any:
-        return fsdp.whole_of(self, outputs, plan, param_dtype, out)
+    def fsdp_post_all_gather(self, *args: Any, out: Any = None) -> Any:
+        return HANDLERS[Hook.FSDP_POST_ALL_GATHER](self, *args, out)
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
-        """torch.distributed.checkpoint calls this, both to save and to load."""
-        return Window.of(self, index.fqn, (0,) * self.ndim, self.shape)
+        """Returns the tensor that torch.distributed.checkpoint saves from and loads into."""
+        return HANDLERS[Hook.DCP_SHARD](self, index.fqn, (0,) * self.ndim, self.shape)
 
     def __tensor_flatten__(self) -> tuple[list[str], Spec]:
         return [f"_{name}" for name in self._spec.part_names], self._spec
@@ -356,28 +329,21 @@ class QuantizedTensor(Tensor):
     ) -> Any:
         # This runs for every layer of every token, so the commonest call comes first.
         if func is _LINEAR and not kwargs and type(args[1]) is cls and not is_compiling():
-            output = (args[1]._linear or functions.bind_linear(args[1]))(*args)
+            output = (args[1]._linear or HANDLERS[Hook.BIND_LINEAR](args[1]))(*args)
             if output is not None:
                 return output
         with torch._C.DisableTorchFunctionSubclass():
-            return functions.call(cls, func, args, kwargs or {})
+            if is_compiling():
+                return func(*args, **(kwargs or {}))
+            return dispatch(func, Hook.FUNCTION_FALLBACK, func, args, kwargs or {})
 
     @classmethod
-    @torch._disable_dynamo  # After a graph break, it would trace into half-built wrappers.
-    def __torch_dispatch__(  # type: ignore[override]
+    @disable_dynamo  # After a graph break, Dynamo would trace into half-built wrappers.
+    def __torch_dispatch__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            return dispatch(func, args, kwargs or {})
-
-
-def warn_of_rounding(weight: QuantizedTensor, cause: str) -> None:
-    weight._warn_once(
-        f"rounding by {cause}",
-        f"{cause} rounds a quantized weight again ({weight._label}), which loses any change "
-        "smaller than its step. "
-        "Call tsquant.dequantize_(model) first to keep the change exactly.",
-    )
+            return dispatch(func.name(), Hook.OP_FALLBACK, func, args, kwargs or {})
 
 
 def _rebuild_v1(
@@ -390,11 +356,10 @@ def _rebuild_v1(
     requires_grad: bool,
     attributes: dict[str, Any],
 ) -> Tensor:
-    """Pickles name this function, so its path and arguments stay as they are."""
+    """Unpickles a weight. Released pickles name this function, so its path and arguments stay."""
     with naming("a pickled QuantizedTensor", CheckpointError):
-        stored = StoredWeight(
-            components, Format.from_dict(format_fields), check_shape(stored_shape)
-        )
+        format = Format.from_dict(format_fields)
+        stored = StoredWeight(components, format, check_shape(stored_shape))
         check_weight(stored)
     weight = QuantizedTensor._from_stored(stored.with_transposed(transposed), dtype)
     if weight.shape != tuple(shape):

@@ -1,8 +1,8 @@
-"""FSDP's all-gather of a quantized weight, which moves its bytes and never floats."""
+"""FSDP's all-gather hooks, which send a quantized weight's bytes and never its floats."""
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,16 +11,17 @@ from torch import Tensor
 from tsquant.formats import Format, StoredWeight, component_specs, stored_nbytes
 from tsquant.formats.slicing import DISAGREEMENT, Piece, join
 from tsquant.kernels.cpu.descriptor import PANEL_ROWS
-
-if TYPE_CHECKING:
-    from tsquant.tensor.quantized import QuantizedTensor, Spec
+from tsquant.tensor.dispatch import Hook, implements
+from tsquant.tensor.quantized import QuantizedTensor, Spec
 
 # Every shard has the same levels. The first shard's column energies serve as a sample of the whole.
 _UNCHECKED_PARTS = ("levels", "energies")
 
 
-class Plan(NamedTuple):
-    spec: "Spec"  # Of the shard as it was sent. One that is offloaded rests on another kernel.
+class _Plan(NamedTuple):
+    """The metadata that the hook before the all-gather passes to the hook after it."""
+
+    spec: Spec  # The spec as sent. A shard that is offloaded is kept packed for another kernel.
     shape: tuple[int, ...]
     count: int  # type: ignore[assignment]
 
@@ -34,14 +35,15 @@ class Plan(NamedTuple):
 
     @property
     def joins_as_packed(self) -> bool:
-        """Packed shards, laid end to end, are the packed whole: no kernel has taller panels."""
+        """Says whether concatenating the packed shards gives the packed whole."""
+        # No kernel packs more rows together than the CPU's panels hold.
         has_whole_panels = not self.spec.transposed and self.shard_length % PANEL_ROWS == 0
         # With one rank, FSDP passes on only the first of several inputs.
         return self.count > 1 and self.is_even and (self.spec.stacked or has_whole_panels)
 
 
 class _Padded(NamedTuple):
-    """FSDP demands that what an uneven shard sends has the shape of the padded float shard."""
+    """An uneven shard's bytes, which report the shape of the padded float shard to FSDP."""
 
     data: Tensor
     shape: torch.Size
@@ -53,8 +55,10 @@ class _Padded(NamedTuple):
         return self.data.view(*shape)
 
 
-def inputs_of(shard: "QuantizedTensor", count: int, shape: Sequence[int]) -> tuple[Any, Plan]:
-    plan = Plan(shard._spec, tuple(shape), count)
+@implements(Hook.FSDP_PRE_ALL_GATHER)
+def _pre_all_gather(shard: QuantizedTensor, count: int, shape: Sequence[int]) -> tuple[Any, _Plan]:
+    """Returns the packed parts to send or, if those cannot be joined, the stored bytes."""
+    plan = _Plan(shard._spec, tuple(shape), count)
     if plan.joins_as_packed:
         return tuple(part.contiguous() for part in shard._parts.values()), plan
     stored, largest = shard._stored(), (plan.shard_length, *shape[1:])
@@ -68,12 +72,12 @@ def inputs_of(shard: "QuantizedTensor", count: int, shape: Sequence[int]) -> tup
 
 
 def _shared_parts(format: Format) -> set[str]:
-    """Those of which each shard of a matrix's rows has the whole."""
+    """Returns the names of the parts that every shard of a matrix's rows holds in full."""
     specs = component_specs(format, (1, 1))
     return {*_UNCHECKED_PARTS, *(name for name, spec in specs.items() if spec.axes[0] is None)}
 
 
-def _joined_parts(outputs: Sequence[Tensor], plan: Plan) -> dict[str, Tensor]:
+def _joined_parts(outputs: Sequence[Tensor], plan: _Plan) -> dict[str, Tensor]:
     parts = dict(zip(plan.spec.part_names, outputs, strict=True))
     for name in () if plan.spec.stacked else parts.keys() & _shared_parts(plan.spec.format):
         copies = parts[name].unflatten(0, (plan.count, -1))
@@ -83,7 +87,7 @@ def _joined_parts(outputs: Sequence[Tensor], plan: Plan) -> dict[str, Tensor]:
     return parts
 
 
-def _joined_components(data: Tensor, plan: Plan) -> StoredWeight:
+def _joined_components(data: Tensor, plan: _Plan) -> StoredWeight:
     pieces = []
     for rank, rest in enumerate(data.view(plan.count, -1)):
         start = rank * plan.shard_length
@@ -98,12 +102,13 @@ def _joined_components(data: Tensor, plan: Plan) -> StoredWeight:
     return join(pieces, plan.shape)
 
 
-def whole_of(
-    shard: "QuantizedTensor", outputs: Sequence[Tensor], plan: Plan, dtype: torch.dtype, out: Any
+@implements(Hook.FSDP_POST_ALL_GATHER)
+def _post_all_gather(
+    shard: QuantizedTensor, outputs: Sequence[Tensor], plan: _Plan, dtype: torch.dtype, out: Any
 ) -> Any:
-    """The weight, and the memory of its own that FSDP is to free. Later calls refill `out`."""
+    """Returns the whole weight and the tensors that FSDP is to free. Later calls refill `out`."""
     if plan.joins_as_packed:
-        # Views of FSDP's own buffers, which it frees and refills in place.
+        # The parts are views of FSDP's own buffers, which it frees and refills in place.
         rows = plan.spec.rows if plan.spec.stacked else plan.shape[0]
         spec = plan.spec._replace(rows=rows, dtype=dtype, read_only=True, whole_group_size=None)
         return shard._wrap(_joined_parts(outputs, plan), spec, plan.shape), ()

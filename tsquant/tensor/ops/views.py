@@ -1,13 +1,11 @@
 """Ops that rearrange a weight and keep it quantized."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tsquant.formats import StoredWeight, component_specs
 from tsquant.formats.slicing import cut, format_for_cuts
@@ -15,10 +13,7 @@ from tsquant.tensor.dispatch import implements
 from tsquant.tensor.ops.fallback import ReadOnlyCopy
 from tsquant.tensor.quantized import QuantizedTensor
 
-
-@implements("aten::detach", "aten::alias")
-def _alias(weight: QuantizedTensor) -> Tensor:
-    return weight._alias()
+implements("aten::detach", "aten::alias")(QuantizedTensor._alias)
 
 
 def swap_last_axes(weight: QuantizedTensor) -> QuantizedTensor:
@@ -50,7 +45,7 @@ def _t(weight: QuantizedTensor) -> Any:
 
 
 def _with_leading_axes(weight: QuantizedTensor, shape: Sequence[int]) -> Any:
-    """torch.matmul repeats a matrix over the batch before it calls `bmm`."""
+    """Repeats a matrix over batch axes without a copy, as torch.matmul does before `bmm`."""
     if tuple(shape) == weight.shape:
         return weight._alias()
     if weight._spec.stacked or tuple(shape[-2:]) != weight.shape[-2:]:
@@ -110,7 +105,7 @@ def _unbind(weight: QuantizedTensor, dim: int = 0) -> Any:
 
 
 def _repacked_slice(weight: QuantizedTensor, dim: int, kept: range) -> Any:
-    """Of the inputs, or within each expert."""
+    """Slices the input axis, or either axis of every expert, by unpacking and packing again."""
     spec = weight._spec
     is_input_axis = dim == weight.ndim - 1 - spec.transposed
     if weight.ndim != 2 + spec.stacked or (is_input_axis and spec.format.permutation):
@@ -120,9 +115,8 @@ def _repacked_slice(weight: QuantizedTensor, dim: int, kept: range) -> Any:
     except ValueError:
         return NotImplemented
     region = [kept if axis == dim else range(size) for axis, size in enumerate(weight.shape)]
-    piece = weight._from_stored(cut(weight._stored(), region, format), weight.dtype)
-    spec = spec._replace(format=format, rows=piece._spec.rows, columns=piece._spec.columns)
-    spec = spec._replace(kernel=piece.kernel, read_only=True)
+    piece = weight._pack_like(cut(weight._stored(), region, format))
+    spec = piece._spec._replace(read_only=True)
     return weight._wrap(piece._parts, spec, piece.shape, weight.stride())
 
 
@@ -163,13 +157,13 @@ def _split_with_sizes(weight: QuantizedTensor, sizes: Sequence[int], dim: int = 
 @implements("aten::split.Tensor")
 def _split(weight: QuantizedTensor, size: int, dim: int = 0) -> Any:
     total = weight.shape[dim]
-    sizes = [min(size, total - index * size) for index in range(math.ceil(total / size))]
+    sizes = [min(size, total - start) for start in range(0, total, size)]
     return _split_with_sizes(weight, sizes, dim)
 
 
 @implements("aten::cat")
 def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
-    """Joins output rows without loss, where the weights share a format."""
+    """Concatenates weights of one format along their output axis, without rounding."""
 
     def kind(weight: Any) -> object:
         if not isinstance(weight, QuantizedTensor) or not _is_row_axis(weight, dim):
@@ -195,6 +189,4 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
             joined[name] = pieces[0][name]
         else:
             return NotImplemented
-    stored = StoredWeight(joined, format, shape).with_transposed(spec.transposed)
-    result = first._from_stored(stored, spec.dtype)
-    return result._alias(whole_group_size=spec.whole_group_size, name=spec.name)
+    return first._pack_like(StoredWeight(joined, format, shape).with_transposed(spec.transposed))
