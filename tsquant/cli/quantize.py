@@ -24,10 +24,10 @@ from tsquant.integrations.transformers.pretrained import (
     sample_text,
     saved_class,
 )
-from tsquant.integrations.transformers.self_calibration import calibration_shape
 from tsquant.integrations.transformers.sidecars import Sidecars, copy_sidecars
 from tsquant.integrations.transformers.streaming import convert_checkpoint, quantize_checkpoint
 from tsquant.integrations.transformers.streaming.routes import warn_of_unused_tensors
+from tsquant.integrations.transformers.traits import calibration_shape
 from tsquant.model.report import Report
 from tsquant.model.tables import format_bytes
 

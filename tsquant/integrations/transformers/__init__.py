@@ -1,5 +1,6 @@
-"""Registers tsquant with Transformers as it is imported."""
+"""The Transformers adapter. Importing it registers tsquant's config, quantizer and attention."""
 
+from tsquant.integrations.transformers import attention  # noqa: F401
 from tsquant.integrations.transformers.config import TsQuantConfig
 from tsquant.integrations.transformers.optimizing import (
     optimize,

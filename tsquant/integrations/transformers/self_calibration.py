@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tsquant.formats import FORMATS
-from tsquant.integrations.transformers.traits import is_causal, longest_input
+from tsquant.integrations.transformers.traits import calibration_shape, is_causal
 from tsquant.kernels import REFERENCE, find_kernel
 from tsquant.model.calibration.context import calibrating, substituting
 from tsquant.model.calibration.examples import NonFiniteError
@@ -19,25 +19,9 @@ from tsquant.model.selection import WeightPlan
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Weight
 
-_LENGTH = 256
-_INPUT_SEQUENCES = 2
 _ROUND_SEQUENCES = 32
 # The other sequences start from a random token, which gives more varied text.
 _START_TOKEN_EVERY = 4
-# Of tokens: for each column of the widest layer, and the bounds on that.
-_TOKENS_PER_COLUMN = 16
-_TOKEN_RANGE = (1 << 12, 1 << 14)
-
-
-def calibration_shape(model: Any) -> tuple[int, int, int]:
-    """The inputs, the sequences in each and the tokens in each of those that suit a text model."""
-    length = longest_input(model, _LENGTH)
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    sides = (side for p in model.parameters() for side in p.shape if side != vocabulary)
-    least, most = _TOKEN_RANGE
-    tokens = min(max(_TOKENS_PER_COLUMN * max(sides), least), most)
-    sequences = _INPUT_SEQUENCES * _LENGTH // length
-    return tokens // (sequences * length), sequences, length
 
 
 def _fast_stand_ins(plans: Sequence[WeightPlan]) -> dict[Weight, Tensor]:

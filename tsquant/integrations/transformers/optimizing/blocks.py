@@ -63,6 +63,8 @@ class CompiledBlock:
         self._by_signature: dict[Any, dict[Any, _Form]] = {}
         self._forms: dict[Any, _Form] = {}
         self.release()
+        with torch.no_grad():
+            _is_observed()  # If a private name is missing, this raises now and not in `forward`.
 
     def release(self) -> None:
         """Lets go of the block's tensors, and gives it a fresh start. Graphs are kept."""
