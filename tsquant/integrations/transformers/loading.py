@@ -1,4 +1,8 @@
-"""The two ways in which a model is loaded: from a float checkpoint, or from a quantized one."""
+"""Loads a tsquant checkpoint inside `from_pretrained`.
+
+Transformers' loader passes the tensors that it reads through conversion ops. `Deserialize` is the
+op that rebuilds quantized weights. The ops for float checkpoints are in quantizing.py.
+"""
 
 import re
 from collections.abc import Sequence
@@ -13,27 +17,38 @@ from transformers.core_model_loading import ConversionOps, WeightConverter, buil
 from tsquant.checkpoint import Manifest, component_key
 from tsquant.errors import CheckpointError, naming
 from tsquant.formats import StoredWeight, component_specs, stored_nbytes
-from tsquant.integrations.transformers.parallel import (
-    device_of_shards,
-    hide_shards,
-    sharded_slot,
-    will_be_sharded,
-)
+from tsquant.integrations.transformers import parallel
 from tsquant.model.storage import restore_reasons
-from tsquant.tensor import QuantizedTensor
-from tsquant.tensor.distributed.dtensor import (
-    float_shard,
-    is_quantized,
-    local_tensor,
-    quantized_shard,
-)
+from tsquant.tensor.distributed import dtensor
+from tsquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
 from tsquant.weights import find_weights
 
 NOT_LOADED = "not in the checkpoint"
 
 
+def require_dtype(dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise ValueError(f"a quantized model computes in one of {FLOAT_DTYPES}, not {dtype}")
+
+
+def require_shape(name: str, found: Sequence[int], needed: Sequence[int]) -> None:
+    if tuple(found) != tuple(needed):
+        raise CheckpointError(
+            f"{name!r} has shape {tuple(found)} in the checkpoint, but the model needs "
+            f"{tuple(needed)}; the checkpoint does not fit its config"
+        )
+
+
+def kept_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> set[str]:
+    """Returns the names of the tensors that a model keeps in float32 when loaded in `dtype`."""
+    if not (globs := list(model._get_dtype_plan(dtype))):
+        return set()
+    pattern = build_glob_alternation(globs)[0]
+    return {name for name in model.state_dict() if pattern.search(name)}
+
+
 class LoadingOp(ConversionOps):
-    """Lives for one `from_pretrained` call. This base class leaves every weight as it is."""
+    """The conversion op of one `from_pretrained` call. This base class changes no weight."""
 
     # Transformers does not cast the inputs of an op on which this is true.
     hf_quantizer = True
@@ -41,9 +56,9 @@ class LoadingOp(ConversionOps):
     def __init__(self, model: PreTrainedModel) -> None:
         self.skeleton: dict[str, Tensor] = model.state_dict()
         self._error: Exception | None = None
-        self._filled = model  # A budget fills a twin first.
+        self._filled = model  # Under a bit budget, the loader first fills a copy of the model.
         self._hook = model.register_state_dict_post_hook(
-            lambda module, state, *_: hide_shards(state, [*filter(self._takes_whole, state)])
+            lambda module, state, *_: parallel.hide_shards(state, self._takes_whole)
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -60,29 +75,29 @@ class LoadingOp(ConversionOps):
             except Exception as error:
                 self._error = error
         # Transformers would replace the error with one that names no cause, so `finish` raises it.
-        return {key: self._stand_in(key) for key in (name, *inputs) if key in self.skeleton}
+        return {key: self._placeholder(key) for key in (name, *inputs) if key in self.skeleton}
 
-    def _stand_in(self, name: str) -> Tensor:
-        like = self.skeleton[name]
-        shape = local_tensor(slot).shape if (slot := self._slot(name)) is not None else like.shape
+    def _placeholder(self, name: str) -> Tensor:
+        like, slot = self.skeleton[name], self._slot(name)
+        shape = like.shape if slot is None else dtensor.local_tensor(slot).shape
         return torch.zeros((), dtype=like.dtype, device="cpu").expand(shape)
 
     def _takes_whole(self, name: str) -> bool:
-        """Whether this op, and not Transformers, cuts the tensor's shard."""
+        """Returns whether this op cuts the tensor's shard, which Transformers otherwise does."""
         return self.quantizes(name)
 
     def _slot(self, name: str) -> Tensor | None:
-        return sharded_slot(self._filled, name) if name in self.skeleton else None
+        return parallel.sharded_slot(self._filled, name) if name in self.skeleton else None
 
     def _own_shard(self, name: str, whole: Tensor | StoredWeight, dtype: torch.dtype) -> Tensor:
-        slot, device = self._slot(name), device_of_shards(self._filled)
+        slot, device = self._slot(name), parallel.device_of_shards(self._filled)
         assert slot is not None
         assert device is not None
-        _check_shape(name, whole.shape, slot.shape)
+        require_shape(name, whole.shape, slot.shape)
         if isinstance(whole, Tensor):
-            return float_shard(whole, slot).to(device, dtype)
+            return dtensor.float_shard(whole, slot).to(device, dtype)
         with naming(f"cannot shard {name}"):
-            return quantized_shard(whole, slot, dtype, device)
+            return dtensor.quantized_shard(whole, slot, dtype, device)
 
     def _convert(self, name: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return inputs
@@ -91,7 +106,7 @@ class LoadingOp(ConversionOps):
         return False
 
     def nbytes(self, name: str) -> int | None:
-        """Of a weight that is going to be quantized."""
+        """Returns the size that a weight will have once loaded, or None if it will be float."""
         return None
 
     def raise_any_error(self) -> None:
@@ -99,22 +114,23 @@ class LoadingOp(ConversionOps):
             raise self._error
 
     def finish(self, model: PreTrainedModel) -> None:
+        """Raises any error from loading, and checks and completes the loaded model."""
         self._hook.remove()
         self.raise_any_error()
         # Transformers 5.17 compares no shapes while a quantizer is active.
         for name, tensor in model.state_dict(keep_vars=True).items():
             if isinstance(tensor, Tensor):
-                _check_shape(name, tensor.shape, self.skeleton.get(name, tensor).shape)
+                require_shape(name, tensor.shape, self.skeleton.get(name, tensor).shape)
         for parameter in model.parameters():
-            if is_quantized(parameter):
+            if dtensor.is_quantized(parameter):
                 parameter.requires_grad_(False)  # A DTensor takes this from the skeleton.
             elif type(parameter) is nn.Parameter and parameter.is_cpu:
-                # A view of a file has any alignment, and a float product's rounding depends on it.
+                # A view of a file may be misaligned, which changes how a float GEMM rounds.
                 parameter.data = parameter.data.clone()
 
 
 class Deserialize(LoadingOp):
-    """Rebuilds each weight from its components.
+    """Rebuilds each quantized weight from its stored components, such as codes and scales.
 
     Float tensors pass through it too: Transformers 5.17 would not cast those whose key it changed.
     """
@@ -125,12 +141,12 @@ class Deserialize(LoadingOp):
         self._records = dict(manifest.records())
         self._prefix = f"{model.base_model_prefix}."
         self._own_conversions = len(get_model_conversion_mapping(model))
-        self._kept_in_float32 = list(model._get_dtype_plan(dtype))
+        self._kept_in_float32 = kept_in_float32(model, dtype)
         self._renamings: Sequence[Any] = ()
         self._match_names()
 
     def take_key_mapping(self, conversions: Sequence[Any]) -> list[Any]:
-        """Keeps the caller's renamings. The model's own would garble correct keys."""
+        """Returns only the caller's renamings, since the model's own would garble correct keys."""
         self._renamings = conversions[: len(conversions) - self._own_conversions]
         self._match_names()
         return list(self._renamings)
@@ -150,6 +166,7 @@ class Deserialize(LoadingOp):
         }
 
     def converters(self) -> list[WeightConverter]:
+        """Returns a converter for each leaf name, such as "weight", that feeds this op."""
         parts: dict[str, set[str]] = {name.rpartition(".")[2]: set() for name in self._records}
         for name, record in self._manifest.quantized.items():
             parts[name.rpartition(".")[2]].update(component_specs(record.format, record.shape))
@@ -158,8 +175,8 @@ class Deserialize(LoadingOp):
                 [_pattern(leaf), *(_pattern(leaf, p) for p in sorted(names))],
                 leaf,
                 [self],
-                # So tensors stay views of the file, and only a rank's own shard is ever read.
-                force_cpu=will_be_sharded(self._filled),
+                # Tensors then stay views of the file, so a rank reads only its own shard.
+                force_cpu=parallel.will_be_sharded(self._filled),
             )
             for leaf, names in parts.items()
         ]
@@ -167,12 +184,6 @@ class Deserialize(LoadingOp):
     def nbytes(self, name: str) -> int | None:
         record = self._manifest.quantized.get(self._stored_names.get(name, ""))
         return stored_nbytes(record.format, record.shape) if record else None
-
-    def _dtype_of(self, name: str) -> torch.dtype:
-        kept = self._kept_in_float32
-        if kept and build_glob_alternation(kept)[0].search(name):
-            return torch.float32
-        return self.skeleton[name].dtype
 
     def _takes_whole(self, name: str) -> bool:
         return True
@@ -189,12 +200,13 @@ class Deserialize(LoadingOp):
         return {each: self._rebuild(each, leaf, inputs) for each in untied}
 
     def _rebuild(self, name: str, leaf: str, inputs: dict[str, Tensor]) -> Tensor:
-        stored, dtype, slot = self._stored_names[name], self._dtype_of(name), self._slot(name)
-        tensor, device = inputs[_pattern(leaf)], device_of_shards(self._filled)
+        stored, slot = self._stored_names[name], self._slot(name)
+        dtype = torch.float32 if name in self._kept_in_float32 else self.skeleton[name].dtype
+        tensor, device = inputs[_pattern(leaf)], parallel.device_of_shards(self._filled)
         if record := self._manifest.quantized.get(stored):
             parts = component_specs(record.format, record.shape)
             components = {part: inputs[_pattern(leaf, part)] for part in parts}
-            # Every rank checks all of it, so that none waits for another that has raised.
+            # Every rank checks the whole weight, so that none waits for another that has raised.
             whole = record.read(stored, components)
             if slot is not None:
                 return self._own_shard(name, whole, dtype)
@@ -205,7 +217,7 @@ class Deserialize(LoadingOp):
         if tensor.is_floating_point():
             tensor = tensor.to(device, dtype)
             if self._manifest.plain[stored].kind == "parameter":
-                tensor = nn.Parameter(tensor)  # Here, so that its aliases share one.
+                tensor = nn.Parameter(tensor)  # Its aliases then share one Parameter.
         return tensor
 
     def finish(self, model: PreTrainedModel) -> None:
@@ -214,14 +226,6 @@ class Deserialize(LoadingOp):
         for weight in find_weights(model):
             if not any(place.name in self._stored_names for place in weight.places):
                 weight.note_reason(NOT_LOADED)
-
-
-def _check_shape(name: str, found: Sequence[int], needed: Sequence[int]) -> None:
-    if tuple(found) != tuple(needed):
-        raise CheckpointError(
-            f"{name!r} has shape {tuple(found)} in the checkpoint, "
-            f"but the model needs {tuple(needed)}"
-        )
 
 
 def _pattern(leaf: str, component: str | None = None) -> str:

@@ -1,5 +1,6 @@
-"""Loading and saving a model that Transformers shards, by `tp_plan` or with FSDP."""
+"""Helps to load and save a model that Transformers shards, by tensor parallelism or FSDP."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +12,12 @@ from tsquant.tensor.distributed.dtensor import is_sharded
 
 
 def will_be_sharded(model: PreTrainedModel) -> bool:
-    """Transformers shards the skeleton only after it has shown it to the quantizer."""
+    """Asks the config, since Transformers shards a model only after the quantizer has seen it."""
     return getattr(model.config, "distributed_config", None) is not None
 
 
 def sharded_slot(model: nn.Module, name: str) -> Tensor | None:
-    """The DTensor that a loaded tensor is going to be a shard of."""
+    """Returns the model's DTensor of that name, or None if the tensor is not sharded."""
     owner, _, leaf = name.rpartition(".")
     slot = getattr(model.get_submodule(owner), leaf, None)
     return slot if slot is not None and is_sharded(slot) else None
@@ -27,19 +28,19 @@ def device_of_shards(model: nn.Module) -> torch.device | None:
     return None if mesh is None else torch.device(mesh.device_type)
 
 
-def hide_shards(state: dict[str, Tensor], names: list[str]) -> None:
-    """Makes the loader hand these tensors over whole.
+def hide_shards(state: dict[str, Tensor], is_wanted: Callable[[str], bool]) -> None:
+    """Makes the loader hand over the wanted tensors whole, by hiding that they are DTensors.
 
-    It would cut each component as it cuts the float weight, and a shard that is rounded by itself
-    gets other scales than it has in the whole.
+    The loader would cut each component as it cuts the float weight. Also, a shard that is
+    quantized by itself gets other scales than it has within the whole weight.
     """
-    for name in names:
-        if is_sharded(tensor := state[name]) and tensor.is_meta:
+    for name, tensor in state.items():
+        if is_wanted(name) and is_sharded(tensor) and tensor.is_meta:
             state[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _keep_gathered_state(model: Any, saved: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
-    """The quantizer has gathered it. Under FSDP, Transformers would gather floats in its place."""
+    """Returns the state that the quantizer gathered. Under FSDP, Transformers gathers floats."""
     if getattr(model, "_hf_peft_config_loaded", False):
         return type(model).gather_sharded_state_dict_for_save(model, saved, state, *args, **kwargs)
     return state
@@ -59,6 +60,7 @@ _SAVING_METHODS = {
 
 
 def update_saving(model: PreTrainedModel, is_quantized: bool) -> None:
+    """Overrides the saving methods of a sharded, quantized model, and restores any other's."""
     for name, function in _SAVING_METHODS.items():
         remove_instance_method(model, name)
         if is_quantized and will_be_sharded(model):

@@ -1,28 +1,16 @@
-"""Whole pretrained models, by folder or Hub name, for the command line."""
+"""Finds and loads a pretrained model's files. A `source` is a folder or a Hub name."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import (
-    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
-    MODEL_MAPPING,
-    AutoConfig,
-    AutoTokenizer,
-    GenerationConfig,
-    PreTrainedModel,
-)
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.modeling_utils import load_state_dict
-from transformers.utils import (
-    CONFIG_NAME,
-    GENERATION_CONFIG_NAME,
-    WEIGHTS_INDEX_NAME,
-    WEIGHTS_NAME,
-    cached_file,
-)
-from transformers.utils.hub import cached_files
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
+from transformers.utils.hub import cached_file, cached_files
 
 from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME, checkpoint_files, shard_names
 from tsquant.checkpoint.lazy import open_lazily
@@ -39,13 +27,14 @@ def _find(source: str, name: str) -> str | None:
 
 
 def require_source(source: str) -> None:
-    """Transformers would take a mistyped path for a Hub name, and complain about that."""
+    """Raises for a path that does not exist, which Transformers would take for a Hub name."""
     looks_like_path = source.startswith((".", "/", "~")) or source.endswith(".safetensors")
     if looks_like_path and not Path(source).exists():
         raise FileNotFoundError(f"{source} does not exist")
 
 
 def find_checkpoint_files(source: str) -> list[Path]:
+    """Returns the safetensors files of a model, after downloading them if they are on the Hub."""
     require_source(source)
     if Path(source).exists():
         return checkpoint_files(Path(source))
@@ -82,7 +71,7 @@ def stored_keys(source: str) -> list[str]:
     return keys
 
 
-def _settings_beside(source: str) -> dict[str, Any] | None:
+def _read_settings_file(source: str) -> dict[str, Any] | None:
     names = {"q_group_size": "group_size", "w_bit": "bits"}
     for file, method in SETTINGS_FILES.items():
         if path := _find(source, file):
@@ -95,34 +84,35 @@ def _settings_beside(source: str) -> dict[str, Any] | None:
 
 
 def load_config(source: str) -> Any:
+    """Loads a config, with any quantization settings moved to `quantization_config`."""
     require_source(source)
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    # The places in which compressed-tensors, AutoGPTQ and AutoAWQ used to keep their settings.
+    # compressed-tensors used to keep its settings under this key, and others in a separate file.
     older = vars(config).pop("compression_config", None)
-    if not quantization_of(config) and (older := older or _settings_beside(source)):
+    if not quantization_of(config) and (older := older or _read_settings_file(source)):
         config.quantization_config = older
     return config
 
 
 def quantization_of(config: Any) -> dict[str, Any] | None:
-    """The `quantization_config`, which a multimodal model may keep with its text model's."""
+    """Returns the `quantization_config`, which a multimodal model may keep in its text config."""
     owners = (config, config.get_text_config(decoder=True))
     return next(filter(None, (getattr(c, "quantization_config", None) for c in owners)), None)
 
 
 def saved_class(source: str, config: Any) -> Any:
-    """The class that saved the model, so that no head is dropped or made up."""
+    """Returns the class that saved the model, so that no head is dropped or made up."""
     name = next(iter(config.architectures or ()), "AutoModel")
-    if name == "AutoModel":
-        has_decoder = config.is_encoder_decoder
-        mapping = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if has_decoder else MODEL_MAPPING
-        if type(config) not in mapping:
-            raise ValueError(f"the config of {source} must name its class under architectures")
-        found = mapping[type(config)]
-        return found[0] if isinstance(found, tuple | list) else found
     if not hasattr(transformers, name):
         raise ValueError(f"{source} needs the class {name}, which Transformers does not have")
-    return getattr(transformers, name)
+    if name != "AutoModel":
+        return getattr(transformers, name)
+    seq2seq = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    mapping = seq2seq if config.is_encoder_decoder else transformers.MODEL_MAPPING
+    if type(config) not in mapping:
+        raise ValueError(f"the config of {source} must name its class under architectures")
+    found = mapping[type(config)]
+    return found[0] if isinstance(found, tuple | list) else found
 
 
 def load_generation_config(source: str) -> GenerationConfig:
@@ -137,6 +127,7 @@ def load_pretrained(
     quantization: TsQuantConfig | None = None,
     must_be_float: bool = False,
 ) -> PreTrainedModel:
+    """Calls `from_pretrained`, but raises where that would leave any weight random."""
     config = load_config(source)
     if (quantization or must_be_float) and quantization_of(config):
         raise ValueError(f"{source} is already quantized; start from the float model")
@@ -154,14 +145,18 @@ def load_pretrained(
         raise
     if mismatched := sorted(outcome["mismatched_keys"]):
         raise ValueError(f"the shape of {mismatched[0][0]} in {source} does not fit its config")
-    if missing := sorted(outcome["missing_keys"]):
-        name = model_class.__name__
-        raise ValueError(f"{source} lacks {missing[0]}, which {name} would fill with random values")
+    refuse_missing(source, model, outcome["missing_keys"])
     return model
 
 
+def refuse_missing(source: str, model: PreTrainedModel, missing: Collection[str]) -> None:
+    if missing:
+        key, name = min(missing), type(model).__name__
+        raise ValueError(f"{source} lacks {key}, which {name} would fill with random values")
+
+
 def load_tokenizer(source: str) -> Any:
-    """Loads the tokenizer, if there is one. A whole processor may need packages for images."""
+    """Loads the tokenizer, if any. It skips the processor, which may need packages for images."""
     if not any(_find(source, name) for name in _TOKENIZER_FILES):
         return None
     return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
@@ -172,45 +167,3 @@ def require_tokenizer(*sources: str) -> Any:
         if (tokenizer := load_tokenizer(source)) is not None:
             return tokenizer
     raise ValueError(f"{sources[0]} has no tokenizer, so it cannot read a text")
-
-
-def require_promptable(model: Any, tokenizer: Any) -> None:
-    """`model` may be a class."""
-    if not (model.can_generate() and model.main_input_name == "input_ids" and tokenizer):
-        raise ValueError("--prompt needs a model that generates text from text, with a tokenizer")
-
-
-def sample_text(model: Any, tokenizer: Any, prompt: str, new_tokens: int = 48) -> str:
-    require_promptable(model, tokenizer)
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_tensors="pt"
-        )
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt")
-    output = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False)[0]
-    start = 0 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-    return tokenizer.decode(output[start:], skip_special_tokens=True)
-
-
-def random_inputs(model: PreTrainedModel, tokens: int) -> dict[str, torch.Tensor]:
-    """One example for a text or image model."""
-    config, generator = model.config, torch.Generator().manual_seed(0)
-    if model.main_input_name == "input_ids":
-        text = config.get_text_config()
-        tokens = min(tokens, getattr(text, "max_position_embeddings", tokens) // 2)
-        ids = torch.randint(text.vocab_size, (1, tokens), generator=generator).to(model.device)
-        return {"input_ids": ids} | (
-            {"decoder_input_ids": ids} if config.is_encoder_decoder else {}
-        )
-    if model.main_input_name == "pixel_values" and isinstance(
-        getattr(config, "image_size", None), int
-    ):
-        shape = (1, config.num_channels, config.image_size, config.image_size)
-        return {
-            "pixel_values": torch.randn(shape, generator=generator).to(model.device, model.dtype)
-        }
-    raise ValueError(
-        f"bench can make up text or images, but this model takes {model.main_input_name}"
-    )

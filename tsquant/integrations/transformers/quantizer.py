@@ -15,20 +15,22 @@ from tsquant.checkpoint import hash_tensors, header_metadata, open_checkpoint, s
 from tsquant.errors import warn
 from tsquant.formats import Format
 from tsquant.integrations.transformers.config import CANNOT_CALIBRATE, METHOD, TsQuantConfig
-from tsquant.integrations.transformers.loading import Deserialize, LoadingOp
+from tsquant.integrations.transformers.loading import Deserialize, LoadingOp, require_dtype
 from tsquant.integrations.transformers.parallel import update_saving
 from tsquant.integrations.transformers.quantizing import Quantize, QuantizeAfterLoading
 from tsquant.model.conversion import dequantize_weights, has_quantized_weights, update_modules
 from tsquant.model.display import InstanceMethod, remove_instance_method
 from tsquant.model.storage import float_reasons
+from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.distributed.dtensor import gather_state, local_tensor
-from tsquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
 
 
 @register_quantizer(METHOD)
 class TsQuantQuantizer(HfQuantizer):
+    """Picks the op that loads each weight, and turns weights into plain tensors for saving."""
+
     quantization_config: TsQuantConfig
-    _op: LoadingOp | None = None  # Only while a model loads.
+    _op: LoadingOp | None = None  # It is set only while a model loads.
 
     def __init__(self, quantization_config: TsQuantConfig, **kwargs: Any) -> None:
         self.requires_calibration = quantization_config._options().calibrated
@@ -57,12 +59,11 @@ class TsQuantQuantizer(HfQuantizer):
             )
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        if dtype not in FLOAT_DTYPES:
-            raise ValueError(f"a quantized model computes in one of {FLOAT_DTYPES}, not {dtype}")
+        require_dtype(dtype)
         return dtype
 
     def preprocess_model(self, model: PreTrainedModel, dtype: Any = None, **kwargs: Any) -> None:
-        # The base class keeps the dtype from the hook below.
+        # The base class does not pass `dtype` on to the hook below, so it goes by another name.
         super().preprocess_model(model, dtype, compute_dtype=dtype, **kwargs)
 
     def _process_model_before_weight_loading(
@@ -106,11 +107,11 @@ class TsQuantQuantizer(HfQuantizer):
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
         if isinstance(self._op, Quantize):
-            # The first moment at which it is known how the checkpoint's keys map to the model's.
+            # No earlier hook knows how the checkpoint's keys map to the model's.
             self._op.allocate_bits(self, weight_conversions)
-        if not isinstance(self._op, Deserialize):
-            return weight_conversions
-        return self._op.take_key_mapping(weight_conversions) + self.get_weight_conversions()
+        if isinstance(self._op, Deserialize):
+            return self._op.take_key_mapping(weight_conversions) + self._op.converters()
+        return weight_conversions
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> Any:
         op, self._op = self._op, None
@@ -151,7 +152,7 @@ def _state_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
         offloaded = {id(tensor): name for name, tensor in state.items() if tensor.is_meta}
         fetched = {key: load_offloaded_parameter(model, name) for key, name in offloaded.items()}
         state = {name: fetched.get(id(tensor), tensor) for name, tensor in state.items()}
-    # A tie is stored under its source's name, which a model with another head has too.
+    # A tied weight is stored under the embedding's name, which a model with another head has too.
     targets = getattr(model, "all_tied_weights_keys", {})
     return dict(sorted(state.items(), key=lambda item: item[0] in targets))
 

@@ -19,10 +19,7 @@ from tsquant.model.report import Report, report_on_model
 from tsquant.model.selection import WeightPlan
 from tsquant.model.source import Measure, ModelInMemory, Source
 from tsquant.tensor import QuantizedTensor
-from tsquant.tensor.distributed.dtensor import (
-    has_shards,
-    is_quantized,
-)
+from tsquant.tensor.distributed.dtensor import has_shards, is_quantized
 from tsquant.weights import Weight, find_weights
 
 
@@ -42,7 +39,7 @@ class Quantize(LoadingOp, Source):
         self.quantize(select_weights(self, options))
 
     def quantize(self, plans: Sequence[WeightPlan]) -> None:
-        # A checkpoint may hold a tied weight under any of its names.
+        """Keeps each plan for the loader, under every name that a tied weight may come with."""
         self._plans = {place.name: plan for plan in plans for place in plan.weight.places}
 
     def allocate_bits(self, quantizer: Any, conversions: list[Any]) -> None:
@@ -57,21 +54,21 @@ class Quantize(LoadingOp, Source):
             self.quantize(allocate_bits(self._bits, self, [*dict.fromkeys(self._plans.values())]))
 
     def measure(self, plans: Sequence[WeightPlan], measure: Measure) -> dict[Weight, list[float]]:
-        """Runs the loader over a copy of the empty model, to see the tensors of the real pass."""
-        twin, errors = copy.deepcopy(self.model), {}
+        """Runs the loader over a copy of the empty model, and measures each weight it reads."""
+        scratch, errors = copy.deepcopy(self.model), {}
 
         def record(plan: WeightPlan, tensor: Tensor) -> Tensor:
             errors[plan.weight] = measure(plan, tensor)
-            return self._stand_in(plan.weight.name)
+            return self._placeholder(plan.weight.name)
 
         self._round = record
-        twin._load_pretrained_model(twin, None, list(self._files), self._settings)
+        scratch._load_pretrained_model(scratch, None, list(self._files), self._settings)
         self._round = _round
         self.raise_any_error()
         return errors
 
     def report(self) -> Report:
-        """Reports on the copy once that is filled, since loading may change dtypes and shapes."""
+        """Reports on the copy once `measure` has filled it, as loading may change dtypes."""
         return report_on_model(self._filled, self.ties)
 
     def quantizes(self, name: str) -> bool:
@@ -94,15 +91,14 @@ class Quantize(LoadingOp, Source):
         return self._own_shard(name, whole, tensor.dtype)
 
     def _quantize(self, name: str, tensor: Tensor) -> Tensor:
-        plan = self._plans.get(name)
-        if plan is None or plan.format is None:
+        if not self.quantizes(name):
             return tensor
         if tensor.shape != self.skeleton[name].shape:
-            # Transformers then deals with it as in a float model, by ignore_mismatched_sizes.
+            # Transformers then applies ignore_mismatched_sizes, as it does for a float model.
             del self._plans[name]
             return tensor
         with naming(name):
-            return self._round(plan, tensor)
+            return self._round(self._plans[name], tensor)
 
     def finish(self, model: PreTrainedModel) -> None:
         super().finish(model)
@@ -110,13 +106,13 @@ class Quantize(LoadingOp, Source):
             if not is_quantized(weight.value):
                 plan = self._plans.get(weight.name)
                 weight.note_reason(plan.reason if plan and not plan.format else NOT_LOADED)
-        # A rank's share has more than its part of the floats that are not sharded.
+        # One rank may exceed the budget, since it holds all of the unsharded float tensors.
         if self._bits is not None and not has_shards(model):
             require_within_budget(self._bits, report_on_model(model))
 
 
 class QuantizeAfterLoading(LoadingOp):
-    """Spends a budget on a state dict, which cannot be read twice but is in memory anyway."""
+    """Spends a bit budget after a state dict is loaded, as the loader can read one only once."""
 
     def __init__(self, model: PreTrainedModel, options: Options) -> None:
         super().__init__(model)

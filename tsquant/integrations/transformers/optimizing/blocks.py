@@ -63,8 +63,9 @@ class CompiledBlock:
         self._by_signature: dict[Any, dict[Any, _Form]] = {}
         self._forms: dict[Any, _Form] = {}
         self.release()
-        with torch.no_grad():
-            _is_observed()  # If a private name is missing, this raises now and not in `forward`.
+        with torch.no_grad():  # If a private name is missing, these raise now and not in `forward`.
+            _is_observed()
+            torch._C._is_any_autocast_enabled()
 
     def release(self) -> None:
         """Lets go of the block's tensors, and gives it a fresh start. Graphs are kept."""

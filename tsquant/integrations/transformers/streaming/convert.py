@@ -1,113 +1,137 @@
-"""Converts a checkpoint that another library has quantized."""
+"""Converts a checkpoint that another library has quantized, without rounding it again."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from tsquant.errors import naming
 from tsquant.formats import Activations, Format, StoredWeight
 from tsquant.formats.validation import check_weight
 from tsquant.integrations.transformers import TsQuantConfig
-from tsquant.integrations.transformers.streaming.quantize import by_name, pass_floats
-from tsquant.integrations.transformers.streaming.reader import Reader, open_reader
-from tsquant.integrations.transformers.streaming.rearrange import rearrange
-from tsquant.integrations.transformers.streaming.routes import Route, Routes, renamer
+from tsquant.integrations.transformers.streaming.quantize import plans_by_name, quantize_group
+from tsquant.integrations.transformers.streaming.reader import KeyGroup, Reader, open_reader
 from tsquant.integrations.transformers.streaming.writer import Writer
-from tsquant.interop import Layer, Place, find_layers
+from tsquant.interop import Layer, Place, find_layers, gather_rows
 from tsquant.model.options import Choice, Options
 from tsquant.model.report import Report
 from tsquant.model.selection import WeightPlan, select
 from tsquant.tensor import QuantizedTensor
-from tsquant.weights import role_of
+from tsquant.weights import find_weights, role_of
+
+_PROBE_WIDTH = 3  # Two columns would survive being cut in half and interleaved.
 
 
 def _owner(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _check_unused(reader: Reader, routes: Routes, layers: Collection[str]) -> None:
-    """A stray tensor in a module of the model may change what that module computes."""
-    modules = {name for name, _ in reader.model.named_modules(remove_duplicate=False)}
+def _check_unused(reader: Reader, unused: Mapping[str, str], layers: Collection[str]) -> None:
+    """Refuses a stray tensor in a module of the model, as it may change what that computes."""
     quantized, foreign = set(map(_owner, layers)), []
-    for key in reader.unexpected(routes.unused):
+    for key, name in sorted(unused.items()):
         if key.endswith(".masked_bias"):
-            continue  # A constant that Transformers used to save.
-        if key in layers or (
-            _owner(routes.names[key]) not in modules and _owner(key) not in quantized
-        ):
+            continue  # Transformers used to save this constant.
+        is_in_model = _owner(name) in reader.module_names or _owner(key) in quantized
+        if key in layers or not is_in_model:
             foreign.append(key)
         # GPTQ's tools give every layer a bias, of zeros where the model has none.
         elif not key.endswith(".bias") or reader.tensors.read(key).any():
             raise ValueError(
-                f"{reader.name} holds {key}, which {type(reader.model).__name__} has no place for; "
+                f"{reader.source} holds {key}, which {reader.class_name} has no place for; "
                 "leaving it out could change the outputs"
             )
     reader.warn_of_unused(foreign)
 
 
-def _read(reader: Reader, key: str, layer: Layer, route: Route) -> StoredWeight:
-    # Experts are linear layers in a checkpoint, and bare parameters in the model.
-    module = reader.model.get_submodule(_owner(route.name))
-    kind = nn.Linear if route.converter else type(module)
-    place = Place((_owner(key), _owner(route.name)), [each.__name__ for each in kind.__mro__])
-    with naming(key):
-        parts = {part: reader.tensors.read(stored) for part, stored in layer.keys.items()}
-        weight = layer.convert(parts, place)
-        check_weight(weight)
-    return weight
+def _source_rows(probe: Tensor) -> Tensor | None:
+    """Returns where each row of a converted probe came from, or None if rows were broken up."""
+    if probe.ndim not in (2, 3) or probe.shape[-1] != _PROBE_WIDTH:
+        return None
+    rows = probe[..., 0] // _PROBE_WIDTH
+    intact = rows[..., None] * _PROBE_WIDTH + torch.arange(_PROBE_WIDTH)
+    return rows if probe.equal(intact) else None
 
 
 class _Converter:
-    def __init__(
-        self, reader: Reader, layers: Mapping[str, Layer], activations: Activations
-    ) -> None:
+    """Turns the quantized layers of a foreign checkpoint into the model's `QuantizedTensor`s."""
+
+    def __init__(self, reader: Reader, layers: dict[str, Layer], activations: Activations) -> None:
         self._reader, self._layers, self._activations = reader, layers, activations
-        matrices = [weight for weight in reader.weights() if weight.value.ndim == 2]
+        matrices = [w for w in find_weights(reader.model, reader.ties) if w.value.ndim == 2]
         self._transposed = {p.name for w in matrices if role_of(w).transposed for p in w.places}
 
-    def _converted(
-        self, route: Route, beside: Collection[Format]
-    ) -> Iterator[tuple[str, StoredWeight]]:
-        weights = {key: _read(self._reader, key, self._layers[key], route) for key in route.keys}
-        if route.converter:
-            yield from rearrange(self._reader.model, route, weights, beside)
-        else:
-            key, weight = weights.popitem()
-            turns = route.name in self._transposed and not self._layers[key].has_model_shape
-            yield route.name, weight.with_transposed(turns)
+    def _read(self, key: str, group: KeyGroup) -> StoredWeight:
+        # Experts are linear layers in a checkpoint, and bare parameters in the model.
+        module = self._reader.model.get_submodule(_owner(group.name))
+        kind = nn.Linear if group.converter else type(module)
+        place = Place((_owner(key), _owner(group.name)), [each.__name__ for each in kind.__mro__])
+        layer = self._layers[key]
+        with naming(key):
+            parts = {part: self._reader.tensors.read(stored) for part, stored in layer.keys.items()}
+            weight = layer.convert(parts, place)
+            check_weight(weight)
+        return weight
 
-    def _weights(
-        self, route: Route, beside: Collection[Format] = ()
+    def _stored_weights(
+        self, group: KeyGroup, stack_formats: Collection[Format]
+    ) -> Iterator[tuple[str, StoredWeight]]:
+        """Yields a group's weights, fused or split as the model's converter would their floats.
+
+        The converter cannot run on packed codes, so it runs on probes: narrow tensors of indices.
+        Its result shows where each row goes, and whether rows stay whole.
+        """
+        weights = {key: self._read(key, group) for key in group.keys}
+        if not group.converter:
+            key, weight = weights.popitem()
+            transposed = group.name in self._transposed and not self._layers[key].has_model_shape
+            yield group.name, weight.with_transposed(transposed)
+            return
+        refusal = f"{group.name} is made from its stored parts in a way that would round them again"
+        if any(len(weight.shape) != 2 for weight in weights.values()):
+            raise ValueError(refusal)
+        heights = [weight.shape[0] for weight in weights.values()]
+        indices = torch.arange(sum(heights) * _PROBE_WIDTH).view(-1, _PROBE_WIDTH)
+        probes = dict(zip(weights, indices.split(heights), strict=True))
+        for name, probe in group.convert(self._reader.model, probes.__getitem__).items():
+            transposed = _source_rows(probe) is None
+            rows = _source_rows(probe.transpose(-1, -2) if transposed else probe)
+            if rows is None:
+                raise ValueError(refusal)
+            weight = gather_rows(name, list(weights.values()), rows, stack_formats)
+            yield name, weight.with_transposed(transposed)
+
+    def _tensors(
+        self, group: KeyGroup, stack_formats: Collection[Format] = ()
     ) -> Iterator[tuple[str, QuantizedTensor]]:
-        for name, stored in self._converted(route, beside):
-            self._reader.require_shape(name, stored.shape, route.slices)
+        for name, stored in self._stored_weights(group, stack_formats):
+            self._reader.require_shape(name, stored.shape, group.experts)
             if self._activations != "auto":
-                stored = stored._replace(
-                    format=replace(stored.format, activations=self._activations)
-                )
+                format = replace(stored.format, activations=self._activations)
+                stored = stored._replace(format=format)
             weight = QuantizedTensor._from_stored(stored, self._reader.state[name].dtype)
-            stored.components.clear()
+            stored.components.clear()  # This frees them where the kernel has repacked them.
             yield name, weight
 
-    def pass_quantized(self, route: Route, writer: Writer) -> None:
-        if floats := [key for key in route.keys if key not in self._layers]:
+    def convert_group(self, group: KeyGroup, writer: Writer) -> None:
+        if floats := [key for key in group.keys if key not in self._layers]:
             raise ValueError(
-                f"{route.name} is one tensor in the model, but {floats[0]} is float "
+                f"{group.name} is one tensor in the model, but {floats[0]} is float "
                 "and its other parts are quantized"
             )
-        if experts := route.by_expert(self._reader):
+        if experts := self._reader.split_by_expert(group):
             writer.add_experts(
-                route.name, lambda unlike: (next(self._weights(e, unlike))[1] for e in experts)
+                group.name, lambda formats: (next(self._tensors(e, formats))[1] for e in experts)
             )
             return
-        for name, weight in self._weights(route):
+        for name, weight in self._tensors(group):
             writer.add(name, weight)
 
 
 def _plan_embeddings(reader: Reader, options: Options) -> list[WeightPlan]:
-    weights = reader.weights()
+    weights = find_weights(reader.model, reader.ties)
     for weight in weights:
         weight.note_reason("float in the source" if weight.value.ndim > 1 else None)
     if options.embeddings is None:
@@ -117,27 +141,27 @@ def _plan_embeddings(reader: Reader, options: Options) -> list[WeightPlan]:
 
 
 def convert_checkpoint(
-    name: str, dtype: str, embeddings: Choice | None, activations: Activations, folder: Path
+    source: str, dtype: str, embeddings: Choice | None, activations: Activations, folder: Path
 ) -> Report:
-    """`embeddings` is for those that the source has as floats.
+    """Writes another library's quantized checkpoint to `folder` as a tsquant one.
 
-    Under `activations="auto"`, each layer rounds its inputs as the source says.
+    `embeddings` is the format for embeddings that the source holds as floats. With
+    `activations="auto"`, each layer rounds its inputs as the source says.
     """
     options = Options.parse(embeddings=embeddings, activations=activations)
-    with open_reader(name, dtype) as reader:
-        with naming(name):
-            layers, dropped = find_layers(reader.tensors, reader.quantization, renamer(reader))
+    with open_reader(source, dtype) as reader:
+        with naming(source):
+            layers, dropped = find_layers(reader.tensors, reader.quantization, reader.rename)
         taken = {*dropped, *(key for layer in layers.values() for key in layer.keys.values())}
-        routes = Routes(reader, {*reader.tensors} - taken | layers.keys())
-        _check_unused(reader, routes, layers)
-        plans = by_name(_plan_embeddings(reader, options))
+        _check_unused(reader, reader.group_keys({*reader.tensors} - taken | layers.keys()), layers)
+        plans = plans_by_name(_plan_embeddings(reader, options))
         converter, writer = _Converter(reader, layers, activations), Writer(reader, folder)
-        for route in routes.follow("Converting"):
-            if any(key in layers for key in route.keys):
-                converter.pass_quantized(route, writer)
+        for group in reader.groups("Converting"):
+            if any(key in layers for key in group.keys):
+                converter.convert_group(group, writer)
             else:
-                pass_floats(reader, route, plans, writer)
+                quantize_group(reader, group, plans, writer)
         if not writer.manifest.quantized:
-            raise ValueError(f"none of the quantized weights in {name} belongs to its model")
+            raise ValueError(f"none of the quantized weights in {source} belongs to its model")
         formats = (record.format for record in writer.manifest.quantized.values())
         return writer.finish(TsQuantConfig._nearest(formats, embeddings))

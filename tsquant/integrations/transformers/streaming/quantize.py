@@ -1,7 +1,6 @@
-"""Quantizes a float checkpoint."""
+"""Quantizes a float checkpoint from disk to disk."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -10,8 +9,7 @@ from tsquant.algorithms import mean_over_experts
 from tsquant.errors import naming
 from tsquant.formats import Format
 from tsquant.integrations.transformers import TsQuantConfig
-from tsquant.integrations.transformers.streaming.reader import Reader, open_reader
-from tsquant.integrations.transformers.streaming.routes import Route, Routes, read_floats
+from tsquant.integrations.transformers.streaming.reader import KeyGroup, Reader, open_reader
 from tsquant.integrations.transformers.streaming.writer import Writer
 from tsquant.model.budget import require_within_budget
 from tsquant.model.pipeline import plan_quantization
@@ -21,39 +19,33 @@ from tsquant.model.source import Measure, Source
 from tsquant.weights import Weight
 
 
-def by_name(plans: Sequence[WeightPlan]) -> dict[str, WeightPlan]:
-    """Of the weights to quantize. A checkpoint may hold a tie under any of its names."""
+def plans_by_name(plans: Sequence[WeightPlan]) -> dict[str, WeightPlan]:
+    """Indexes the plans that quantize by every name, as a tied weight may be stored under any."""
     return {place.name: plan for plan in plans if plan.format for place in plan.weight.places}
 
 
-def _rounded(name: str, tensor: Tensor, plan: WeightPlan | None) -> Tensor:
-    if plan is None or plan.format is None:
-        return tensor
+def _round(name: str, tensor: Tensor, plan: WeightPlan | None) -> Tensor:
     with naming(name):
-        return plan.round(tensor)
+        return plan.round(tensor) if plan else tensor
 
 
-def _rounded_experts(
-    reader: Reader,
-    experts: Sequence[Route],
-    plan: WeightPlan | None,
-    unlike: Collection[Format],
-) -> Iterator[Tensor]:
-    if plan and unlike:  # Some have outgrown float16 scales, so all take the wider ones.
-        plan = plan._replace(format=next(f for f in unlike if f != plan.format))
-    for expert in experts:
-        yield _rounded(*next(read_floats(reader, expert)), plan)
-
-
-def pass_floats(
-    reader: Reader, route: Route, plans: Mapping[str, WeightPlan], writer: Writer
+def quantize_group(
+    reader: Reader, group: KeyGroup, plans: Mapping[str, WeightPlan], writer: Writer
 ) -> None:
-    if experts := route.by_expert(reader):
-        make = partial(_rounded_experts, reader, experts, plans.get(route.name))
-        writer.add_experts(route.name, make)
+    """Reads a group's float tensors, quantizes those that have a plan, and writes them all."""
+
+    def round_experts(stack_formats: Collection[Format]) -> Iterator[Tensor]:
+        plan = plans.get(group.name)
+        if plan and stack_formats:  # Some experts outgrew float16 scales, so all take wider ones.
+            plan = plan._replace(format=next(f for f in stack_formats if f != plan.format))
+        for expert in experts:
+            yield _round(*next(reader.read_floats(expert)), plan)
+
+    if experts := reader.split_by_expert(group):
+        writer.add_experts(group.name, round_experts)
         return
-    for name, tensor in read_floats(reader, route):
-        tensor = _rounded(name, tensor, plans.get(name))  # Frees the floats before the write.
+    for name, tensor in reader.read_floats(group):
+        tensor = _round(name, tensor, plans.get(name))  # This frees the floats before the write.
         writer.add(name, tensor)
 
 
@@ -61,55 +53,45 @@ class _CheckpointOnDisk(Source):
     """A float checkpoint, which is read from shard to shard for each pass over its weights."""
 
     def __init__(self, reader: Reader, writer: Writer) -> None:
-        self.model, self.ties, self._reader, self._writer = (
-            reader.model,
-            reader.ties,
-            reader,
-            writer,
-        )
+        self.model, self.ties = reader.model, reader.ties
+        self._reader, self._writer = reader, writer
 
     def accept(self, plans: list[WeightPlan]) -> list[WeightPlan]:
-        self._routes = Routes(self._reader, self._reader.tensors)
-        self._reader.warn_of_unused(self._routes.unused)
+        self._reader.warn_of_unused(self._reader.group_keys(self._reader.tensors))
         for plan in plans:
             plan.weight.note_reason(plan.reason)
         return plans
 
-    def _measure_route(
-        self, route: Route, plans: Mapping[str, WeightPlan], measure: Measure
-    ) -> dict[Weight, list[float]]:
-        if experts := route.by_expert(self._reader):
-            if route.name not in plans:
-                return {}
-            weight = plans[route.name].weight
-            errors_of = partial(self._measure_route, plans=plans, measure=measure)
-            return {weight: mean_over_experts(experts, lambda each: errors_of(each)[weight])}
-        errors = {}
-        for name, tensor in read_floats(self._reader, route):
-            if plan := plans.get(name):
-                with naming(name):
-                    errors[plan.weight] = measure(plan, tensor)
-        return errors
-
     def measure(self, plans: Sequence[WeightPlan], measure: Measure) -> dict[Weight, list[float]]:
-        errors: dict[Weight, list[float]] = {}
-        named = by_name(plans)
-        for route in self._routes.follow("Trying formats"):
-            errors |= self._measure_route(route, named, measure)
+        named, errors = plans_by_name(plans), {}
+
+        def errors_of(group: KeyGroup) -> Iterator[tuple[Weight, list[float]]]:
+            for name, tensor in self._reader.read_floats(group):
+                if plan := named.get(name):
+                    with naming(name):
+                        measured = measure(plan, tensor)
+                    yield plan.weight, measured
+
+        for group in self._reader.groups("Trying formats"):
+            if not (experts := self._reader.split_by_expert(group)):
+                errors.update(errors_of(group))
+            elif plan := named.get(group.name):
+                errors[plan.weight] = mean_over_experts(experts, lambda e: next(errors_of(e))[1])
         return errors
 
     def quantize(self, plans: Sequence[WeightPlan]) -> None:
-        named = by_name(plans)
-        for route in self._routes.follow("Quantizing"):
-            pass_floats(self._reader, route, named, self._writer)
+        named = plans_by_name(plans)
+        for group in self._reader.groups("Quantizing"):
+            quantize_group(self._reader, group, named, self._writer)
 
 
-def quantize_checkpoint(name: str, dtype: str, config: TsQuantConfig, folder: Path) -> Report:
-    """Writes the model that `from_pretrained(name, quantization_config=config)` would hold."""
+def quantize_checkpoint(source: str, dtype: str, config: TsQuantConfig, folder: Path) -> Report:
+    """Writes the model that `from_pretrained(source, quantization_config=config)` would hold."""
     options = config._options()
-    with open_reader(name, dtype) as reader:
-        source = _CheckpointOnDisk(reader, writer := Writer(reader, folder))
-        source.quantize(plan_quantization(source, options))
+    with open_reader(source, dtype) as reader:
+        writer = Writer(reader, folder)
+        checkpoint = _CheckpointOnDisk(reader, writer)
+        checkpoint.quantize(plan_quantization(checkpoint, options))
         report = writer.finish(config)
     require_within_budget(options.bits, report)
     return report

@@ -1,144 +1,243 @@
-"""A pretrained model as a skeleton on the meta device, beside its unread tensors."""
+"""Reads a checkpoint one tensor at a time, with the result that `from_pretrained` would have.
 
+The model is built on the meta device. Transformers' own rules then say which keys of the
+checkpoint make up each of its tensors: a key may be renamed, fused with others, or split.
+"""
+
+import copy
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import build_glob_alternation
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 from transformers.utils import ContextManagers
 
 from tsquant.checkpoint.lazy import LazyTensors, open_lazily
 from tsquant.errors import warn
-from tsquant.integrations.transformers.pretrained import (
-    find_checkpoint_files,
-    load_config,
-    load_generation_config,
-    quantization_of,
-    saved_class,
-)
-from tsquant.tensor.quantized import FLOAT_DTYPES
-from tsquant.weights import Weight, find_weights, group_ties
+from tsquant.integrations.transformers import pretrained
+from tsquant.integrations.transformers.loading import kept_in_float32, require_dtype, require_shape
+from tsquant.interop.huggingface import missing_converters, stacks_experts
+from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
+from tsquant.weights import group_ties
 
-_FLOAT_TYPES = {
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-}
+_FLOATS = {"F16": torch.half, "BF16": torch.bfloat16, "F32": torch.float, "F64": torch.double}
 # Older checkpoints hold these constants, which a model now computes for itself.
 _CONSTANTS = re.compile(
     r"(^|\.)(inv_freq|position_ids|token_type_ids|masked_bias|causal_mask|_float_tensor"
     r"|(attn|attention|crossattention)\.bias|(en|de)coder\.version)$"
 )
-_MOST_KEYS_LISTED = 12
+_MAX_KEYS_LISTED = 12
 
 
-def _own_dtype(config: Any, tensors: LazyTensors) -> torch.dtype:
-    names = map(tensors.type_name, sorted(tensors))
-    return config.dtype or next(filter(None, map(_FLOAT_TYPES.get, names)), torch.float32)
+@dataclass
+class KeyGroup:
+    """The keys of a checkpoint that make up one tensor of the model, or are split into several."""
+
+    name: str  # The model's name for the tensor, or for the first of them.
+    converter: WeightConverter | None  # It fuses or splits. A key that is only renamed has none.
+    keys: dict[str, Any] = field(default_factory=dict)  # Each key has the pattern that it matched.
+    experts: int = 1  # If the keys make up one expert of a stack, this is the size of the stack.
+
+    @property
+    def splits(self) -> bool:
+        targets = self.converter.target_patterns if self.converter else ()
+        return len(targets) > 1 or any("*" in target for target in targets)
+
+    def convert(self, model: Any, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """Returns the model's tensors, given a function that reads each key."""
+        if self.converter is None:
+            return {self.name: read(next(iter(self.keys)))}
+        converter: Any = copy.deepcopy(self.converter)
+        for key, pattern in self.keys.items():
+            converter.add_tensor(self.name, key, pattern, partial(read, key))
+        try:
+            results = converter.convert(self.name, model=model, config=model.config)
+        except (RuntimeError, IndexError) as error:
+            raise ValueError(f"{self.name} cannot be made from its stored parts: {error}") from None
+        return {name: v[0] if isinstance(v, list) else v for name, v in results.items()}
 
 
-def _skeleton(source: str, config: Any, dtype: torch.dtype) -> Any:
-    """As `from_pretrained` builds it: its ties are still to be made."""
-    if dtype not in FLOAT_DTYPES:
-        raise ValueError(f"a quantized model computes in one of {FLOAT_DTYPES}, not {dtype}")
+def _build_skeleton(source: str, config: Any, dtype: torch.dtype) -> Any:
+    """Builds the model on the meta device. As in `from_pretrained`, no weight is tied yet."""
+    require_dtype(dtype)
     for part in filter(None, (config, *(getattr(config, key) for key in config.sub_configs))):
         part.dtype = dtype
         vars(part).pop("quantization_config", None)
-    model_class = saved_class(source, config)
+    model_class = pretrained.saved_class(source, config)
     with ContextManagers(model_class.get_init_context(dtype, False, False, None)):
         model = model_class(config)
-    if kept := list(model._get_dtype_plan(dtype)):
-        pattern = build_glob_alternation(kept)[0]
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if pattern.search(name) and tensor.is_floating_point():
-                tensor.data = tensor.data.float()
+    kept = kept_in_float32(model, dtype)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name in kept and tensor.is_floating_point():
+            tensor.data = tensor.data.float()
     if model.can_generate():
-        model.generation_config = load_generation_config(source)
+        model.generation_config = pretrained.load_generation_config(source)
     return model
 
 
 class Reader:
-    def __init__(self, name: str, tensors: LazyTensors, dtype: str) -> None:
-        config = load_config(name)
-        self.name, self.tensors = name, tensors
-        self.quantization = quantization_of(config) or {}
-        chosen = _own_dtype(config, tensors) if dtype == "auto" else getattr(torch, dtype)
-        self.model = _skeleton(name, config, chosen)
+    """An open checkpoint and its model on the meta device. Call `group_keys` before reading."""
+
+    def __init__(self, source: str, tensors: LazyTensors, dtype: str) -> None:
+        config = pretrained.load_config(source)
+        self.source, self.tensors = source, tensors
+        self.quantization = pretrained.quantization_of(config) or {}
+        if dtype == "auto":
+            stored = (_FLOATS.get(tensors.type_name(key)) for key in sorted(tensors))
+            chosen = config.dtype or next(filter(None, stored), torch.float32)
+        else:
+            chosen = getattr(torch, dtype)
+        self.model = _build_skeleton(source, config, chosen)
+        self.class_name = type(self.model).__name__
+        self.module_names = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
         self.ties: dict[str, str] = self.model.all_tied_weights_keys
-        # A tie's source comes before its other names, as in a saved model.
+        # A tied tensor's own name comes before its aliases, as in a saved model.
         state = self.model.state_dict(keep_vars=True).items()
         self.state: dict[str, Tensor] = dict(sorted(state, key=lambda item: item[0] in self.ties))
-
-    def weights(self) -> list[Weight]:
-        return find_weights(self.model, self.ties)
+        conversions = get_model_conversion_mapping(self.model)
+        self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        self._groups: dict[str, KeyGroup] = {}
 
     def tie_groups(self) -> dict[str, list[str]]:
-        """For each name, all names of its tensor."""
+        """Maps each name to all the names of its tensor."""
         return {name: group for group in group_ties(self.state, self.ties) for name in group}
 
-    def read_as(self, key: str, name: str) -> Tensor:
-        """In the dtype of the model's tensor `name`."""
-        like, type_name = self.state[name], self.tensors.type_name(key)
-        if like.is_floating_point() and like.ndim > 1 and type_name not in _FLOAT_TYPES:
+    def rename(self, key: str) -> str:
+        """Returns the model's name for a key, without fusing or splitting."""
+        prefix = self.model.base_model_prefix
+        return rename_source_key(key, self._renamings, [], prefix, self.state)[0]
+
+    def group_keys(self, keys: Iterable[str]) -> dict[str, str]:
+        """Assigns keys to the model's tensors. Returns those left over, each with its new name."""
+        prefix, state = self.model.base_model_prefix, self.state
+        converters = self._converters + missing_converters(self.model)
+        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        groups, unused = self._groups, {}
+        for key in sorted(keys, key=dot_natural_key):
+            name, pattern = rename_source_key(key, self._renamings, converters, prefix, state)
+            if name not in state and key in state:
+                name, pattern = rename_source_key(key, [], [], prefix, state)
+            converter = by_pattern[pattern] if pattern else None
+            if name in state and (name not in groups or (converter and groups[name].converter)):
+                groups.setdefault(name, KeyGroup(name, converter)).keys[key] = pattern
+            else:
+                unused[key] = name
+        unfilled = {name.rpartition(".")[0] for name in state.keys() - groups.keys()}
+        for key, name in unused.items():
+            if (match := re.match(r"(.*experts)\.\d+\.", name)) and match[1] in unfilled:
+                raise ValueError(
+                    f"{self.source} stores its experts one by one, as {key}, and "
+                    f"Transformers has no rule to fuse them for {self.class_name}"
+                )
+        # Transformers drops these silently, though they may be a whole head, as for MTP.
+        ignored = unused.keys() - self._filter_keys(unexpected=unused).unexpected_keys
+        self.warn_of_unused(ignored)
+        if not any(group.splits for group in groups.values()):
+            self.require_complete(groups)  # The keys alone can tell, so fail before any work.
+        return {key: name for key, name in unused.items() if key not in ignored}
+
+    def groups(self, description: str) -> Iterator[KeyGroup]:
+        """Yields the groups in the order in which the model is saved, with a progress bar."""
+        sizes = {name: each.numel() for name, each in self.state.items() if name in self._groups}
+        total = sum(sizes.values())
+        with showing_progress(description, total, total < QUICK_ELEMENTS) as advance:
+            for name, size in sizes.items():
+                yield self._groups[name]
+                advance(size)
+
+    def split_by_expert(self, group: KeyGroup) -> list[KeyGroup]:
+        """Returns a group for each expert if they are stored apart, since a stack may not fit."""
+        if not group.converter or group.splits or not stacks_experts(group.converter):
+            return []
+        count, columns = len(self.state[group.name]), []
+        if group.experts == count or group.name in (*self.ties, *self.ties.values()):
+            return []
+        for pattern in group.converter.source_patterns:
+            columns.append([key for key in group.keys if group.keys[key] == pattern])
+            if len(columns[-1]) != count:
+                raise ValueError(
+                    f"{group.name} cannot be made from its stored parts: {len(columns[-1])} keys "
+                    f"match {pattern!r}, and the model has {count} experts"
+                )
+        return [
+            replace(group, keys={key: group.keys[key] for key in keys}, experts=count)
+            for keys in zip(*columns, strict=True)
+        ]
+
+    def read_floats(self, group: KeyGroup) -> Iterator[tuple[str, Tensor]]:
+        """Yields the names and values of the tensors that a group of unquantized keys makes up."""
+        tensors = group.convert(self.model, partial(self._read, like=self.state[group.name]))
+        for name in list(tensors):
+            if name in self.state:
+                self.require_shape(name, tensors[name].shape, group.experts)
+                yield name, tensors.pop(name)
+            else:
+                self.warn_of_unused([name])
+
+    def _read(self, key: str, like: Tensor) -> Tensor:
+        type_name = self.tensors.type_name(key)
+        if like.is_floating_point() and like.ndim > 1 and type_name not in _FLOATS:
             raise ValueError(
-                f"{key} is stored as {type_name}, but the quantization_config of {self.name} "
+                f"{key} is stored as {type_name}, but the quantization_config of {self.source} "
                 "does not say how to turn it into floats"
             )
         return self.tensors.read(key).to(like.dtype)
 
-    def require_shape(self, name: str, shape: tuple[int, ...], slices: int = 1) -> None:
-        """Of a tensor that is made of so many equal slices."""
-        shape = (*(slices * side for side in shape[:1]), *shape[1:])
-        if shape != (needed := tuple(self.state[name].shape)):
-            raise ValueError(
-                f"the shape of {name} in {self.name} does not fit its config: "
-                f"it is {shape}, and the model needs {needed}"
-            )
+    def require_shape(self, name: str, shape: tuple[int, ...], experts: int) -> None:
+        """Raises unless `experts` tensors of this shape, concatenated, fit the model's tensor."""
+        whole = (experts * shape[0], *shape[1:]) if shape else shape
+        require_shape(name, whole, self.state[name].shape)
 
-    def _not_excused(self, missing: Collection[str], unexpected: Collection[str]) -> Any:
+    def _filter_keys(self, missing: Iterable[str] = (), unexpected: Iterable[str] = ()) -> Any:
+        """Removes the keys that the model's class allows to be missing or unexpected."""
         keys = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
         self.model._adjust_missing_and_unexpected_keys(keys)
         return keys
 
     def require_complete(self, present: Collection[str]) -> None:
-        """The model may name tensors that it does without. Those stay out of the result too."""
-        groups = self.tie_groups()
-        absent = [name for name in self.state if not any(n in present for n in groups[name])]
-        if missing := sorted(self._not_excused(absent, ()).missing_keys):
-            raise ValueError(
-                f"{self.name} lacks {missing[0]}, "
-                f"which {type(self.model).__name__} would fill with random values"
-            )
-
-    def unexpected(self, keys: Collection[str]) -> list[str]:
-        """Those that the model does not declare as harmless leftovers."""
-        return sorted(self._not_excused((), keys).unexpected_keys)
+        """Raises if a tensor that the model needs is not present under any of its names."""
+        tied = self.tie_groups()
+        absent = [name for name in self.state if not any(each in present for each in tied[name])]
+        pretrained.refuse_missing(self.source, self.model, self._filter_keys(absent).missing_keys)
 
     def warn_of_unused(self, keys: Collection[str]) -> None:
-        """Names the tensors that a result lacks. Many are grouped by the part that they make up."""
+        """Warns of tensors that the result will lack. Many are summed up by their module."""
         unused = sorted(key for key in keys if not _CONSTANTS.search(key))
-        if not unused:
-            return
-        modules = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
         parts: dict[str, list[str]] = {}
         for key in unused:
             prefixes = accumulate(key.split("."), "{}.{}".format)
-            part = next((prefix for prefix in prefixes if prefix not in modules), key)
-            parts.setdefault(part if len(unused) > _MOST_KEYS_LISTED else key, []).append(key)
-        listed = ", ".join(
-            first + f" and {len(more)} more in {part}" * bool(more)
-            for part, (first, *more) in parts.items()
-        )
-        warn(f"{type(self.model).__name__} has no use for {listed}; left out")
+            part = next((prefix for prefix in prefixes if prefix not in self.module_names), key)
+            parts.setdefault(part if len(unused) > _MAX_KEYS_LISTED else key, []).append(key)
+        if parts:
+            listed = ", ".join(
+                f"{first} and {len(more)} more in {part}" if more else first
+                for part, (first, *more) in parts.items()
+            )
+            warn(f"{self.class_name} has no use for {listed}; left out")
 
 
 @contextmanager
-def open_reader(name: str, dtype: str) -> Iterator[Reader]:
-    with open_lazily(find_checkpoint_files(name)) as tensors:
-        yield Reader(name, tensors, dtype)
+def open_reader(source: str, dtype: str) -> Iterator[Reader]:
+    with open_lazily(pretrained.find_checkpoint_files(source)) as tensors:
+        yield Reader(source, tensors, dtype)
+
+
+def warn_of_unused_tensors(source: str) -> None:
+    """Warns of the tensors in a checkpoint that `from_pretrained` leaves out."""
+    if keys := pretrained.stored_keys(source):
+        reader = Reader(source, LazyTensors(), "float32")
+        reader.warn_of_unused(reader.group_keys(keys))

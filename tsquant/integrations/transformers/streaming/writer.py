@@ -1,4 +1,4 @@
-"""Takes a model's tensors one by one, and writes what `save_pretrained` would."""
+"""Writes the folder that `save_pretrained` would, from tensors that arrive one at a time."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -19,24 +19,26 @@ from tsquant.tensor import QuantizedTensor
 
 
 class Writer:
+    """Takes the tensors of the model of `reader`. Call `finish` after the last one."""
+
     def __init__(self, reader: Reader, folder: Path) -> None:
         self._reader, self._folder, self._shards = reader, folder, ShardWriter(folder)
-        self._groups = reader.tie_groups()
+        self._tied = reader.tie_groups()
         self._never_saved = set(reader.model._keys_to_ignore_on_save or ())
         self._present: set[str] = set()
-        self._written_ties: dict[str, dict[str, str]] = {}  # The description and hashes of each.
-        self._quantized: dict[str, dict[str, Any]] = {}  # What the report says of each.
+        self._written_ties: dict[str, dict[str, str]] = {}  # A header with hashes for each.
+        self._report_fields: dict[str, dict[str, Any]] = {}  # For each quantized weight.
         self.manifest = Manifest({}, {})
 
     def _saved_names(self, name: str) -> list[str]:
-        return [each for each in self._groups[name] if each not in self._never_saved]
+        return [each for each in self._tied[name] if each not in self._never_saved]
 
     def _untie(self, name: str) -> None:
-        """As Transformers does, where a checkpoint has different values for the names of a tie."""
+        """Unties a weight that is stored with a value of its own, as Transformers does."""
         if self._reader.ties.pop(name, None) is None:
-            first = self._groups[name][0]
+            first = self._tied[name][0]
             raise ValueError(f"{name} and {first} are one tensor, but are stored with two values")
-        self._groups = self._reader.tie_groups()
+        self._tied = self._reader.tie_groups()
         if not self._reader.ties:
             declare_untied(self._reader.model.config)
 
@@ -45,16 +47,17 @@ class Writer:
             value = nn.Parameter(value, requires_grad=False)
         return store({name: value}, {})
 
-    def _record(self, name: str, manifest: Manifest, value: Tensor, slices: int = 1) -> None:
+    def _record(self, name: str, manifest: Manifest, value: Tensor, experts: int = 1) -> None:
         self.manifest.plain.update(manifest.plain)
         if isinstance(value, QuantizedTensor):
             record = manifest.quantized[name]
-            shape = (slices * record.shape[0], *record.shape[1:])
+            shape = (experts * record.shape[0], *record.shape[1:])
             self.manifest.quantized[name] = replace(record, shape=shape)
-            facts = {"nbytes": slices * value.nbytes, "format": value.format}
-            self._quantized[name] = facts | {"kernel": value.kernel, "reason": None}
+            facts = {"nbytes": experts * value.nbytes, "format": value.format}
+            self._report_fields[name] = facts | {"kernel": value.kernel, "reason": None}
 
     def add(self, name: str, value: Tensor) -> None:
+        """Writes one tensor. A tied one is written once, however many of its names arrive."""
         self._present.add(name)
         if not (names := self._saved_names(name)):
             return
@@ -71,8 +74,8 @@ class Writer:
         self._shards.add(tensors)
         self._record(names[0], manifest, value)
 
-    def _add_if_alike(self, name: str, experts: Iterator[Tensor]) -> set[Format]:
-        """Returns their formats, and has written nothing if there are several."""
+    def _try_stack(self, name: str, experts: Iterator[Tensor]) -> set[Format]:
+        """Writes experts as one stack, unless they differ in format. Returns their formats."""
         formats: set[Format] = set()
         keys: list[str] = []
         count = len(self._reader.state[name])
@@ -96,13 +99,15 @@ class Writer:
     def add_experts(
         self, name: str, make: Callable[[Collection[Format]], Iterator[Tensor]]
     ) -> None:
-        """Writes a stack, of which `make` gives one expert at a time, as a stack of one.
+        """Writes a stack of experts, which `make` yields one at a time with shape [1, out, in].
 
-        In the rare case that they differ, it is called again with their formats, to unify them.
+        If their formats differ, `make` is called again with those formats, and has to unify them.
         """
         self._present.add(name)
-        formats = self._add_if_alike(name, make(()))
-        if len(formats) > 1 and len(formats := self._add_if_alike(name, make(formats))) > 1:
+        formats = self._try_stack(name, make(()))
+        if len(formats) > 1:
+            formats = self._try_stack(name, make(formats))
+        if len(formats) > 1:
             listed = " and ".join(sorted(map(str, formats)))
             raise ValueError(f"{name} is one tensor in the model, but its parts are {listed}")
 
@@ -116,16 +121,8 @@ class Writer:
                 whole.plain[name] = replace(plain, aliases=aliases, reason=reasons.get(name))
         return whole
 
-    def _report(self) -> Report:
-        report = report_on_model(self._reader.model, self._reader.ties)
-        rows = []
-        for row in report.rows:
-            names = self._saved_names(row.name) or [row.name]
-            rows.append(replace(row, **self._quantized.get(names[0], {})))
-        return replace(report, rows=tuple(rows))
-
     def finish(self, config: TsQuantConfig) -> Report:
-        """The report is that of the model once it is loaded."""
+        """Writes the headers and configs, and returns the report of the model once loaded."""
         self._reader.require_complete(self._present)
         self._shards.finish(self._whole_manifest())
         model = self._reader.model
@@ -134,4 +131,8 @@ class Writer:
         model.config.save_pretrained(self._folder)
         if model.can_generate():
             model.generation_config.save_pretrained(self._folder)
-        return self._report()
+        report, rows = report_on_model(model, self._reader.ties), []
+        for row in report.rows:
+            names = self._saved_names(row.name) or [row.name]
+            rows.append(replace(row, **self._report_fields.get(names[0], {})))
+        return replace(report, rows=tuple(rows))
