@@ -77,6 +77,19 @@ def test_bench_of_a_quantized_model(run):
     assert "optimized" not in output
 
 
+@pytest.mark.parametrize("command", [["--help"], ["quantize", "--help"]])
+def test_help_says_which_flags_to_use(run, command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    lines = run(*command).splitlines()
+    for flags, advice in [
+        ("no flag (int8)", "Near-lossless, at half of bfloat16's size."),
+        ("--bits 4.55", "The choice for about 4 bits"),
+        ("--bits 3.55 --calibration self", "The smallest that is usable."),
+        ("--target gguf", "llama.cpp"),
+    ]:
+        assert any(flags in line and advice in line for line in lines)
+
+
 def test_version(run):
     assert run("--version").strip() == version("tsquant")
 

@@ -91,6 +91,18 @@ def test_other_columns_do_not_make_a_chat_unreadable(read, tools):
         assert read({"messages": [turn("user", "a")], "tools": tools, "system": True}) == "<user>a"
 
 
+@pytest.mark.parametrize("key", ["tool_calls", "function_call"])
+@pytest.mark.parametrize("value", ["none", "None", "null", "", "[]", False])
+def test_a_placeholder_means_no_tool_calls(read, key, value):
+    assert read([CHAT[0], CHAT[1] | {key: value}]) == "<user>Sum 1\n2<assistant>3"
+
+
+@pytest.mark.parametrize("value", ["search(sky)", 2])
+def test_tool_calls_that_are_not_json_are_left_out_with_a_warning(read, value):
+    with pytest.warns(tsquant.TsQuantWarning, match="tool_calls is left out"):
+        assert read([CHAT[0], CHAT[1] | {"tool_calls": value}]) == "<user>Sum 1\n2<assistant>3"
+
+
 def test_a_system_prompt_and_a_history(read):
     record = {"system": "s", "history": [["a", "b"]], "instruction": "c", "output": "d"}
     assert read(record) == "<system>s<user>a<assistant>b<user>c<assistant>d"

@@ -1,28 +1,39 @@
-"""The `tsquant` command."""
+"""The `tsquant` command. Each subcommand is a function in a file of its own."""
 
 import sys
 from importlib.metadata import version
+from inspect import getdoc
 from typing import Annotated
 
 import typer
 
 from tsquant.cli.bench import bench
+from tsquant.cli.common import print_text
 from tsquant.cli.evaluate import evaluate
 from tsquant.cli.export import export
 from tsquant.cli.inspect import inspect
-from tsquant.cli.output import print_text
 from tsquant.cli.quantize import quantize
 
+# Typer keeps the line breaks of a paragraph that starts with \b.
+_RECIPES = """\b
+Which flags of `tsquant quantize` to use:
+  no flag (int8)                  Near-lossless, at half of bfloat16's size.
+  --bits 4.55                     The choice for about 4 bits: smaller and
+                                  better than --format int4.
+  --bits 4.55 --calibration self  The best quality at that size. It takes
+                                  minutes, and loads the whole float model.
+  --bits 3.55 --calibration self  The smallest that is usable.
+  --target gguf                   For an export to llama.cpp.
+  --target compressed-tensors     For an export to vLLM.
+  --format NAME                   For a named, uniform format.
+"""
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-_COMMANDS = {
-    "quantize": quantize,
-    "inspect": inspect,
-    "eval": evaluate,
-    "bench": bench,
-    "export": export,
-}
-for _name, _command in _COMMANDS.items():
-    app.command(_name, no_args_is_help=True)(_command)  # type: ignore[type-var]
+app.command(no_args_is_help=True, help=f"{getdoc(quantize)}\n\n{_RECIPES}")(quantize)
+app.command(no_args_is_help=True)(inspect)
+app.command("eval", no_args_is_help=True)(evaluate)
+app.command(no_args_is_help=True)(bench)
+app.command(no_args_is_help=True)(export)
 
 
 def _show_version(is_requested: bool) -> None:
@@ -31,13 +42,13 @@ def _show_version(is_requested: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
+@app.callback(help=f"Quantize, inspect, measure and export PyTorch models.\n\n{_RECIPES}")
 def _root(
     show_version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Quantize PyTorch models, look inside them, measure them and export them."""
+    pass
 
 
 def main() -> None:

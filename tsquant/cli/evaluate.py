@@ -1,28 +1,22 @@
-"""`tsquant eval`."""
+"""`tsquant eval`, which compares a quantized language model with the float one on a text."""
 
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from tsquant.api import summary
-from tsquant.cli import options as flags
-from tsquant.cli.metrics import LayerErrors, compare
-from tsquant.cli.output import print_json, print_text
+from tsquant.cli.common import DType, DTypeFlag, JsonFlag, print_json, print_text
 from tsquant.cli.plots import plot_layer_errors, require_plottable
 from tsquant.cli.texts import read_windows
-from tsquant.integrations.transformers.pretrained import (
-    load_pretrained,
-    require_source,
-    require_tokenizer,
-)
+from tsquant.integrations.transformers import pretrained
 from tsquant.integrations.transformers.traits import is_causal, longest_input
-from tsquant.model.report import Report
 from tsquant.model.tables import render_table
 
 _WINDOW_TOKENS = 512
 _MAX_TOKENS = 1 << 20
+_WINDOW_HELP = f"Tokens in each window: {_WINDOW_TOKENS}, or all that the model takes."
 
 
 def _require_comparable(model: Any, reference: Any, reference_name: str) -> None:
@@ -38,48 +32,38 @@ def _require_comparable(model: Any, reference: Any, reference_name: str) -> None
         )
 
 
-def _window_length(model: Any, asked: int | None) -> int:
-    length = longest_input(model, asked or _WINDOW_TOKENS)
-    if asked and asked > length:
-        raise ValueError(f"--window {asked} is longer than the model's {length} positions")
-    return length
-
-
-def _load(source: str, dtype: str) -> tuple[Any, Report]:
-    """The report is on the model as it was saved, whatever it then computes in."""
-    model = load_pretrained(source, "auto")
-    report = summary(model)
-    if dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
-        del model
-        model = load_pretrained(source, dtype)
-    return model, report
-
-
 def evaluate(
-    quantized: Annotated[str, typer.Argument(help="A quantized language model: folder or name.")],
-    reference: Annotated[str, typer.Option(help="The float model that it was made from.")],
-    text: Annotated[Path, typer.Option(help="A text or JSON Lines file, in UTF-8.")],
-    windows: Annotated[int, typer.Option(min=1, help="How many, from the file's start.")] = 8,
-    window: Annotated[
-        int | None, typer.Option(min=2, help="Tokens in each: 512, or all that the model takes.")
-    ] = None,
-    dtype: flags.DTypeFlag = flags.DType.float32,
-    plot: Annotated[Path | None, typer.Option(help="Draw the error by layer to this file.")] = None,
-    as_json: flags.JsonFlag = False,
+    quantized: Annotated[str, Argument(help="A quantized language model: folder or name.")],
+    reference: Annotated[str, Option(help="The float model that it was made from.")],
+    text: Annotated[Path, Option(help="A text or JSON Lines file, in UTF-8.")],
+    windows: Annotated[int, Option(min=1, help="Windows to read from the file's start.")] = 8,
+    window: Annotated[int | None, Option(min=2, help=_WINDOW_HELP)] = None,
+    dtype: DTypeFlag = DType.float32,
+    plot: Annotated[Path | None, Option(help="Draw the error by layer to this file.")] = None,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Measure how far a quantized language model is from its float self."""
+    """Measure how far a quantized language model is from the float one."""
+    from tsquant.cli.metrics import LayerErrors, compare  # It relies on private parts of torch.
+
     if windows * (window or _WINDOW_TOKENS) > _MAX_TOKENS:
         raise ValueError(f"--windows times --window may be at most {_MAX_TOKENS:,} tokens")
     for source in (quantized, reference):
-        require_source(source)
-    text.stat()
+        pretrained.require_source(source)
+    text.stat()  # A missing file raises here, before the models are loaded.
     if plot:
         require_plottable(plot)
-    model, report = _load(quantized, dtype.value)
-    plain = load_pretrained(reference, model.dtype, must_be_float=True)
+    model = pretrained.load_pretrained(quantized, "auto")
+    report = summary(model)  # The size is that of the saved model, whatever it then computes in.
+    if dtype.value not in ("auto", str(model.dtype).removeprefix("torch.")):
+        del model
+        model = pretrained.load_pretrained(quantized, dtype.value)
+    plain = pretrained.load_pretrained(reference, model.dtype, must_be_float=True)
     _require_comparable(model, plain, reference)
-    tokenizer = require_tokenizer(reference, quantized)
-    tokens = read_windows(text, tokenizer, windows, _window_length(plain, window))
+    tokenizer = pretrained.require_tokenizer(reference, quantized)
+    length = longest_input(plain, window or _WINDOW_TOKENS)
+    if window and window > length:
+        raise ValueError(f"--window {window} is longer than the model's {length} positions")
+    tokens = read_windows(text, tokenizer, windows, length)
 
     layers = LayerErrors()
     with layers.recording(model, plain) if plot else nullcontext():

@@ -1,18 +1,13 @@
-"""`tsquant export`."""
+"""`tsquant export`, which writes a quantized model in the format of another engine."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tsquant.cli import options as flags
-from tsquant.cli.output import print_json, print_text
+from tsquant.cli.common import DType, DTypeFlag, JsonFlag, print_json, print_text
+from tsquant.integrations.transformers import pretrained
 from tsquant.integrations.transformers.export import export_model, require_writable
-from tsquant.integrations.transformers.pretrained import (
-    load_pretrained,
-    require_source,
-    require_tokenizer,
-)
 from tsquant.integrations.transformers.sidecars import Sidecars
 from tsquant.model.tables import format_bytes
 
@@ -21,14 +16,15 @@ def export(
     model: Annotated[str, typer.Argument(help="A tsquant model: its folder or Hub name.")],
     out: Annotated[Path, typer.Argument(help="A file for gguf, or else a new folder.")],
     to: Annotated[str, typer.Option(help="gguf or compressed-tensors.")],
-    dtype: flags.DTypeFlag = flags.DType.auto,
-    as_json: flags.JsonFlag = False,
+    dtype: DTypeFlag = DType.auto,
+    as_json: JsonFlag = False,
 ) -> None:
     """Write a quantized model for llama.cpp, vLLM or SGLang, without rounding it again."""
     require_writable(out, to)
-    require_source(model)
-    tokenizer = require_tokenizer(model) if to == "gguf" else None
-    export_model(load_pretrained(model, dtype.value), out, to, tokenizer, Sidecars(model, out))
+    pretrained.require_source(model)
+    tokenizer = pretrained.require_tokenizer(model) if to == "gguf" else None
+    loaded = pretrained.load_pretrained(model, dtype.value)
+    export_model(loaded, out, to, tokenizer, Sidecars(model, out))
     nbytes = sum(path.stat().st_size for path in (out, *out.rglob("*")) if path.is_file())
     if as_json:
         print_json({"path": str(out), "to": to, "nbytes": nbytes})

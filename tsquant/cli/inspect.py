@@ -1,12 +1,11 @@
-"""`tsquant inspect`."""
+"""`tsquant inspect`, which reads a checkpoint without building its model."""
 
 from typing import Annotated
 
 import typer
 
 from tsquant.checkpoint import verify
-from tsquant.cli.options import JsonFlag
-from tsquant.cli.output import print_json, print_text
+from tsquant.cli.common import JsonFlag, print_json, print_text
 from tsquant.integrations.transformers.pretrained import find_checkpoint_files
 from tsquant.model.report import report_on_checkpoint
 from tsquant.model.storage import require_checkpoint

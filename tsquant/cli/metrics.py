@@ -1,7 +1,7 @@
-"""Compares a quantized language model with its float self, one window of text at a time."""
+"""Compares a quantized language model with the float one, one window of text at a time."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from tsquant.model.progress import showing_progress
 from tsquant.tensor import QuantizedTensor
 
-# Bounds the temporaries, each of which is as wide as the vocabulary.
+# Logits are compared this many tokens at a time, as each temporary is as wide as the vocabulary.
 _BLOCK_TOKENS = 64
 
 
@@ -26,14 +26,14 @@ class Scores(NamedTuple):
     tokens: int
 
 
-def _sums(actual: Tensor, expected: Tensor, following: Tensor) -> dict[str, float]:
-    """`following` has the next token for each row but the window's last."""
+def _sums(actual: Tensor, expected: Tensor, labels: Tensor) -> dict[str, float]:
+    """Sums the metrics over rows of logits. The last row of a window has no label."""
     ours, theirs = actual.double().log_softmax(-1), expected.double().log_softmax(-1)
-    shares = theirs.exp()
+    probs = theirs.exp()
     return {
-        "kl": torch.where(shares > 0, shares * (theirs - ours), 0).sum().item(),
-        "loss": -ours.gather(1, following[:, None]).sum().item(),
-        "reference_loss": -theirs.gather(1, following[:, None]).sum().item(),
+        "kl": torch.where(probs > 0, probs * (theirs - ours), 0).sum().item(),
+        "loss": -ours.gather(1, labels[:, None]).sum().item(),
+        "reference_loss": -theirs.gather(1, labels[:, None]).sum().item(),
         "agreed": (actual.argmax(-1) == expected.argmax(-1)).sum().item(),
     }
 
@@ -44,7 +44,8 @@ def _perplexity(loss: float) -> float:
 
 @torch.no_grad()
 def compare(quantized: nn.Module, reference: nn.Module, windows: Tensor) -> Scores:
-    totals: dict[str, float] = Counter()  # type: ignore[assignment]
+    """Runs both models on each row of token ids in `windows`, and compares their logits."""
+    totals: dict[str, float] = defaultdict(int)
     with showing_progress("Evaluating", len(windows)) as advance:
         for window in windows:
             actual, expected = (
@@ -71,14 +72,16 @@ def compare(quantized: nn.Module, reference: nn.Module, windows: Tensor) -> Scor
 
 
 class LayerErrors:
-    """The relative error of each quantized module's output, given the very same input."""
+    """Measures each quantized module's relative error against the float one on the same input."""
 
     def __init__(self) -> None:
         self._squares: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
-    def _add(self, name: str, twin: nn.Module, _: Any, args: Any, kwargs: Any, output: Any) -> None:
+    def _add(
+        self, name: str, plain: nn.Module, _: Any, args: Any, kwargs: Any, output: Any
+    ) -> None:
         actual, expected = (
-            tree_leaves(each)[0].float() for each in (output, twin(*args, **kwargs))
+            tree_leaves(each)[0].float() for each in (output, plain(*args, **kwargs))
         )
         norms = torch.stack([(actual - expected).norm(), expected.norm()])
         self._squares[name] += norms.cpu().double().square()
@@ -93,7 +96,7 @@ class LayerErrors:
             yield
 
     def by_name(self) -> dict[str, float]:
-        """In the order in which the modules ran."""
+        """Returns the errors, in the order in which the modules ran."""
         return {
             name: (error / size).nan_to_num(0).sqrt().item()
             for name, (error, size) in self._squares.items()

@@ -1,4 +1,4 @@
-"""The picture of `tsquant eval --plot`."""
+"""Draws the error of each layer, for `tsquant eval --plot`."""
 
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -10,7 +10,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def require_plottable(path: Path) -> None:
-    """Says now what would otherwise fail after all the work."""
+    """Raises if no plot can be written to `path`, so that this is known before the evaluation."""
     if not find_spec("matplotlib"):
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in _SUFFIXES:
@@ -20,7 +20,7 @@ def require_plottable(path: Path) -> None:
 
 
 def plot_layer_errors(errors: Mapping[str, float], title: str, path: Path) -> None:
-    """One line for each kind of module in the blocks, and a level for each module outside them."""
+    """Draws a curve for each kind of module in the blocks, and a level for each other module."""
     from matplotlib.figure import Figure
 
     series: dict[str, dict[int | None, float]] = {}

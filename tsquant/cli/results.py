@@ -1,4 +1,4 @@
-"""The folder that `tsquant quantize` writes, and which of its files a rerun replaces."""
+"""Writes the output folder of `tsquant quantize`, and keeps the user's own files on a rerun."""
 
 import hashlib
 import json
@@ -12,16 +12,11 @@ from pathlib import Path
 from tsquant.checkpoint.atomic import WORKSPACE_PREFIX, drafting, files_in, is_vacant
 from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME, shard_names
 from tsquant.errors import CheckpointError, warn
-from tsquant.integrations.transformers.sidecars import (
-    DOCUMENTS,
-    PROCESSOR_FILES,
-    TEXT_MODEL_FILES,
-    matches,
-)
+from tsquant.integrations.transformers import sidecars
 
-# It has the name of each file that a run wrote beside the weights, and a hash that shows edits.
+# This file lists what a run wrote beside the weights, with hashes that reveal later edits.
 RECORD_NAME = f"{WORKSPACE_PREFIX}files.json"
-_STANDARD_FILES = (*TEXT_MODEL_FILES, *PROCESSOR_FILES)
+_STANDARD_FILES = (*sidecars.TEXT_MODEL_FILES, *sidecars.PROCESSOR_FILES)
 _SHARDS = f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors"
 
 
@@ -47,7 +42,7 @@ def _digest(path: Path) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _weights(folder: Path) -> set[str]:
+def _weight_files(folder: Path) -> set[str]:
     try:
         shards = shard_names(folder / INDEX_NAME) if (folder / INDEX_NAME).exists() else []
     except CheckpointError:
@@ -56,11 +51,11 @@ def _weights(folder: Path) -> set[str]:
 
 
 def _read_record(folder: Path) -> dict[str, object]:
-    """Without a record that can be read, the files with standard names count as a run's."""
+    """Returns the hash of each file that the last run wrote, or else of each standard file."""
     try:
         return {**json.loads((folder / RECORD_NAME).read_bytes())}
     except (OSError, ValueError, TypeError):
-        standard = (name for name in files_in(folder) if matches(name, _STANDARD_FILES))
+        standard = (name for name in files_in(folder) if sidecars.matches(name, _STANDARD_FILES))
         return {name: _digest(folder / name) for name in standard}
 
 
@@ -72,42 +67,42 @@ def _back_up(name: str, folder: Path, draft: Path) -> str:
     return backup
 
 
-def _outgoing(folder: Path, draft: Path) -> set[str]:
-    """Names the files that make way for `draft`, and sees to it that none of the user's is lost.
+def _replaced_files(folder: Path, draft: Path) -> set[str]:
+    """Returns the files that `draft` replaces, and backs up or keeps those that the user edited.
 
     Only files that are found in `folder` are looked up in the record, so a damaged or forged record
     cannot reach outside it.
     """
     is_result = _holds_result(folder)
     record = _read_record(folder) if is_result else {}
-    outgoing = {RECORD_NAME, *(_weights(folder) if is_result else ())}
+    replaced = {RECORD_NAME, *(_weight_files(folder) if is_result else ())}
     for name in files_in(folder):
-        if name in outgoing:
+        if name in replaced:
             continue
         if name not in record and not (draft / name).is_file():
-            if matches(name, _STANDARD_FILES):
+            if sidecars.matches(name, _STANDARD_FILES):
                 warn(f"{folder / name} is your own file, so it stays and applies to the new model")
             continue
         digest = _digest(folder / name)
         if digest is None or digest in (record.get(name), _digest(draft / name)):
-            outgoing.add(name)
-        elif not matches(name, DOCUMENTS):
+            replaced.add(name)
+        elif not sidecars.matches(name, sidecars.DOCUMENTS):
             backup = _back_up(name, folder, draft)
             warn(f"{folder / name} has your own changes, so it is kept as {backup}")
-            outgoing.add(name)
+            replaced.add(name)
         elif (draft / name).is_file():
             (draft / name).unlink()
             warn(f"{folder / name} has your own changes, so it stays, in place of the source's")
-    return outgoing
+    return replaced
 
 
 @contextmanager
 def replacing_result(folder: Path) -> Iterator[Path]:
-    """Gives an empty folder, whose files replace an earlier result once they are complete."""
-    with drafting(folder, partial(_outgoing, folder)) as draft:
+    """Yields an empty folder, whose files replace an earlier result once they are complete."""
+    with drafting(folder, partial(_replaced_files, folder)) as draft:
         draft.mkdir()
         yield draft
-        weights = _weights(draft)
+        weights = _weight_files(draft)
         record = {name: _digest(draft / name) for name in files_in(draft) if name not in weights}
         text = json.dumps(record, indent=2, ensure_ascii=False)
         (draft / RECORD_NAME).write_text(text, "utf-8", "backslashreplace")

@@ -1,10 +1,12 @@
-"""Fair timings of quantized weights beside float ones."""
+"""Times calls, and quantized layers beside float ones."""
 
+import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import cycle
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,15 +14,21 @@ from torch import Tensor
 
 Key = TypeVar("Key")
 
-# Larger than any cache. A model's layers come from memory, and one layer alone would not.
-ROTATION_BYTES = 512 << 20
+ROTATION_BYTES = 512 << 20  # This is larger than any CPU cache.
 _MAX_COPIES = 4096
+
+
+class Timing(NamedTuple):
+    case: str
+    float_seconds: float
+    quantized_seconds: float
+    bytes_read: int | None = None  # The weight bytes that a memory-bound case reads.
 
 
 def median_seconds(
     calls: Mapping[Key, Callable[[], object]], rounds: int = 7, round_seconds: float = 0.05
 ) -> dict[Key, float]:
-    """The calls take turns, so that a busy moment slows them all alike."""
+    """Returns each call's median time. Calls take turns, so a busy moment slows them all alike."""
     samples: dict[Key, list[float]] = {key: [] for key in calls}
     for call in calls.values():
         call()
@@ -35,17 +43,29 @@ def median_seconds(
 
 
 def read_bandwidth() -> float:
-    """Bytes per second, in summing a tensor that no cache holds."""
+    """Returns the bytes per second at which torch sums a tensor that no cache holds."""
     memory = torch.ones(ROTATION_BYTES // 8, dtype=torch.int64)
     return memory.nbytes / median_seconds({"": memory.sum}, rounds=5)[""]
 
 
 class RotatingLinear:
-    """Each call uses the next copy of a weight."""
+    """A linear layer that cycles through copies of its weight, so that no cache holds it."""
 
     def __init__(self, weight: Tensor) -> None:
-        copies = min(-(-ROTATION_BYTES // weight.nbytes), _MAX_COPIES)
+        copies = min(math.ceil(ROTATION_BYTES / weight.nbytes), _MAX_COPIES)
         self._weights = cycle([weight.clone() for _ in range(copies)])
 
     def __call__(self, input: Tensor) -> Tensor:
         return F.linear(input, next(self._weights))
+
+
+def time_layer(plain: Tensor, quantized: Tensor, row_counts: list[int]) -> Iterator[Timing]:
+    """Times a linear layer with each of two weights, for each number of input rows."""
+    linears = [RotatingLinear(weight.detach()) for weight in (plain, quantized)]
+    for rows in row_counts:
+        input = torch.randn(rows, plain.shape[1], dtype=plain.dtype)
+        before, after = median_seconds({each: partial(each, input) for each in linears}).values()
+        if rows == 1:
+            yield Timing("1 row", before, after, quantized.nbytes)
+        else:
+            yield Timing(f"{rows} rows", before, after)

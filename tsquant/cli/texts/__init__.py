@@ -1,4 +1,4 @@
-"""From a text or JSON file to windows of tokens. Only the start of a large file is read."""
+"""Reads a text or JSON dataset as windows of tokens. Only the start of a large file is read."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,22 +7,16 @@ from typing import Any, TextIO
 import torch
 from torch import Tensor
 
-from tsquant.cli.texts.conversations import (
-    Conversation,
-    excerpt,
-    is_message,
-    join,
-    read_conversation,
-)
+from tsquant.cli.texts.conversations import Conversation, excerpt, is_message, join
 from tsquant.cli.texts.records import read_records
 from tsquant.cli.texts.templates import render
 from tsquant.errors import naming, warn
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_MOST_CHARACTERS_PER_TOKEN = 32
+_MAX_CHARACTERS_PER_TOKEN = 32
 _MAX_EMPTY_RECORDS = 100_000
 _CHAT_KEYS = ("messages", "conversations", "conversation")
-# The keys of a request and of its answer.
+# Datasets keep a request and its answer under these pairs of keys.
 _PAIRS = (
     ("instruction", "output"),
     ("instruction", "response"),
@@ -33,22 +27,21 @@ _PAIRS = (
 )
 
 
-def _strings(record: dict[str, Any], *keys: str) -> list[str]:
-    values = ["" if record.get(key) is None else record[key] for key in dict.fromkeys(keys)]
-    for key, value in zip(dict.fromkeys(keys), values, strict=True):
-        if not isinstance(value, str):
-            raise ValueError(f'"{key}" is not a string: {excerpt(value)}')
-    return values
+def _string(record: dict[str, Any], key: str) -> str:
+    if not isinstance(value := record.get(key), str | None):
+        raise ValueError(f'"{key}" is not a string: {excerpt(value)}')
+    return value or ""
 
 
 def _exchange(record: dict[str, Any], request: str, answer: str) -> list[dict[str, str]]:
-    """The turns of a record in Alpaca's form, after any earlier ones under "history"."""
+    """Returns the messages of a record in Alpaca's form, starting with those under "history"."""
     history = record.get("history") or []
     if not (
         isinstance(history, list) and all(isinstance(x, list) and len(x) == 2 for x in history)
     ):
         raise ValueError(f'"history" is not a list of pairs: {excerpt(history)}')
-    last = [join(_strings(record, request, "input", "context")), *_strings(record, answer)]
+    request_keys = dict.fromkeys((request, "input", "context"))
+    last = [join(_string(record, key) for key in request_keys), _string(record, answer)]
     return [
         {"role": role, "content": content}
         for pair in (*history, last)
@@ -58,11 +51,11 @@ def _exchange(record: dict[str, Any], request: str, answer: str) -> list[dict[st
 
 
 def _document(record: object, has_template: bool) -> str | Conversation:
-    """What a record holds. That of an empty row is an empty string or conversation."""
+    """Returns the text or the conversation that a record holds, which may be empty."""
     if record is None or isinstance(record, str):
         return record or ""
     if isinstance(record, list):
-        return read_conversation(record)
+        return Conversation(record)
     if not isinstance(record, dict):
         raise ValueError(f"expected a string or an object, but got {excerpt(record)}")
     if isinstance(text := record.get("text"), str) and text.strip():
@@ -71,19 +64,19 @@ def _document(record: object, has_template: bool) -> str | Conversation:
     system = record.get("system") or record.get("system_prompt")
     for key in _CHAT_KEYS:
         if record.get(key):
-            return read_conversation(record[key], tools, system)
+            return Conversation(record[key], tools, system)
     if record.keys() == {"prompt"} or record.keys() >= {"prompt", "completion"}:
         halves = [record[key] for key in ("prompt", "completion") if record.get(key)]
         if halves and all(isinstance(half, list) for half in halves):
-            return read_conversation([each for half in halves for each in half], tools, system)
-        return join(_strings(record, "system", "prompt", "completion"))
+            return Conversation([each for half in halves for each in half], tools, system)
+        return join(_string(record, key) for key in ("system", "prompt", "completion"))
     for request, answer in _PAIRS:
         if request in record and answer in record:
-            chat = read_conversation(_exchange(record, request, answer), tools, system)
+            chat = Conversation(_exchange(record, request, answer), tools, system)
             is_chat = has_template or chat.tools
             return chat if is_chat else join(message["content"] for message in chat.messages)
     if record.keys() & {"text", *_CHAT_KEYS} or not any(record.values()):
-        return join(_strings(record, "text"))
+        return _string(record, "text")
     raise ValueError(
         'expected a string, an object with "text" or "messages", or one with a pair such as '
         f'"prompt" and "completion", but its keys are {excerpt(list(record))}'
@@ -91,22 +84,13 @@ def _document(record: object, has_template: bool) -> str | Conversation:
 
 
 def _text_of(record: object, tokenizer: Any) -> tuple[str, set[str]]:
-    """The text of a record, and a sentence for each kind of thing that is left out of it."""
+    """Returns the text of a record, and a warning for each kind of thing that it leaves out."""
     document = _document(record, bool(tokenizer.chat_template))
     if isinstance(document, str):
         return document, set()
-    omissions = {f"{kind} parts are left out, since only text is read" for kind in document.media}
-    if document.has_unread_tools:
-        omissions.add('tools are left out unless each is a JSON object with a "name"')
-    if not document.messages:
-        return "", omissions
-    text, lacks_reasoning = render(document, tokenizer)
-    if lacks_reasoning:
-        omissions.add("the chat template leaves out the reasoning of some messages")
-    says_something = any(
-        key != "role" and value for message in document.messages for key, value in message.items()
-    )
-    return text if says_something else "", omissions
+    text = render(document, tokenizer) if document.messages else ""
+    has_text = any(value for m in document.messages for key, value in m.items() if key != "role")
+    return text if has_text else "", document.omissions
 
 
 def _documents(file: TextIO, tokenizer: Any, characters: int) -> Iterator[str]:
@@ -148,18 +132,18 @@ def _read(path: Path, tokenizer: Any, characters: int) -> str:
 
 
 def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """Those that the tokenizer puts before and after any text."""
+    """Returns the special tokens that the tokenizer puts before and after any text."""
     bare, framed = (tokenizer("a", add_special_tokens=add).input_ids for add in (False, True))
     start = framed.index(bare[0])
     return framed[:start], framed[start + len(bare) :]
 
 
 def read_windows(path: Path, tokenizer: Any, count: int, length: int) -> Tensor:
-    """Up to `count` whole windows from the start of a file. A text shorter than one is one."""
+    """Returns up to `count` rows of `length` tokens, or one shorter row if the text is short."""
     before, after = _special_tokens(tokenizer)
     width = max(1, length - len(before) - len(after))
     with naming(str(path)):
-        text = _read(path, tokenizer, count * length * _MOST_CHARACTERS_PER_TOKEN)
+        text = _read(path, tokenizer, count * length * _MAX_CHARACTERS_PER_TOKEN)
         ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         if len(ids) < 2:
             raise ValueError("it holds fewer than 2 tokens")

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 from tsquant.errors import naming
@@ -17,19 +16,8 @@ _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
     "function_response": "tool",
     "observation": "tool",
 }
-_MEDIA = ("image", "audio", "video", "file")
+_MEDIA = {"image", "audio", "video", "file"}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-
-
-@dataclass
-class Conversation:
-    """Every content is a string, and the arguments of every tool call are a dict."""
-
-    messages: list[Message]
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    # The kinds of parts that were left out because they are not text.
-    media: set[str] = field(default_factory=set)
-    has_unread_tools: bool = False
 
 
 def as_json(value: object) -> str:
@@ -58,7 +46,7 @@ def is_message(value: object) -> bool:
 
 
 def _decoded(value: object, name: str) -> Any:
-    """Datasets often save a nested value as a string of JSON."""
+    """Decodes a string as JSON, which is how datasets often save a nested value."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
@@ -71,7 +59,7 @@ def _items(value: object, name: str) -> list[Any]:
 
 
 def _function(entry: object, name: str) -> dict[str, Any]:
-    """A tool or a call of one, with its function under "function"."""
+    """Returns a tool or a tool call in the nested form, with its details under "function"."""
     match _decoded(entry, name):
         case {"function": {"name": str()}} as nested:
             return {"type": "function"} | {k: v for k, v in nested.items() if v is not None}
@@ -91,69 +79,82 @@ def _call(entry: object) -> dict[str, Any]:
     return call
 
 
-def _text_of_part(part: Any, media: set[str]) -> str | None:
-    """Gives None for a value that is no part of a message."""
-    match part:
-        case str():
-            return part
-        case {"type": str(kind)} if found := [each for each in _MEDIA if each in kind.split("_")]:
-            media.update(found)
-            return ""
-        case {"type": "text" | "input_text" | "output_text"} if "text" in part:
-            return "" if part["text"] is None else _text_of_part(part["text"], media)
-        case {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"text": str(text)} if len(part) == 1:
-            return text
-    return None
+class Conversation:
+    """A chat whose contents are strings, and whose tool calls have dicts of arguments.
 
+    It takes messages in OpenAI's or ShareGPT's form, and a record's tools and system prompt.
+    """
 
-def _content(value: object, role: str, media: set[str]) -> str:
-    parts = value if isinstance(value, list) else [value]
-    texts = [_text_of_part(part, media) for part in parts]
-    if role == "tool" and (None in texts or isinstance(value, dict)):
-        return as_json(value)
-    if None not in texts:
-        return join(text or "" for text in texts)
-    raise ValueError(f"expected text or a text part, but got {excerpt(parts[texts.index(None)])}")
+    def __init__(self, entries: object, tools: object = None, system: object = None) -> None:
+        self.messages: list[Message] = []
+        self.tools: list[dict[str, Any]] = []
+        self.omissions: set[str] = set()  # A warning for each kind of thing that is left out.
+        try:
+            self.tools = [_function(each, "a tool") for each in _items(tools, "tools")]
+        except ValueError:  # Datasets also keep bare names or notes under this key.
+            self.omissions.add('tools are left out unless each is a JSON object with a "name"')
+        for number, entry in enumerate(_items(entries, "the messages"), 1):
+            with naming(f"message {number}"):
+                self._add_message(entry)
+        if system and isinstance(system, str | list | dict) and self.messages:
+            content = self._content(system, "system")
+            if self.messages[0]["content"] != content:
+                self.messages.insert(0, {"role": "system", "content": content})
 
-
-def _message(entry: Any, media: set[str]) -> Message | None:
-    """Gives None for a message whose content is null, and which has nothing else to say."""
-    match entry:
-        case {"role": str(role)} if entry.keys() & {"content", "tool_calls", "function_call"}:
-            key = "content"
-        case {"from": str(role), "value": _}:
-            key = "value"
-        case _:
-            raise ValueError(f'expected a "role" and a "content", but got {excerpt(entry)}')
-    # Templates ask whether a key is there, and tables fill the keys that a row lacks with null.
-    message = {k: v for k, v in entry.items() if v is not None and k not in ("role", "from")}
-    content = message.pop(key, message.pop("refusal", None))
-    calls = _items(message.pop("tool_calls", None), "tool_calls")
-    calls += _items(message.pop("function_call", None), "function_call")
-    if role == "function_call":
-        role, calls, content = "assistant", _items(content, "a tool call"), None
-    if content is None and not calls and not any(map(message.get, REASONING_KEYS)):
+    def _text_of_part(self, part: Any) -> str | None:
+        """Returns the text in one part of a message's content, or None if it is no known part."""
+        match part:
+            case str():
+                return part
+            case {"type": str(kind)} if media := _MEDIA.intersection(kind.split("_")):
+                for name in media:
+                    self.omissions.add(f"{name} parts are left out, since only text is read")
+                return ""
+            case {"type": "text" | "input_text" | "output_text"} if "text" in part:
+                return "" if part["text"] is None else self._text_of_part(part["text"])
+            case {"type": "refusal", "refusal": str(text)}:
+                return text
+            case {"text": str(text)} if len(part) == 1:
+                return text
         return None
-    message["role"] = role = _ROLES.get(role.strip().lower(), role)
-    message["content"] = "" if content is None else _content(content, role, media)
-    return message | ({"tool_calls": [_call(each) for each in calls]} if calls else {})
 
+    def _content(self, value: object, role: str) -> str:
+        parts = value if isinstance(value, list) else [value]
+        texts = [self._text_of_part(part) for part in parts]
+        if role == "tool" and (None in texts or isinstance(value, dict)):
+            return as_json(value)
+        if None not in texts:
+            return join(text or "" for text in texts)
+        unknown = parts[texts.index(None)]
+        raise ValueError(f"expected text or a text part, but got {excerpt(unknown)}")
 
-def read_conversation(entries: object, tools: object = None, system: object = None) -> Conversation:
-    """Takes messages in OpenAI's or ShareGPT's form, and the record's tools and system prompt."""
-    conversation = Conversation([])
-    try:
-        conversation.tools = [_function(each, "a tool") for each in _items(tools, "tools")]
-    except ValueError:  # Datasets also keep bare names or notes under this key.
-        conversation.has_unread_tools = True
-    for number, entry in enumerate(_items(entries, "the messages"), 1):
-        with naming(f"message {number}"):
-            if message := _message(entry, conversation.media):
-                conversation.messages.append(message)
-    if system and isinstance(system, str | list | dict) and conversation.messages:
-        content = _content(system, "system", conversation.media)
-        if conversation.messages[0]["content"] != content:
-            conversation.messages.insert(0, {"role": "system", "content": content})
-    return conversation
+    def _pop_calls(self, message: Message, key: str) -> list[Any]:
+        value = message.pop(key, None)
+        if str(value).lstrip().startswith(("[", "{")):  # It is a list or a dict, or their JSON.
+            return _items(value, key)
+        if value and str(value).strip().lower() not in ("none", "null"):
+            self.omissions.add(f"{key} is left out unless it holds JSON objects")
+        return []
+
+    def _add_message(self, entry: Any) -> None:
+        """Appends a message, unless it has no content, tool call or reasoning."""
+        match entry:
+            case {"role": str(role)} if entry.keys() & {"content", "tool_calls", "function_call"}:
+                key = "content"
+            case {"from": str(role), "value": _}:
+                key = "value"
+            case _:
+                raise ValueError(f'expected a "role" and a "content", but got {excerpt(entry)}')
+        # Templates ask whether a key is there, and tables fill the keys that a row lacks with null.
+        message = {k: v for k, v in entry.items() if v is not None and k not in ("role", "from")}
+        content = message.pop(key, message.pop("refusal", None))
+        calls = self._pop_calls(message, "tool_calls") + self._pop_calls(message, "function_call")
+        if role == "function_call":
+            role, calls, content = "assistant", _items(content, "a tool call"), None
+        if content is None and not calls and not any(map(message.get, REASONING_KEYS)):
+            return
+        message["role"] = role = _ROLES.get(role.strip().lower(), role)
+        message["content"] = "" if content is None else self._content(content, role)
+        if calls:
+            message["tool_calls"] = [_call(each) for each in calls]
+        self.messages.append(message)

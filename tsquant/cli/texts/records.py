@@ -30,8 +30,8 @@ class _Scanner:
         self.line += self._text.count("\n", self._position, self._position + characters)
         self._position += characters
 
-    def _gap(self, offset: int) -> int:
-        """The offset of the first character from `offset` on that is no separator."""
+    def _skip_separators(self, offset: int) -> int:
+        """Returns the offset of the first character from `offset` on that is no separator."""
         while True:
             match = _SEPARATORS.match(self._text, self._position + offset)
             assert match
@@ -42,13 +42,13 @@ class _Scanner:
                 return offset
 
     def next_character(self) -> str:
-        """Moves to the next value or bracket, and gives its first character, or "" at the end."""
-        self.advance(self._gap(0))
+        """Moves to the next value or bracket, and returns its first character ("" at the end)."""
+        self.advance(self._skip_separators(0))
         return self._text[self._position : self._position + 1]
 
     def peek(self, offset: int = 0) -> tuple[object, int]:
-        """The first value from `offset` on, and the offset of its end."""
-        offset = self._gap(offset)
+        """Returns the first value from `offset` on and the offset of its end, without moving."""
+        offset = self._skip_separators(offset)
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._position + offset)
@@ -75,13 +75,13 @@ class _Scanner:
         return place, value
 
     def first_item(self) -> object:
-        """The first item of the array that starts here, or None if it is empty."""
-        offset = self._gap(1)
+        """Returns the first item of the array that starts here, or None if it is empty."""
+        offset = self._skip_separators(1)
         return None if self._text.startswith("]", self._position + offset) else self.peek(1)[0]
 
 
 def read_records(file: TextIO, is_part: Callable[[object], bool]) -> Iterator[tuple[str, object]]:
-    """Yields each record with its place in the file, in words.
+    """Yields each record with its place in the file, such as "line 3, record 2".
 
     The file is a sequence of JSON values. An array holds records, unless `is_part` says that its
     first item is only a part of one. Any other value is a record.

@@ -6,20 +6,15 @@ So each form is first tried with a marker in place of every piece of text.
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
-from tsquant.cli.texts.conversations import (
-    REASONING_KEYS,
-    Conversation,
-    Message,
-    as_json,
-    join,
-)
+from tsquant.cli.texts.conversations import REASONING_KEYS, Conversation, Message, as_json, join
 
+_LOST_REASONING = "the chat template leaves out the reasoning of some messages"
 _MARKER = "tsquant{}marker"
-# A marker inside a printed dict of arguments, or a printed part of a message.
+# This matches the Python repr of a tool call's arguments, or of a part of a message.
 _GARBLED = re.compile(r"""\{'tsquant\d+marker': |["']text["'], ["']text["']: """)
 
 
@@ -36,39 +31,38 @@ def _with_calls_as_text(message: Message) -> Message:
     return rest | {"content": join([message["content"], *calls])}
 
 
-def _with_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
-
-
-def _alternating(messages: list[Message]) -> list[Message]:
-    """Gives the user all that the assistant does not say, and merges neighbours of one role."""
+def _alternating(messages: Iterable[Message]) -> list[Message]:
+    """Assigns every role but the assistant's to the user, and merges neighbours of one role."""
     turns = groupby(messages, lambda each: "assistant" if each["role"] == "assistant" else "user")
     return [
         {"role": role, "content": join(each["content"] for each in turn)} for role, turn in turns
     ]
 
 
-def _forms(conversation: Conversation) -> Iterator[tuple[list[Message], Any]]:
-    """The messages and tools for a template, from the richest form to the one that all take."""
+def _string_forms(conversation: Conversation) -> Iterator[tuple[list[Message], Any]]:
+    """Yields messages and tools, from the richest form to the one that every template takes."""
     messages, tools = conversation.messages, conversation.tools
     variants = [(messages, tools or None)]
     if tools:
         first, *rest = messages
         listed = join([*map(as_json, tools), first["content"]])
         variants.append(([first | {"content": listed}, *rest], None))
-    for rewrite in (
-        list,
-        lambda messages: list(map(_with_string_arguments, messages)),
-        lambda messages: list(map(_with_calls_as_text, messages)),
-        lambda messages: _alternating(list(map(_with_calls_as_text, messages))),
-    ):
+    for rewrite in (dict, _with_string_arguments, _with_calls_as_text):
         for messages, given_tools in variants:
-            yield (rewritten := rewrite(messages)), given_tools
-            yield list(map(_with_parts, rewritten)), given_tools
+            yield list(map(rewrite, messages)), given_tools
+    for messages, given_tools in variants:
+        yield _alternating(map(_with_calls_as_text, messages)), given_tools
+
+
+def _forms(conversation: Conversation) -> Iterator[tuple[list[Message], Any]]:
+    """Yields each form twice, since some templates take content only as a list of parts."""
+    for messages, tools in _string_forms(conversation):
+        yield messages, tools
+        yield [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages], tools
 
 
 def _marked(conversation: Conversation) -> tuple[Conversation, dict[str, str]]:
-    """A copy that has markers for text, and the name of what each marker stands for."""
+    """Returns a copy that has markers in place of text, and what each marker stands for."""
     marked, names = copy.deepcopy(conversation), dict[str, str]()
 
     def mark(name: str) -> str:
@@ -91,8 +85,8 @@ def _thoughts(message: Message) -> Iterator[str]:
     yield message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
 
 
-def render(conversation: Conversation, tokenizer: Any) -> tuple[str, bool]:
-    """Gives the text, and whether the template left out reasoning, as many do by design."""
+def render(conversation: Conversation, tokenizer: Any) -> str:
+    """Returns the text. Reasoning that the template drops, as many do, is noted as an omission."""
     if not tokenizer.chat_template:
         raise ValueError("it holds messages, but the tokenizer has no chat template")
     marked, names = _marked(conversation)
@@ -112,5 +106,7 @@ def render(conversation: Conversation, tokenizer: Any) -> tuple[str, bool]:
             causes.append("prints Python objects in place of its text")
         else:
             thoughts = (each for message in conversation.messages for each in _thoughts(message))
-            return text, any(thought.strip() not in text for thought in thoughts)
+            if any(thought.strip() not in text for thought in thoughts):
+                conversation.omissions.add(_LOST_REASONING)
+            return text
     raise ValueError(f"the chat template {causes[0]}")
