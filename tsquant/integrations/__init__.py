@@ -1,1 +1,1 @@
-"""The only code that imports other model libraries."""
+"""Adapters that connect tsquant to other libraries, such as Transformers and torchao."""

@@ -1,1 +1,1 @@
-"""Runs a repeated block of a model as one compiled graph, which like blocks share."""
+"""Runs a repeated block of a model as one compiled graph, which similar blocks share."""

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, Shap
 from tsquant.runtime.inputs import Graph, Input, Measures, measures_of
 from tsquant.runtime.merging import merge_projections
 
-# Takes the block's tensors by name, and the inputs of a call.
+# A traced function takes the block's tensors by name, and the inputs of a call.
 Traced = Callable[[Mapping[str, Tensor], Sequence[Tensor]], Sequence[Tensor]]
 Compiled = Callable[[list[Tensor]], Sequence[Tensor]]
 
@@ -26,12 +26,12 @@ _OPTIONS = {
     "cpp_wrapper": True,
     # Operands change their size with the format, and the native ops check them.
     "size_asserts": False,
-    # This cache loses guards on sizes that are not inputs themselves. That of built C++ stays on.
+    # This cache loses guards on sizes that are not inputs. The cache of built C++ stays on.
     "fx_graph_cache": False,
     # A pool of compiler processes would take longer to start than the one file to build.
     "compile_threads": 1,
 }
-# Left alone, Inductor goes by the sizes of the first call, whatever later ones bring.
+# By default, Inductor would choose its threading from the sizes of the first call alone.
 _SERIAL, _PARALLEL = {"cpp.threads": 1}, {"cpp.dynamic_threads": True, "cpp.min_chunk_size": 1}
 
 
@@ -62,7 +62,7 @@ def _guards(sizes: ShapeEnv, measures: Measures) -> Callable[[Measures], bool]:
     text = sizes.produce_guards_expression(symbols, ignore_static=False)
     code, ranks = compile(text or "True", "<guards>", "eval"), list(map(len, measures))
 
-    @lru_cache(maxsize=8)  # All blocks of a step ask the same.
+    @lru_cache(maxsize=8)  # All blocks of a decoding step check the same sizes.
     def accepts(actual: Measures) -> bool:
         values = {f"t{index}": value for index, value in enumerate(chain(*actual))}
         return list(map(len, actual)) == ranks and eval(code, SYMPY_INTERP, {"L": values})
@@ -71,7 +71,7 @@ def _guards(sizes: ShapeEnv, measures: Measures) -> Callable[[Measures], bool]:
 
 
 def _build(module: GraphModule, examples: list[Tensor], is_parallel: bool) -> Compiled:
-    """Gives Inductor's own function. The wrappers around it serve autograd, at a cost per call."""
+    """Compiles a graph, and strips the wrappers for autograd, which cost time on each call."""
     built = []
 
     def keep(inner: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
@@ -92,6 +92,7 @@ def _build(module: GraphModule, examples: list[Tensor], is_parallel: bool) -> Co
 def compile_graph(
     function: Traced, tensors: Mapping[str, Tensor], inputs: Sequence[Input], is_parallel: bool
 ) -> Graph:
+    """Traces and compiles `function`. The result serves all input sizes that its guards allow."""
     sizes, names = ShapeEnv(), list(tensors)
     with FakeTensorMode(shape_env=sizes):
         own = [

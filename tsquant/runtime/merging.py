@@ -1,4 +1,4 @@
-"""Rewrites a traced graph, so that projections of one input take one call, in any format."""
+"""Rewrites a traced graph, so that projections of one input, such as Q, K and V, take one call."""
 
 import operator
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _OPERANDS = 4
 
 
 def _source(node: Any) -> Node:
-    """Each F.linear flattens its input anew."""
+    """Returns the node behind any reshapes, since each F.linear flattens its input anew."""
     return _source(node.args[0]) if node.target in _RESHAPES else node
 
 
@@ -43,7 +43,7 @@ def _groups(graph: Graph, weights: Mapping[Node, str]) -> list[list[Node]]:
 
 
 def merge_projections(graph: Graph, inputs: Mapping[str, Node]) -> None:
-    """`inputs` are the placeholders of a `BlockState`'s tensors."""
+    """Merges the graph's GEMMs in place. `inputs` has a placeholder for each tensor of a block."""
     weights: dict[Any, str] = {
         node: name.removesuffix("/panels")
         for name, node in inputs.items()

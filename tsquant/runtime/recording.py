@@ -1,4 +1,4 @@
-"""Notes what a block does in an eager call. Blocks that do the same can share a graph."""
+"""Records the ops that a block runs eagerly. Blocks that run the same ops can share a graph."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from tsquant.tensor import QuantizedTensor
 
 
 class Recording(TorchDispatchMode):
-    """Takes milliseconds where tracing takes a second, and sees what a layer's index decides."""
+    """A log of ops. It is far cheaper than tracing, and shows branches on a layer's index."""
 
     def __init__(self, named: Mapping[str, Tensor]) -> None:
         super().__init__()
@@ -46,12 +46,12 @@ class Recording(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if QuantizedTensor in types:
-            return NotImplemented  # Its kernel's ops come by next.
+            return NotImplemented  # The subclass then calls its kernel's ops, which arrive here.
         result = func(*args, **kwargs or {})
         if self._is_paused:
             return result
         if func is ops.linear and self._name(args[1]).endswith("/panels"):
-            # A graph takes the format as an input, so the layers of a budget are all alike.
+            # A graph takes the format as an input, so layers in different formats can share it.
             args = (args[0], self._name(args[1]), args[2], *args[-2:])
         self.note(func, args, kwargs, result)
         return result

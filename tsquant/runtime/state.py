@@ -1,4 +1,4 @@
-"""What a block holds, and a quick test that none of it has changed."""
+"""Takes a snapshot of a block's tensors and settings, and checks quickly that it is current."""
 
 import copy
 import weakref
@@ -21,7 +21,7 @@ _UNWATCHED = vars(nn.Module()).keys() - {"training", *_MEMBERS} | {"_compiled_ca
 
 
 class Uncompilable(Exception):
-    """Its message says why, as in "it has a forward hook"."""
+    """A block cannot be compiled. The message is the reason, as in "it has a forward hook"."""
 
 
 def operand_name(weight: str, index: int) -> str:
@@ -39,7 +39,7 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _outline(value: Any) -> Any:
-    """Something to compare and hash, which holds no tensor or module."""
+    """Returns a hashable summary of a value, which holds no tensor or module."""
     if isinstance(value, CONSTANTS):
         return value
     if isinstance(value, dict):
@@ -54,16 +54,16 @@ def _places(tensors: list[Tensor]) -> list[tuple[int, tuple[int, ...]]]:
 
 
 class BlockState:
-    """`tensors` has only plain ones: a quantized weight gives its parts and its operands."""
+    """A snapshot of a block. In `tensors`, a quantized weight appears as its plain inner ones."""
 
     def __init__(
         self, block: nn.Module, is_idle: Callable[[Any], bool], spare_parts: Collection[str]
     ) -> None:
-        """`is_idle` says whether a hook may be left out. Graphs have room for `spare_parts`."""
-        # The block holds this, and should be freed without the collector.
+        """Skips hooks for which `is_idle` is true, and leaves operands free for `spare_parts`."""
+        # The block holds this object, so a strong reference would form a cycle.
         self._block: Any = weakref.ref(block)
         self._spare_parts = {*spare_parts, *column_parts(block)}
-        # With `settings`, all that decides what the block does, but for the values of its tensors.
+        # These and `settings` are all that decides what the block does, apart from tensor values.
         self._details: list[Any] = []
         self.tensors: dict[str, Tensor] = {}
         self.settings: list[tuple[str, Any]] = [(name, None) for name in sorted(self._spare_parts)]
@@ -84,7 +84,7 @@ class BlockState:
                 self.obstacle = f"{path or 'it'} has a forward hook"
             if "forward" in vars(module):
                 self.obstacle = f"{path or 'it'} has its forward replaced, as by offloading"
-        # torch numbers all hooks, which spares a look at every empty dict of them on every call.
+        # torch numbers all hooks, so the empty dicts need checking only when that count changes.
         self._unhooked = [hooks for hooks in hook_dicts if not hooks]
         self._next_hook = RemovableHandle.next_id
         self._dicts = list({id(d): d for d in (*self._dicts, *filter(None, hook_dicts))}.values())
@@ -113,7 +113,7 @@ class BlockState:
 
     @property
     def signature(self) -> tuple[Any, ...]:
-        """Equal for states of one block that the same graphs serve."""
+        """A key that is equal for states of one block that can use the same graphs."""
         return (*self.settings, *self._details)
 
     def _add(self, name: str, tensor: Tensor) -> None:
@@ -133,12 +133,12 @@ class BlockState:
             self.tensors[name] = tensor
             self.settings.append((name, (tensor.dtype, tensor.shape, tensor.stride())))
             self._floats.append(tensor)
-            self._aliases.append(tensor.detach())  # So that no later tensor gets its address.
+            self._aliases.append(tensor.detach())  # No later tensor can then get its address.
         else:
             self.obstacle = f"it holds a {type(tensor).__name__}"
 
     def pick(self, names: tuple[str, ...]) -> list[Tensor]:
-        # By identity, since hashing the names would cost as much as looking them up.
+        # The key is an id, since hashing the names would cost as much as looking them up.
         if (picked := self._picked.get(id(names))) is None:
             picked = self._picked[id(names)] = (names, [self.tensors[name] for name in names])
         return picked[1]
@@ -147,7 +147,7 @@ class BlockState:
         return [dict_version(vars(self._block())), *map(dict_version, self._dicts)]
 
     def is_current(self) -> bool:
-        """A write in place needs no test, because a graph reads the block's own memory."""
+        """Checks that nothing was replaced. Graphs see in-place writes, so those are fine."""
         if self._read_versions() != self._versions:
             return False
         # Assigning to `.data` changes no dict of a module.
@@ -161,7 +161,7 @@ class BlockState:
         return _places(self._floats) == self._places and self._collections == self._copies
 
     def twin(self, tensors: Mapping[str, Tensor]) -> nn.Module:
-        """The block around other tensors and without hooks. The block itself stays untouched."""
+        """Returns a copy of the block that holds the given tensors and has no hooks."""
 
         def stand_in(name: str, tensor: Tensor) -> Tensor:
             if not isinstance(tensor, QuantizedTensor):

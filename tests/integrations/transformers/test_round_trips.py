@@ -1,6 +1,8 @@
 """`from_pretrained` and `save_pretrained`, after either way of quantizing."""
 
+import doctest
 import json
+import sys
 
 import pytest
 import torch
@@ -196,3 +198,9 @@ def test_an_older_single_file_that_hides_shards_is_pointed_out(tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.warns(tsquant.TsQuantWarning, match="not the shards beside it"):
         reloaded(model, tmp_path, max_shard_size="20kB")
+
+
+def test_the_example_in_the_docstring_of_the_config():
+    outcome = doctest.testmod(sys.modules[tsquant.TsQuantConfig.__module__])
+    assert outcome.attempted
+    assert not outcome.failed

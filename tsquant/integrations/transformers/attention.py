@@ -1,4 +1,4 @@
-"""Registers the native attention as `attn_implementation="tsquant"`."""
+"""Registers the CPU attention kernel with Transformers as `attn_implementation="tsquant"`."""
 
 import copy
 import inspect
@@ -18,8 +18,8 @@ from tsquant.kernels import KERNELS, attention_kernel
 from tsquant.kernels.cpu.ops import FLOAT_TYPES
 
 NAME = "tsquant"
-# Arguments that change the result, or that Transformers' own function has to refuse.
-_SPECIAL = ("dropout", "position_bias", "softcap", "s_aux", "output_attentions")
+# The kernel lacks these options, so a call with any of them goes to Transformers' "sdpa".
+_UNSUPPORTED = ("dropout", "position_bias", "softcap", "s_aux", "output_attentions")
 
 
 def _mentions_sdpa(value: Any, seen: set[int]) -> bool:
@@ -66,7 +66,7 @@ def _why_unsafe(kind: Any) -> str | None:
 
 @torch.compiler.assume_constant_result
 def _kernel_for(kind: type) -> str:
-    """Its name, which the compiler can keep."""
+    """Returns the attention kernel's name, or "". torch.compile keeps a string as a constant."""
     if reason := _why_unsafe(kind):
         raise ValueError(
             f'{kind.__name__} {reason}, so it cannot take "{NAME}"; use attn_implementation="sdpa"'
@@ -74,7 +74,7 @@ def _kernel_for(kind: type) -> str:
     return kernel.name if (kernel := attention_kernel()) else ""
 
 
-def _is_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+def _kernel_takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     if not (
         query.is_cpu and query.dtype in FLOAT_TYPES and query.dtype == key.dtype == value.dtype
     ):
@@ -98,22 +98,14 @@ def attend(
     is_causal: bool | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """The same as "sdpa", which also serves what the kernel does not."""
-    special = (options.get(name) for name in _SPECIAL)
-    is_usual = not any(isinstance(each, Tensor) or each for each in special)
+    """Computes attention with the CPU kernel, and falls back to "sdpa" where that cannot."""
+    unsupported = (options.get(name) for name in _UNSUPPORTED)
+    needs_sdpa = any(isinstance(each, Tensor) or each for each in unsupported)
     kernel: Any = KERNELS.get(_kernel_for(type(module)))
-    if kernel is None or not is_usual or not _is_plain(query, key, value, attention_mask):
-        return sdpa_attention_forward(
-            module,
-            query,
-            key,
-            value,
-            attention_mask,
-            scaling=scaling,
-            is_causal=is_causal,
-            **options,
-        )
-    # A single token sees the whole cache, and a mask has the causal order in it.
+    if kernel is None or needs_sdpa or not _kernel_takes(query, key, value, attention_mask):
+        options.update(scaling=scaling, is_causal=is_causal)
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    # A single token attends to the whole KV cache, and a given mask is already causal.
     if attention_mask is not None or query.shape[2] == 1:
         is_causal = False
     elif is_causal is None:
@@ -123,7 +115,7 @@ def attend(
 
 
 def use_in(twin: nn.Module) -> nn.Module:
-    """For a block that is about to be traced. The model's own config goes on saying "sdpa"."""
+    """Switches a block's copy to this attention. The model's own config still says "sdpa"."""
     if not any(map(_why_unsafe, map(type, twin.modules()))):
         for fields in map(vars, twin.modules()):
             if getattr(fields.get("config"), "_attn_implementation", None) == "sdpa":

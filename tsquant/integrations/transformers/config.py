@@ -1,4 +1,4 @@
-"""The options, in the form that `from_pretrained` takes and config.json holds."""
+"""The quantization options, in the form that `from_pretrained` takes and config.json holds."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -21,7 +21,29 @@ CANNOT_CALIBRATE = (
 
 @register_quantization_config(METHOD)
 class TsQuantConfig(QuantizationConfigMixin):
-    """The options of `tsquant.quantize_`, for `from_pretrained(quantization_config=...)`."""
+    """Quantization options for Transformers' `from_pretrained(quantization_config=...)`.
+
+    Each weight is then quantized as it is read, so the whole float model is never in memory.
+    `tsquant.quantize_(model, config)` takes a config too, and `save_pretrained` stores it.
+
+    Args:
+        format, bits, group_size, zero_point, embeddings, activations, skip, overrides, target:
+            The options of the same names in `tsquant.quantize_`, which describes them.
+        calibration: Must be None. To calibrate, load the float model and call `quantize_`.
+
+    Raises:
+        ValueError: An option is not valid, two options conflict, or `calibration` is given.
+
+    Example:
+        >>> import tempfile, transformers, tsquant
+        >>> tiny = transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2)
+        >>> config = tsquant.TsQuantConfig("int4", group_size=64)
+        >>> with tempfile.TemporaryDirectory() as path:
+        ...     transformers.GPT2Model(tiny).save_pretrained(path)
+        ...     model = transformers.AutoModel.from_pretrained(path, quantization_config=config)
+        >>> print(model.h[0].mlp.c_fc.weight.format)
+        int4 g64
+    """
 
     def __init__(
         self,
@@ -53,7 +75,7 @@ class TsQuantConfig(QuantizationConfigMixin):
         vars(self).update(asdict(options), quant_method=METHOD)
 
     def _options(self) -> Options:
-        # Parsed again, because Transformers and its users assign to a config's attributes.
+        """Parses the attributes again, because Transformers and its users assign to them."""
         return _parse(vars(self))
 
     @classmethod
@@ -64,7 +86,7 @@ class TsQuantConfig(QuantizationConfigMixin):
 
     @classmethod
     def _nearest(cls, formats: Iterable[Format], embeddings: Choice | None = "auto") -> Self:
-        """Returns the options of the commonest format, for weights that came without any."""
+        """Returns a config of the commonest format, for weights that came without a config."""
         ((format, _),) = Counter(formats).most_common(1)
         if format.name not in FORMATS:
             return cls(embeddings=embeddings)
@@ -87,7 +109,7 @@ class TsQuantConfig(QuantizationConfigMixin):
         return (config, unused) if return_unused_kwargs else config
 
     def get(self, key: str, default: Any = None) -> Any:
-        # Transformers takes this for a dict when `from_pretrained` is given a model's config.
+        # Transformers treats this object as a dict when `from_pretrained` is given a model's config.
         return vars(self).get(key, default)
 
     def __eq__(self, other: object) -> bool:

@@ -1,4 +1,4 @@
-"""Text that a language model writes for its own calibration."""
+"""Samples calibration text from the language model itself, for `calibration="self"`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,31 +19,31 @@ from tsquant.model.selection import WeightPlan
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Weight
 
-_ROUND_SEQUENCES = 32
-# The other sequences start from a random token, which gives more varied text.
-_START_TOKEN_EVERY = 4
+_SAMPLING_BATCH_SIZE = 32
+# One sequence in so many starts with BOS. The others start with a random token, for variety.
+_BOS_EVERY = 4
 
 
-def _fast_stand_ins(plans: Sequence[WeightPlan]) -> dict[Weight, Tensor]:
-    """int8 writes the same kind of text, and sooner where it has a fused kernel."""
+def _int8_weights(plans: Sequence[WeightPlan]) -> dict[Weight, Tensor]:
+    """Returns int8 copies of the weights with a fused kernel. They sample similar text, faster."""
     format = FORMATS["int8"]
-    stand_ins: dict[Weight, Tensor] = {}
+    weights: dict[Weight, Tensor] = {}
     for plan in plans:
         value = plan.weight.value
         kernel = find_kernel(format, value.device, value.dtype)
         if plan.format and kernel not in (None, REFERENCE):
-            stand_ins[plan.weight] = QuantizedTensor._from_float(value, format, plan.transposed)
-    return stand_ins
+            weights[plan.weight] = QuantizedTensor._from_float(value, format, plan.transposed)
+    return weights
 
 
-def _write(model: Any, count: int, length: int, advance: Advance) -> Tensor:
+def _sample(model: Any, count: int, length: int, advance: Advance) -> Tensor:
     config = model.config.get_text_config()
     device = model.get_input_embeddings().weight.device
     starts = torch.randint(config.vocab_size, (count, 1), device=device)
     if getattr(config, "bos_token_id", None) in range(config.vocab_size):
-        starts[::_START_TOKEN_EVERY] = config.bos_token_id
+        starts[::_BOS_EVERY] = config.bos_token_id
 
-    def pick(ids: Tensor, logits: Tensor) -> Tensor:
+    def draw_token(ids: Tensor, logits: Tensor) -> Tensor:
         if not logits.amax(-1).isfinite().all():
             raise NonFiniteError("the model gives NaN or infinite logits, so it cannot write text")
         advance(count)
@@ -56,26 +56,27 @@ def _write(model: Any, count: int, length: int, advance: Advance) -> Tensor:
         return model.generate(
             starts,
             attention_mask=torch.ones_like(starts),
-            logits_processor=transformers.LogitsProcessorList([pick]),
+            logits_processor=transformers.LogitsProcessorList([draw_token]),
         )
     finally:
         model.generation_config = own_settings
 
 
 def sample_inputs(model: nn.Module, plans: Sequence[WeightPlan]) -> list[dict[str, Tensor]]:
-    # An adapter or the compiler may have wrapped it.
+    """Returns batches of text that a causal language model has generated."""
+    # PEFT or torch.compile may have wrapped the model.
     inner: Any = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
     if inner is None or not is_causal(inner):
         raise ValueError(
             f"calibration='self' needs a causal language model, and this {type(model).__name__} "
             "is not one; give an iterable of its inputs"
         )
-    inputs, sequences, length = calibration_shape(inner)
-    rounds = torch.arange(inputs * sequences).split(_ROUND_SEQUENCES)
-    total = inputs * sequences * (length - 1)
+    batches, batch_size, length = calibration_shape(inner)
+    rounds = torch.arange(batches * batch_size).split(_SAMPLING_BATCH_SIZE)
+    total = batches * batch_size * (length - 1)
     with calibrating(model), showing_progress("Sampling text", total, is_logged=True) as advance:
         # RWKV rescales its weights as it first runs, which has to reach the real ones.
         inner(input_ids=torch.zeros(1, 1, dtype=torch.long, device=inner.device))
-        with substituting(_fast_stand_ins(plans)):
-            text = torch.cat([_write(inner, len(each), length, advance) for each in rounds])
-    return [{"input_ids": ids} for ids in text.split(sequences)]
+        with substituting(_int8_weights(plans)):
+            text = torch.cat([_sample(inner, len(each), length, advance) for each in rounds])
+    return [{"input_ids": ids} for ids in text.split(batch_size)]

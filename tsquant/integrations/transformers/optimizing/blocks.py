@@ -18,14 +18,14 @@ from tsquant.runtime.inputs import measures_of
 from tsquant.runtime.recording import Recording
 from tsquant.runtime.state import BlockState, Uncompilable
 
-# So many calls in a row that no graph serves mean that none ever will.
+# After this many calls in a row without a matching graph, a block stays eager.
 _MOST_MISSES = 8
-# Such as one for each adapter that takes turns.
+# A block remembers this many states, such as one for each adapter that is switched in.
 _MOST_STATES = 16
 
 
 class _Form:
-    """What is known about the calls of one form."""
+    """The graphs for calls that share a `Call.form`, or the reason why there are none."""
 
     def __init__(self) -> None:
         self.use: Use | None = None
@@ -38,7 +38,7 @@ def _is_capturing_hook(hook: Any) -> bool:
 
 
 def _is_observed() -> bool:
-    """Whether something has to see each op or module, as autograd and `output_hidden_states` do."""
+    """Returns whether anything, such as autograd or a hook, has to see each op or module."""
     return (
         torch.is_grad_enabled()
         or torch._C._len_torch_dispatch_stack() > 0
@@ -55,7 +55,7 @@ def _is_observed() -> bool:
 
 
 class CompiledBlock:
-    """Stands where `nn.Module.compile` puts its function."""
+    """Runs a block. It is stored as `_compiled_call_impl`, like `nn.Module.compile`'s result."""
 
     def __init__(self, block: nn.Module, programs: Programs) -> None:
         self._block: Any = weakref.ref(block)
@@ -68,7 +68,7 @@ class CompiledBlock:
             torch._C._is_any_autocast_enabled()
 
     def release(self) -> None:
-        """Lets go of the block's tensors, and gives it a fresh start. Graphs are kept."""
+        """Drops the references to the block's tensors and resets its misses, but keeps graphs."""
         self._state: BlockState | None = None
         self._misses = 0
 
@@ -76,7 +76,7 @@ class CompiledBlock:
         if torch.compiler.is_compiling():
             return self._block()._call_impl(*args, **kwargs)
         if _is_observed():
-            self._state = None  # Training may go on for long, with other weights.
+            self._state = None  # Training may replace the weights, so do not hold on to them.
             return self._block()._call_impl(*args, **kwargs)
         try:
             state = self._current_state()
@@ -128,7 +128,7 @@ class CompiledBlock:
         return state
 
     def _learn(self, state: BlockState, call: Call) -> Any:
-        """Answers the call eagerly, and finds or compiles a graph for those like it."""
+        """Runs the call eagerly, and finds or compiles a graph for later calls like it."""
         recording = Recording(state.tensors)
         recording.note(call.tensors)
         spy = Spy(call.cache, recording, call.tensors[0])
@@ -137,7 +137,7 @@ class CompiledBlock:
         recording.note(result)
         self._misses += 1
         if not state.is_current():
-            return result  # A graph would not set attributes. Often only the first call does.
+            return result  # The call set attributes, which a graph would not do.
         form = self._forms.setdefault(call.form, _Form())
         try:
             form.use = spy.found_use()

@@ -1,4 +1,4 @@
-"""Lets a compiled block write to one layer of a Transformers cache in place.
+"""Lets a compiled block write to one layer of a Transformers KV cache in place.
 
 The cache keeps its classes. A dynamic layer's keys become the front of a larger buffer, so that
 a new token does not copy all earlier ones.
@@ -17,12 +17,12 @@ from tsquant.runtime.state import Uncompilable
 
 _CACHES = (stock.Cache, stock.DynamicCache, stock.StaticCache)
 _LEAST_SPARE_TOKENS, _MOST_SPARE_TOKENS = 128, 1024
-# For each dynamic layer: the keys and values that it was left with, and how many more tokens fit.
+# This maps a dynamic layer to the keys and values it was last given, and their spare capacity.
 _ROOMS: WeakKeyDictionary[Any, tuple[ref[Tensor], ref[Tensor], int]] = WeakKeyDictionary()
 
 
 class Use(NamedTuple):
-    """How a block calls `update`. The tensors have no tokens, and one batch entry."""
+    """The layer that a block updates, with empty keys and values that show shape and dtype."""
 
     layer: int
     keys: Tensor
@@ -30,7 +30,7 @@ class Use(NamedTuple):
 
 
 class _Proxy:
-    """Passes for a cache under `isinstance`."""
+    """A wrapper that `isinstance` takes for the cache inside it."""
 
     _cache: Any
 
@@ -46,7 +46,7 @@ class _Proxy:
 
 
 class Spy(_Proxy):
-    """The cache of an eager call. It notes how the block uses it."""
+    """Wraps the cache during an eager call, and records how the block uses the cache."""
 
     def __init__(self, cache: Any, recording: Recording, hidden: Tensor) -> None:
         super().__init__(cache, _recording=recording, _sizes=hidden.shape[:2], _faults=[])
@@ -86,7 +86,7 @@ class Spy(_Proxy):
 
 
 class StandIn(_Proxy):
-    """The cache of a traced call, around the tensors of a `Slot`."""
+    """Replaces the cache during tracing, and writes into the tensors of a `Slot`."""
 
     tensors: list[Tensor]
 
@@ -111,13 +111,13 @@ def _require_match(held: Tensor, like: Tensor, batch: int) -> None:
 
 
 def _with_room(held: Tensor | None, like: Tensor, batch: int, room: int) -> Tensor:
-    """A copy of `held`, at the front of a buffer with `room` for more tokens."""
+    """Returns a copy of `held` at the front of a buffer with `room` for more tokens."""
     kept = 0 if held is None or not held.numel() else held.shape[2]
     buffer = like.new_empty(batch, like.shape[1], kept + room, like.shape[3])
     if held is not None and kept:
         _require_match(held, like, batch)
         buffer[:, :, :kept] = held
-    buffer[:, :, kept:] = 0  # Saving the cache writes all of the buffer.
+    buffer[:, :, kept:] = 0  # Saving the cache would otherwise write uninitialized memory.
     return buffer[:, :, :kept]
 
 
@@ -127,11 +127,11 @@ def _extended(held: Tensor, tokens: int) -> Tensor:
 
 
 class GrowingSlot:
-    """`tensors` are the keys and values that attention sees, with room for the new tokens."""
+    """Space for new tokens in a dynamic cache layer. `tensors` are all its keys and values."""
 
     def __init__(self, layer: Any, use: Use, batch: int, tokens: int) -> None:
         keys, values, last = layer.keys, layer.values, _ROOMS.get(layer)
-        # Once a layer holds other tensors, as after a crop, someone may still see what follows.
+        # If the layer's tensors were replaced, as by a crop, the old buffer may still be in use.
         is_ours = (
             last is not None and keys is not None and last[0]() is keys and last[1]() is values
         )
@@ -162,6 +162,8 @@ class GrowingSlot:
 
 
 class StaticSlot:
+    """Space for new tokens in a static cache layer."""
+
     strided = ()
 
     def __init__(self, layer: Any, use: Use, batch: int, tokens: int) -> None:
@@ -195,7 +197,7 @@ def require_usable(cache: Any) -> None:
 
 
 def reserve(cache: Any, use: Use, batch: int, tokens: int) -> Slot:
-    """The cache means the same as before, until the slot is committed."""
+    """Makes space for new tokens. The cache's contents change only when the slot is committed."""
     while len(cache.layers) <= use.layer and cache.layer_class_to_replicate:
         cache.layers.append(cache.layer_class_to_replicate())
     layer = cache.layers[use.layer]

@@ -12,7 +12,7 @@ from tsquant.runtime.state import CONSTANTS, Uncompilable
 
 
 class Call:
-    """Calls of equal `form` differ only in the sizes and values of their tensors."""
+    """One call of a block. Calls of equal `form` differ only in tensor sizes and values."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
@@ -42,7 +42,7 @@ class Call:
         return tuple(form)
 
     def inputs(self) -> list[Input]:
-        # The last of three axes is a width. That of four is the length of a mask.
+        # The last axis of a 3-D tensor is a fixed width. That of a 4-D mask is a varying length.
         return [Input(each, range(2 if each.ndim == 3 else each.ndim)) for each in self.tensors]
 
     def invoke(self, block: Any, cache: Any, tensors: Sequence[Tensor] | None = None) -> Any:

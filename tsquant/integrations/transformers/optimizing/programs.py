@@ -17,7 +17,7 @@ from tsquant.runtime.inputs import Graph
 from tsquant.runtime.recording import Recording
 from tsquant.runtime.state import BlockState, Uncompilable, column_parts
 
-# Each takes seconds to compile, and some models give every layer constants of its own.
+# Each kind of block takes seconds to compile, and in some models every layer is a kind of its own.
 _MOST_KINDS = 4
 _PLACE = re.compile(r"(layer|block)_?(idx|id|index|num|number)$")
 # The compiler is not safe for threads.
@@ -26,8 +26,8 @@ _compiling = threading.Lock()
 
 class Program(NamedTuple):
     graph: Graph
-    structure: TreeSpec  # Of the block's result.
-    is_tensor: list[bool]  # For each leaf of that. The others are None.
+    structure: TreeSpec  # The structure of the block's result.
+    is_tensor: list[bool]  # Which leaves of the result are tensors. The others are None.
 
     def result(self, outputs: Sequence[Tensor]) -> Any:
         if self.structure.is_leaf():
@@ -65,14 +65,14 @@ class Programs:
     def __init__(self, model: nn.Module) -> None:
         # If one block has column scales, all pass some, and so share a graph.
         self.spare_parts = column_parts(model)
-        # By the call, and then by what a block did with it. A string says why there is none.
+        # Programs are indexed by call, then by the ops that ran. A string is a reason for failure.
         self._known: dict[Any, dict[Any, Program | str]] = {}
         self._said: set[str] = set()
 
     def find(
         self, state: BlockState, call: Call, slot: Slot | None, recording: Recording, result: Any
     ) -> Program:
-        """`recording` and `result` are those of the eager `call`."""
+        """Returns the program for a call that just ran eagerly, and compiles it if it is new."""
         sizes = [each.shape for each in call.tensors + (slot.tensors if slot else [])]
         # A setting may matter only at other sizes, which the recording does not show.
         settings = [each for each in state.settings if not _PLACE.search(each[0])]

@@ -39,13 +39,13 @@ def _obstacle(model: Any, config: Any, inputs: dict[str, Any], mode: GenerationM
 
 
 class _CachePreparer:
-    """Stands in for the method by which `generate` makes its cache."""
+    """Replaces the method by which `generate` makes its cache."""
 
     def __init__(self, model: Any) -> None:
         self._model: Any = weakref.ref(model)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle of the model gets the plain method."""
+        """Gives a copy or a pickle of the model the original method."""
         return partial, (getattr(type(self._model()), _HOOK), self._model())
 
     def __call__(
@@ -59,7 +59,7 @@ class _CachePreparer:
             warn_once(cause, f"this call of generate runs without compilation, because {cause}.")
         elif not any(isinstance(each, Cache) for each in inputs.values()):
             (config := copy.copy(config)).cache_implementation = "static"
-            # Few lengths mean few graphs to compile and to record.
+            # Rounding up to a power of two leaves few graphs to compile and to record.
             length = max(_LEAST_TOKENS, 1 << (length - 1).bit_length())
             result = prepare(config, inputs, mode, batch, length)
             if not config.return_dict_in_generate:
@@ -68,12 +68,12 @@ class _CachePreparer:
         return prepare(config, inputs, mode, batch, length)
 
     def _reuse_memory(self, inputs: dict[str, Any], batch: int) -> None:
-        """A CUDA graph holds the cache's addresses, and would be recorded again for new ones."""
+        """Reuses the last cache's tensors, as new addresses would need a new CUDA graph."""
         model = self._model()
         for cache in (each for each in inputs.values() if isinstance(each, Cache)):
             lengths = [getattr(layer, "max_cache_len", None) for layer in cache.layers]
             kind = (batch, lengths, model.dtype, model.device, torch.is_inference_mode_enabled())
-            # Taken in one step, and only once its user is gone: threads may share the model.
+            # Threads may share the model, so pop the entry, and use it only if its cache is gone.
             last_kind, user, layers = vars(self).pop("_last", (None, None, None))
             if last_kind == kind and user() is None:
                 cache.layers = layers
@@ -89,4 +89,4 @@ def forget_static_cache(module: Any) -> None:
     if isinstance(vars(module).get(_HOOK), _CachePreparer):
         delattr(module, _HOOK)
         for name in ("_compiled_call", "_last_compile_config"):
-            vars(module).pop(name, None)  # Transformers' own, which no pickle can hold.
+            vars(module).pop(name, None)  # Transformers sets these, and they cannot be pickled.
