@@ -109,7 +109,7 @@ class TsQuantConfig(QuantizationConfigMixin):
         return (config, unused) if return_unused_kwargs else config
 
     def get(self, key: str, default: Any = None) -> Any:
-        # Transformers treats this object as a dict when `from_pretrained` is given a model's config.
+        # Transformers treats this as a dict when `from_pretrained` is given a model's config.
         return vars(self).get(key, default)
 
     def __eq__(self, other: object) -> bool:

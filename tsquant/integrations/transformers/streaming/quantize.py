@@ -63,7 +63,8 @@ class _CheckpointOnDisk(Source):
         return plans
 
     def measure(self, plans: Sequence[WeightPlan], measure: Measure) -> dict[Weight, list[float]]:
-        named, errors = plans_by_name(plans), {}
+        named = plans_by_name(plans)
+        errors: dict[Weight, list[float]] = {}
 
         def errors_of(group: KeyGroup) -> Iterator[tuple[Weight, list[float]]]:
             for name, tensor in self._reader.read_floats(group):
