@@ -33,6 +33,7 @@ def quantize_group(
     reader: Reader, group: KeyGroup, plans: Mapping[str, WeightPlan], writer: Writer
 ) -> None:
     """Reads a group's float tensors, quantizes those that have a plan, and writes them all."""
+    experts = reader.split_by_expert(group)
 
     def round_experts(stack_formats: Collection[Format]) -> Iterator[Tensor]:
         plan = plans.get(group.name)
@@ -41,7 +42,7 @@ def quantize_group(
         for expert in experts:
             yield _round(*next(reader.read_floats(expert)), plan)
 
-    if experts := reader.split_by_expert(group):
+    if experts:
         writer.add_experts(group.name, round_experts)
         return
     for name, tensor in reader.read_floats(group):
