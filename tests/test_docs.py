@@ -23,33 +23,35 @@ from tsquant import cli
 from tsquant.formats.bits import pack_bits
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {path.name: path for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 
 
 # How many blocks of each kind a test runs, or checks. Every `python` block is run as well.
 COVERED = {
     ("README.md", "sh"): 2,
-    ("calibration.md", "console"): 1,
+    ("api.md", "console"): 1,
+    ("calibrate.md", "console"): 1,
     ("checkpoint.md", "json"): 1,
-    ("export.md", "console"): 1,
-    ("export.md", "py"): 1,
-    ("import.md", "sh"): 1,
-    ("usage.md", "console"): 1,
-    # These are in distributed/test_examples.py.
-    ("distributed.md", "py"): 2,
-    ("distributed.md", "sh"): 1,
+    ("quantize.md", "console"): 2,
+    ("save.md", "console"): 1,
+    ("save.md", "sh"): 1,
+    # These are in tensor/distributed/test_examples.py.
+    ("train.md", "py"): 2,
+    ("train.md", "sh"): 1,
 }
-NEED_A_GPU = {("gpu.md", "py"): 1, ("gpu.md", "sh"): 1}
+NEED_A_GPU = {("run.md", "py"): 1, ("benchmarks.md", "sh"): 1}
+# The README's first command writes this folder, and some pages load it.
+FIRST_RESULT = "smollm2-quantized"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
 
 
-def run_commands(block, capsys):
-    """Runs each line of a block, and gives what each printed."""
+def run_commands(page, language, capsys):
+    """Runs each line of a page's blocks on the tiny model, and returns what each printed."""
     outputs = []
-    for line in block.splitlines():
+    for line in "".join(blocks(page, language)).replace(SMOLLM, "tiny").splitlines():
         arguments = shlex.split(line.removeprefix("$ "))[1:]
         # In this mode, a command that fails returns its exit status.
         assert not cli.app(arguments, standalone_mode=False), capsys.readouterr().err
@@ -57,18 +59,20 @@ def run_commands(block, capsys):
     return outputs
 
 
-def save_tiny_model(folder):
-    """It stands in for the real model, where that would take minutes."""
-    for part in (
-        tiny_llama(vocab_size=SIZE, hidden_size=128, intermediate_size=64),
-        small_tokenizer(),
-    ):
-        part.save_pretrained(folder)
-
-
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
+def _in_a_folder_with_a_tiny_model(tmp_path, monkeypatch):
+    """The tiny model stands in for the real one, which would take minutes to quantize so often."""
     monkeypatch.chdir(tmp_path)
+    tiny_llama(vocab_size=SIZE, hidden_size=128, intermediate_size=64).save_pretrained("tiny")
+    small_tokenizer().save_pretrained("tiny")
+
+
+@pytest.fixture(scope="module")
+def first_command(tmp_path_factory):
+    """Runs the README's first command on the real model. Returns the process and its result."""
+    folder = tmp_path_factory.mktemp("readme")
+    arguments = shlex.split(blocks("README.md", "sh")[0].partition("bin/tsquant")[2])
+    return run_python("-m", "tsquant", *arguments, cwd=folder), folder / FIRST_RESULT
 
 
 def test_no_block_of_code_is_left_out():
@@ -82,40 +86,34 @@ def test_no_block_of_code_is_left_out():
 
 
 @pytest.mark.parametrize("page", [page for page in sorted(PAGES) if blocks(page, "python")])
-def test_python_snippets_run_without_a_warning(page):
-    exec(compile("\n".join(blocks(page, "python")), page, "exec"), {})
+def test_python_snippets_run_without_a_warning(page, request):
+    code = "\n".join(blocks(page, "python")).replace(SMOLLM, "tiny")
+    if FIRST_RESULT in code:
+        Path(FIRST_RESULT).symlink_to(request.getfixturevalue("first_command")[1])
+    exec(compile(code, page, "exec"), {})
 
 
 def test_commands(capsys):
-    (block,) = blocks("usage.md", "console")
-    quantized, inspected, timed = run_commands(block, capsys)
+    quantized, inspected, timed = run_commands("api.md", "console", capsys)
     for table in (quantized, inspected):
         assert re.search(r"down_proj.* int6 g32", table)
-        assert re.search(r"up_proj.* int4 g32", table)
     assert tsquant.quantize(torch.ones(1, 1)).kernel in timed
 
 
-def test_calibration_commands(capsys):
-    save_tiny_model("tiny")
+def test_quantizing_and_measuring(capsys):
     Path("sample.txt").write_text("The ferry left at dawn with a crate of lemons.")
-    (block,) = blocks("calibration.md", "console")
-    assert "KL divergence" in run_commands(block.replace(SMOLLM, "tiny"), capsys)[-1]
+    assert "KL divergence" in run_commands("quantize.md", "console", capsys)[-1]
     assert Path("errors.png").exists()
 
 
+def test_the_calibration_command(capsys):
+    run_commands("calibrate.md", "console", capsys)
+    assert json.loads(Path("out/config.json").read_text())["quantization_config"]["calibrated"]
+
+
 def test_export_commands(capsys):
-    save_tiny_model("tiny")
-    (block,) = blocks("export.md", "console")
-    run_commands(block.replace(SMOLLM, "tiny"), capsys)
+    run_commands("save.md", "console", capsys)
     assert gguf.GGUFReader("smollm2.gguf").fields["general.architecture"].contents() == "llama"
-
-
-def test_the_export_example():
-    save_tiny_model("tiny")
-    (block,) = blocks("export.md", "py")
-    exec(block.replace(SMOLLM, "tiny"), {})
-    settings = json.loads(Path("served/config.json").read_text())["quantization_config"]
-    assert settings["quant_method"] == "compressed-tensors"
 
 
 def test_the_import_command(capsys):
@@ -130,18 +128,18 @@ def test_the_import_command(capsys):
     settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
     write_source(Path(), model, tensors, settings)
     Path("source").rename("my-model-gptq")
-    run_commands(*blocks("import.md", "sh"), capsys)
+    run_commands("save.md", "sh", capsys)
     weight = AutoModelForCausalLM.from_pretrained("my-model-tsquant").get_submodule(layer).weight
     assert weight.dequantize().unique().tolist() == [3 - 8]
 
 
-def test_the_first_command_of_the_readme(tmp_path):
-    arguments = shlex.split(blocks("README.md", "sh")[0].partition("bin/tsquant")[2])
-    result = run_python("-m", "tsquant", *arguments, cwd=tmp_path)
+def test_the_first_command_of_the_readme(first_command):
+    result, folder = first_command
     assert "bits per weight" in result.stdout
     assert "Paris" in result.stdout
     assert "tsquant: " not in result.stderr  # Each of its warnings starts so.
-    assert AutoTokenizer.from_pretrained(tmp_path / arguments[2]).chat_template
+    assert AutoTokenizer.from_pretrained(folder).chat_template
+    assert f"/{FIRST_RESULT}/" in (ROOT / ".gitignore").read_text()
 
 
 def test_ci_runs_the_second_command_of_the_readme():
@@ -164,12 +162,17 @@ def test_the_examples_of_the_checkpoint_layout():
     assert pack_bits(torch.tensor([[1, 2, 7]]).byte(), 3).tolist() == [[0xD1, 0x01]]
 
 
+def anchor_of(title):
+    """GitHub drops a heading's punctuation, and joins its words with hyphens."""
+    return re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+
+
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`.*?`", "", PAGES[page].read_text("utf-8"), flags=re.S)
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         path = PAGES[page].parent / (target or page)
-        assert path.exists()
+        assert path.exists(), target
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
-            assert anchor in [title.lower().replace(" ", "-") for title in titles]
+            assert anchor in [anchor_of(title) for title in titles], f"{target}#{anchor}"

@@ -1,4 +1,4 @@
-"""Prints each figure beside its target. docs/benchmarks.md gives the methods."""
+"""Prints each figure beside its target. docs/reference/benchmarks.md gives the methods."""
 
 import budgets
 import encoders
@@ -10,6 +10,7 @@ import layouts
 import lora
 import models
 import quality
+import recipes
 import streaming
 import transfer
 import typer
@@ -18,6 +19,7 @@ from harness import describe_machine, exit_if_missed
 BENCHMARKS = [
     module.run
     for module in (
+        recipes,
         layers,
         layouts,
         models,

@@ -11,8 +11,8 @@ from harness import SMALL_MODEL, at_most, print_table, print_targets
 from quality import Yardstick
 
 import tsquant
-from tsquant import api
 from tsquant.algorithms import awq, gptq
+from tsquant.integrations.transformers import self_calibration
 from tsquant.model.calibration import layerwise, pipeline
 from tsquant.model.calibration.context import substituting
 
@@ -21,8 +21,8 @@ CALIBRATED_TARGETS = {4.55: 0.065, 5.4: 0.030, 3.55: 0.28}
 ABLATED_BITS = 4.55
 ABLATIONS = {
     "correction for earlier layers": (layerwise, "_LARGEST_DRIFT", 0),
-    "passing errors on (GPTQ)": (gptq, "_pass_errors_on", lambda *_: None),
-    "activation-aware column scales (AWQ)": (awq, "_EXPONENTS", [(0.25, 0)]),
+    "GPTQ": (gptq, "_pass_errors_on", lambda *_: None),
+    "AWQ": (awq, "_EXPONENTS", [(0.25, 0)]),
 }
 LLAMA_CPP = {
     "IQ4_NL throughout": "--pure IQ4_NL",
@@ -45,7 +45,7 @@ class Calibrator:
 
     def __init__(self, name, yardstick):
         self.name, self.yardstick, self.text, self.curvatures = name, yardstick, None, None
-        self.sample, self.measure = api.sample_inputs, pipeline.measure_curvatures
+        self.sample, self.measure = self_calibration.sample_inputs, pipeline.measure_curvatures
 
     def _sample(self, *arguments):
         self.text = self.text or self.sample(*arguments)
@@ -61,7 +61,7 @@ class Calibrator:
     def run(self, bits, *patches):
         model = peers.load_float(self.name)
         reuse = [
-            (api, "sample_inputs", self._sample),
+            (self_calibration, "sample_inputs", self._sample),
             (pipeline, "measure_curvatures", self._measure),
         ]
         with ExitStack() as stack:

@@ -54,12 +54,14 @@ def compare(name, *input_makers):
         inputs = input_makers[0](batch)
         calls = {model: partial(model, **inputs) for model in models}
         seconds = median_seconds(calls, rounds=5, round_seconds=0.3)
+        # A Zen 3, which has only AVX2, misses this target.
         yield at_least(f"{title}: speed, batch {batch}", seconds[plain] / seconds[quantized], 1.5)
     for make_inputs in input_makers:
         inputs = make_inputs(32)
         each = F.cosine_similarity(*(m(**inputs).last_hidden_state.flatten(1) for m in models))
         for which, similarity in (("mean", each.mean()), ("least", each.min())):
             measure = f"{title}: {which} cosine similarity, {make_inputs.__name__}"
+            # ViT misses this on some images, largely because its activations are rounded.
             yield at_least(measure, similarity.item(), 0.999, "{:.4f}")
 
 

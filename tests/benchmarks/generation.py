@@ -32,6 +32,14 @@ from tsquant.cli.workloads import (
 ROUNDS, LONG_CONTEXT, BATCH = 3, 1024, 8
 PREFILL, DECODE, LONG, MANY = CASES = ("Prefill", "Decode", "Decode from 1024", "8 sequences")
 LLAMA, EAGER, OPTIMIZED = "llama.cpp Q4_0", "tsquant int4", "tsquant int4, `optimize_`"
+# Each target is a multiple of llama.cpp's rate. Two are known to be missed:
+# - The small model's decode. Its kernels take nearly as long as llama.cpp's whole step, and Python
+#   and torch's dispatcher take more again, because the weights push their code out of the caches.
+#   On a Zen 3, a step of 11.6 ms has 5.9 in the blocks' graphs, 2.5 in the checks and calls around
+#   them, 0.8 in the head, and 2.5 in the rest of the model and `generate`. llama.cpp takes 5.5, so
+#   removing all Python from around the blocks would only take that run from 0.47x to 0.6x.
+# - The large model's eager decode on a Zen 4. An eager step has 20 ms more of Python and small ops,
+#   which counts for more there, because its memory is twice as fast as the Zen 3's.
 TARGETS = {
     LARGE_MODEL: {
         (OPTIMIZED, DECODE): 1,
@@ -138,6 +146,8 @@ def added_kl(name):
         optimized[dtype] = log_probabilities(twin, ids)
     from_float32 = (divergence(eager["float32"], each["bfloat16"]) for each in (eager, optimized))
     print("KL of bfloat16 from float32: {:.4f} eagerly, {:.4f} optimized\n".format(*from_float32))
+    # bfloat16 misses this target, because the two models round differently. The line above shows
+    # that the optimized one is no further from float32.
     return [
         at_most(
             f"KL from eager, in {each}", divergence(eager[each], optimized[each]), 0.002, "{:.4f}"
@@ -179,6 +189,8 @@ def compare(name, llama_cpp, with_others):
         for (who, case), target in (TARGETS.get(name, {}).items() if llama_cpp else ())
     ]
     if name == LARGE_MODEL:
+        # This is missed, because eight sequences are bound by arithmetic, and one by memory. It
+        # would need 70 to 80% of the rate of a long prefill, which decodes a weight for more rows.
         targets.append(at_least(MANY, rates[OPTIMIZED, MANY] / rates[OPTIMIZED, DECODE], 4))
     print_targets(targets)
 

@@ -30,7 +30,7 @@ def describe_machine():
 
 
 def print_table(titles, rows):
-    """As Markdown, which is how the docs hold it."""
+    """Prints a table in Markdown, so that it can be pasted into the docs."""
     for cells in (titles, ["---"] * len(titles), *rows):
         print("| " + " | ".join(map(str, cells)) + " |")
     print(flush=True)

@@ -79,7 +79,17 @@ def print_grid(shape, cells, baselines):
 
 
 def targets(cells):
-    """Each figure is the worst of the cells that its target covers."""
+    """Yields each target with the worst of the cells that it covers.
+
+    A Zen 5 misses several targets, for three reasons:
+    - Bandwidth: a call costs 15 to 25 µs in Python, dispatch and starting threads, and reading a
+      large int4 layer takes about 200. A layer of 32768x8192 reaches 87% of the bandwidth.
+    - Integers against bf16: a scale for every 32 inputs costs two float instructions for every
+      eight int8 ones, which caps the lead at about 1.75x. Coarser or power-of-two scales for
+      activations are faster, but less exact.
+    - Other formats and float activations, from 64 rows: they use the same instructions as
+      `F.linear`, and must also decode the weight.
+    """
 
     def worst(title, field, target, names, shapes=LARGE_SHAPES, rows=ROW_COUNTS):
         covered = [c for c in cells if c.name in names and c.shape in shapes and c.rows in rows]

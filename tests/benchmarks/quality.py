@@ -31,7 +31,7 @@ class Yardstick:
     @torch.no_grad()
     def _log_probabilities(self, model):
         for window in self._windows:
-            yield model(window[None], use_cache=False).logits[0].log_softmax(-1)
+            yield model(window[None], use_cache=False).logits[0].float().log_softmax(-1)
 
     def kl(self, model):
         pairs = zip(self._log_probabilities(model), self._expected, strict=True)
@@ -62,6 +62,7 @@ def run(text: Path | None = None, model: str = SMALL_MODEL):
             at_most("KL of int8", auto["int8"], 0.003, "{:.4f}"),
             at_most("KL of int4", auto["int4"], 0.19, "{:.4f}"),
             at_most("Bits per weight of int4", bits["int4"], 5.4, "{:.2f}"),
+            # int2 misses this, but what it adds is about a thousandth of that format's own KL.
             at_most(f"KL added by rounding activations (worst: {worst})", added, 0.002, "{:.4f}"),
         ]
     )

@@ -114,6 +114,7 @@ def run(flags: Annotated[str, typer.Option(help="For tsquant quantize.")] = "--f
     print_targets(
         [
             at_most("Peak resident memory", max(peaks) / 1e9, CAP_BYTES / 1e9, "{:.2f} GB"),
+            # A Zen 3 gives 1.23, and its runs vary by more than the margin.
             at_most("Time for a further GB, late against early", late / early, 1.25),
         ]
     )

@@ -73,6 +73,9 @@ def vision(calibration, tests):
             for name, (size, each) in ({"int4": free} | calibrated).items()
         ],
     )
+    # This is missed on images unlike those of the calibration. The inputs of ViT's last blocks
+    # depend on the image, so what is learnt there carries over least. A budget does better than
+    # int4, because it also has uneven levels and column scales, and moves bits between layers.
     print_targets(
         at_most(f"{name}: {test}", error / baseline, 2 / 3)
         for name, (_, each) in calibrated.items()

@@ -1,4 +1,4 @@
-"""Runs the examples of docs/distributed.md."""
+"""Runs the examples of docs/train.md."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import tsquant
 
-PAGE = Path(__file__).parents[3] / "docs/distributed.md"
+PAGE = Path(__file__).parents[3] / "docs/train.md"
 
 
 def blocks(language):
