@@ -20,8 +20,8 @@ DATA_FREE_TARGETS = {3.55: None, 4.55: 0.14, 5.4: 0.065, 6.2: None}
 CALIBRATED_TARGETS = {4.55: 0.065, 5.4: 0.030, 3.55: 0.28}
 ABLATED_BITS = 4.55
 ABLATIONS = {
-    "correction for earlier layers": (layerwise, "_LARGEST_DRIFT", 0),
-    "GPTQ": (gptq, "_pass_errors_on", lambda *_: None),
+    "correction for earlier layers": (layerwise, "_MAX_INPUT_ERROR", 0),
+    "GPTQ": (gptq, "_compensate_errors", lambda *_: None),
     "AWQ": (awq, "_EXPONENTS", [(0.25, 0)]),
 }
 LLAMA_CPP = {
@@ -73,7 +73,7 @@ class Calibrator:
             start = time.perf_counter()
             report = tsquant.quantize_(model, bits=bits, calibration="self")
             seconds = time.perf_counter() - start
-        with substituting({w: each.value for w, each in distill.call_args.args[1].items()}):
+        with substituting({w: each.rounded for w, each in distill.call_args.args[1].items()}):
             untuned = self.yardstick.kl(model)
         kl = self.yardstick.kl(model)
         return Point(
