@@ -11,8 +11,8 @@ from harness import SMALL_MODEL, at_most, print_table, print_targets
 from quality import Yardstick
 
 import tsquant
-from tsquant import api
 from tsquant.algorithms import awq, gptq
+from tsquant.integrations.transformers import self_calibration
 from tsquant.model.calibration import layerwise, pipeline
 from tsquant.model.calibration.context import substituting
 
@@ -20,9 +20,9 @@ DATA_FREE_TARGETS = {3.55: None, 4.55: 0.14, 5.4: 0.065, 6.2: None}
 CALIBRATED_TARGETS = {4.55: 0.065, 5.4: 0.030, 3.55: 0.28}
 ABLATED_BITS = 4.55
 ABLATIONS = {
-    "correction for earlier layers": (layerwise, "_LARGEST_DRIFT", 0),
-    "passing errors on (GPTQ)": (gptq, "_pass_errors_on", lambda *_: None),
-    "activation-aware column scales (AWQ)": (awq, "_EXPONENTS", [(0.25, 0)]),
+    "correction for earlier layers": (layerwise, "_MAX_INPUT_ERROR", 0),
+    "GPTQ": (gptq, "_compensate_errors", lambda *_: None),
+    "AWQ": (awq, "_EXPONENTS", [(0.25, 0)]),
 }
 LLAMA_CPP = {
     "IQ4_NL throughout": "--pure IQ4_NL",
@@ -45,7 +45,7 @@ class Calibrator:
 
     def __init__(self, name, yardstick):
         self.name, self.yardstick, self.text, self.curvatures = name, yardstick, None, None
-        self.sample, self.measure = api.sample_inputs, pipeline.measure_curvatures
+        self.sample, self.measure = self_calibration.sample_inputs, pipeline.measure_curvatures
 
     def _sample(self, *arguments):
         self.text = self.text or self.sample(*arguments)
@@ -61,7 +61,7 @@ class Calibrator:
     def run(self, bits, *patches):
         model = peers.load_float(self.name)
         reuse = [
-            (api, "sample_inputs", self._sample),
+            (self_calibration, "sample_inputs", self._sample),
             (pipeline, "measure_curvatures", self._measure),
         ]
         with ExitStack() as stack:
@@ -73,7 +73,7 @@ class Calibrator:
             start = time.perf_counter()
             report = tsquant.quantize_(model, bits=bits, calibration="self")
             seconds = time.perf_counter() - start
-        with substituting({w: each.value for w, each in distill.call_args.args[1].items()}):
+        with substituting({w: each.rounded for w, each in distill.call_args.args[1].items()}):
             untuned = self.yardstick.kl(model)
         kl = self.yardstick.kl(model)
         return Point(
