@@ -19,7 +19,6 @@ from tsquant.integrations.transformers import (
     undo_optimization,
     update_quantizers,
 )
-from tsquant.integrations.transformers.export import export_model
 from tsquant.model.conversion import dequantize_weights, update_modules
 from tsquant.model.options import Choice, Options, Overrides, Patterns
 from tsquant.model.pipeline import plan_quantization
@@ -305,6 +304,8 @@ def export(
         >>> report = tsquant.quantize_(model, target="compressed-tensors")
         >>> tsquant.export(model, "exported", to="compressed-tensors")
     """
+    from tsquant.integrations.transformers.export import export_model
+
     export_model(model, Path(path), to, tokenizer)
 
 

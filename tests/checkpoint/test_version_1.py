@@ -49,7 +49,7 @@ def test_saving_again_gives_the_same_contents(tmp_path):
 
 
 def test_the_documented_layout_is_enough_to_read_a_weight():
-    """Follows docs/checkpoint.md with the standard library alone."""
+    """Follows docs/reference/checkpoint.md with the standard library alone."""
     data = (FOLDER / "weights.safetensors").read_bytes()
     (length,) = struct.unpack_from("<Q", data)
     header = json.loads(data[8 : 8 + length])

@@ -101,7 +101,8 @@ def test_a_truncated_file_is_named(run, source, name, command):
 
 
 def test_an_adapter_is_copied_and_never_saved_in_place_of_the_model(run, source):
-    peft = pytest.importorskip("peft")
+    import peft
+
     peft.get_peft_model(decoder(), peft.LoraConfig()).save_pretrained("source")
     assert "has an adapter" in run("quantize", "source", "out", *CALIBRATION, status=1)
     run("quantize", "source", "out")
@@ -124,7 +125,8 @@ def test_a_vision_language_model_needs_no_package_for_images(run):
 
 @pytest.mark.slow
 def test_a_sentence_transformer_from_the_hub(run, recwarn):
-    library = pytest.importorskip("sentence_transformers")
+    import sentence_transformers as library
+
     name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["A ferry.", "Lemons roll. " * 200]
     run("quantize", name, "out")
     assert not any(Path("out").glob("*/*.onnx"))

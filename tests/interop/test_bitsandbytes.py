@@ -1,3 +1,4 @@
+import bitsandbytes
 import pytest
 import torch
 import transformers
@@ -5,8 +6,6 @@ from checks import quantized_names
 from converting import assert_exact_and_fused, converted
 from samples import tiny_llama
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
-
-bitsandbytes = pytest.importorskip("bitsandbytes")
 
 
 def save_quantized(folder, model, **options):

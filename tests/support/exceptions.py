@@ -34,7 +34,7 @@ NO_TINY_VERSION = _by_name(
     }
 )
 
-# These dequantize a weight, and warn. docs/compatibility.md gives the remedies.
+# These dequantize a weight, and warn. docs/reference/compatibility.md gives the remedies.
 FALLBACKS = {
     "mobilebert": "its head joins two weights along their inputs",
     "rwkv": "it rescales its weights in place",

@@ -1,4 +1,4 @@
-"""Writes and verifies the SHA-256 hashes in a checkpoint's headers. See docs/checkpoint.md.
+"""Writes and verifies the SHA-256 hashes in a checkpoint's headers (docs/reference/checkpoint.md).
 
 Every shard lists the hashes of all tensors. So comparing headers tells whether shards belong
 together, and only a search for damage has to read the data.

@@ -7,8 +7,9 @@ import typer
 
 from tsquant.cli.common import DType, DTypeFlag, JsonFlag, print_json, print_text
 from tsquant.integrations.transformers import pretrained
-from tsquant.integrations.transformers.export import export_model, require_writable
+from tsquant.integrations.transformers.export import export_model
 from tsquant.integrations.transformers.sidecars import Sidecars
+from tsquant.interop import find_target
 from tsquant.model.tables import format_bytes
 
 
@@ -20,9 +21,10 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a quantized model for llama.cpp, vLLM or SGLang, without rounding it again."""
-    require_writable(out, to)
+    target = find_target("to", to)
+    target.check_destination(out)  # Before the model is loaded, which may take long.
     pretrained.require_source(model)
-    tokenizer = pretrained.require_tokenizer(model) if to == "gguf" else None
+    tokenizer = pretrained.require_tokenizer(model) if target.is_single_file else None
     loaded = pretrained.load_pretrained(model, dtype.value)
     export_model(loaded, out, to, tokenizer, Sidecars(model, out))
     nbytes = sum(path.stat().st_size for path in (out, *out.rglob("*")) if path.is_file())

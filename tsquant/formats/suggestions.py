@@ -40,7 +40,7 @@ def suggestion_for(name: str) -> str | None:
         if re.fullmatch(pattern, name):
             return f"for a model of about that size, pass {_spelled(bits=bits)} and no format"
     if name in ("gptq", "awq"):
-        return f"that is an algorithm, and {_spelled(bits=4.5, calibration='self')} applies it"
+        return f"that is an algorithm, and {_spelled(bits=4.55, calibration='self')} applies it"
     if re.fullmatch(r"(b?f|fp|b?float)(16|32)|half", name):
         return "to leave weights float, use skip (--skip) or embeddings=None (--embeddings none)"
     return None

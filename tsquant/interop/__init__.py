@@ -19,8 +19,6 @@ from tsquant.interop.torchao.reader import find_torchao_layers
 
 __all__ = ["TARGETS", "Layer", "ModuleInfo", "Target", "find_layers", "find_target", "gather_rows"]
 
-Place = ModuleInfo
-
 _FORMATS: dict[str, tuple[Callable[[ForeignModel], Found] | None, Target | None]] = {
     "gguf": (None, GGUF),
     "awq": (find_awq_layers, None),

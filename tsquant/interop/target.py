@@ -39,9 +39,9 @@ class Target:
         """Raises a ValueError for a model that no quantization option could make exportable."""
 
     def check_together(
-        self, model: nn.Module, formats: Mapping[Weight, Format], open: Collection[Weight] = ()
+        self, model: nn.Module, formats: Mapping[Weight, Format], budgeted: Collection[Weight] = ()
     ) -> None:
-        """Checks the rules that span several weights. A budget has yet to choose for `open`."""
+        """Checks the rules that span several weights. A budget has yet to choose for `budgeted`."""
 
     @abstractmethod
     def obstacle(self, weight: Weight, format: Format) -> Obstacle | None:
@@ -52,7 +52,7 @@ class Target:
         return format
 
     @abstractmethod
-    def ladder(self, weight: Weight) -> list[Format]:
+    def candidate_formats(self, weight: Weight) -> list[Format]:
         """Lists a budget's candidates. The last has 8 bits, and stands in until it chooses."""
 
     def bundle(self, weight: Weight) -> Hashable:

@@ -103,7 +103,7 @@ def _plan(weight: Weight, options: Options, filter_fn: Filter | None) -> WeightP
     format, is_budgeted = _requested_format(weight, options)
     if target:
         if is_budgeted:
-            format = replace(target.ladder(weight)[-1], activations=format.activations)
+            format = replace(target.candidate_formats(weight)[-1], activations=format.activations)
         format = target.fitted(weight, format)
         target.require(weight, format)
     return WeightPlan(weight, format, role.transposed, is_budgeted=is_budgeted, target=target)

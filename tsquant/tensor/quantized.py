@@ -63,7 +63,14 @@ class Spec(NamedTuple):
 class QuantizedTensor(Tensor):
     """A quantized weight, with the shape and dtype of the float weight that it stands for.
 
-    Make one with `tsquant.quantize`.
+    Make one with `tsquant.quantize`. Matrix products and lookups run on fused kernels. Any other
+    op dequantizes the weight, and warns once.
+
+    Example:
+        >>> import torch, tsquant
+        >>> weight = tsquant.quantize(torch.randn(32, 64), "int8")
+        >>> weight.format.name, weight.dequantize().shape
+        ('int8', torch.Size([32, 64]))
     """
 
     _spec: Spec

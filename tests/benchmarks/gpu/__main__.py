@@ -1,6 +1,7 @@
-"""Everything that needs a GPU, with no network and no native build. docs/gpu.md has the methods.
+"""Measures and tunes the GPU kernels, with no network and no native build.
 
-From the checkout's root: `python -m tests.benchmarks.gpu measure`, or `tune`.
+From the checkout's root: `python -m tests.benchmarks.gpu measure`, or `tune`. The methods are
+in docs/reference/benchmarks.md.
 """
 
 import contextlib

@@ -8,11 +8,11 @@ import torch
 from checks import assert_near, assert_same_weight, quantized_names, relative_error, runs_natively
 from samples import logits, mlp, tiny_llama, tiny_moe
 from torch import nn
+from torchao import quantization as ao
 
 import tsquant
 from tsquant.errors import TsQuantWarning
 
-ao = pytest.importorskip("torchao.quantization")
 QUIET = {"set_inductor_config": False}
 INT8, FP8 = ao.Int8WeightOnlyConfig(**QUIET), ao.Float8WeightOnlyConfig(**QUIET)
 

@@ -10,19 +10,18 @@ import transformers
 from checks import assert_near, quantized_names, runs_natively
 from samples import logits, tiny_llama
 from torch import nn
+from torchao import quantization as ao
+from torchao.prototype.mx_formats.mx_tensor import MXTensor, QuantizeTensorToMXKwargs
+from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
+from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+from torchao.quantization.granularity import PerBlock
+from torchao.quantization.quantize_ import workflows
+from torchao.quantization.utils import pack_tinygemm_scales_and_zeros
 
 import tsquant
 from tsquant.errors import TsQuantWarning
 from tsquant.formats import decode
 from tsquant.interop.torchao.tensors import convert
-
-ao = pytest.importorskip("torchao.quantization")
-from torchao.prototype.mx_formats.mx_tensor import MXTensor, QuantizeTensorToMXKwargs  # noqa: E402
-from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor  # noqa: E402
-from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict  # noqa: E402
-from torchao.quantization.granularity import PerBlock  # noqa: E402
-from torchao.quantization.quantize_ import workflows  # noqa: E402
-from torchao.quantization.utils import pack_tinygemm_scales_and_zeros  # noqa: E402
 
 ASYMMETRIC = {"mapping_type": ao.MappingType.ASYMMETRIC}
 INT8 = ao.Int8WeightOnlyConfig(set_inductor_config=False)

@@ -6,6 +6,9 @@ import pytest
 import torch
 import transformers
 from checks import quantized_names
+from compressed_tensors import ModelCompressor
+from compressed_tensors import quantization as library
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from converting import assert_exact_and_fused, converted, write_source
 from safetensors.torch import load_file
 from samples import tiny_llama, tiny_moe
@@ -14,11 +17,6 @@ from torch import nn
 from tsquant.errors import TsQuantWarning
 from tsquant.formats import decode
 from tsquant.interop.compressed_tensors.read_weights import convert_weight
-
-pytest.importorskip("compressed_tensors")
-from compressed_tensors import ModelCompressor
-from compressed_tensors import quantization as library
-from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
 
 def preset(name, *targets):

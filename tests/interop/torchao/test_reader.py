@@ -5,11 +5,10 @@ from checks import assert_near, quantized_names
 from converting import assert_exact_and_fused, converted
 from safetensors.torch import load_file, save_file
 from samples import logits, tiny_llama
+from torchao import quantization as torchao
 from transformers import AutoModelForCausalLM, TorchAoConfig
 
 from tsquant.errors import TsQuantWarning
-
-torchao = pytest.importorskip("torchao.quantization")
 
 CONFIGS = {
     "int8 per-row": lambda: torchao.Int8WeightOnlyConfig(version=2),

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from checks import assert_same_weight, relative_error, runs_natively
+from checks import assert_same_weight, quantized_names, relative_error, runs_natively
 from devices import DTYPES
 from samples import correlated_inputs, logits, mlp, tiny_llama, tiny_moe
 from torch import nn
@@ -35,6 +35,7 @@ def gain(plain, inputs, unseen, format="int4"):
 
 
 def assert_same_weights(model, other):
+    assert quantized_names(model) == quantized_names(other) != set()
     for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
         if isinstance(ours, tsquant.QuantizedTensor):
             assert_same_weight(ours, theirs)

@@ -1,20 +1,23 @@
 """Exports a quantized model for other engines, keeping its codes and scales."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from tsquant.checkpoint.atomic import drafting
+from tsquant.integrations.transformers.sidecars import (
+    TEXT_MODEL_FILES,
+    Sidecars,
+    copy_sidecars,
+    warn_of_files_beside,
+)
 from tsquant.interop import Target, find_target
 from tsquant.model.conversion import has_quantized_weights
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.distributed.dtensor import reshard
 from tsquant.weights import find_weights
-
-if TYPE_CHECKING:
-    from tsquant.integrations.transformers.sidecars import Sidecars
 
 
 def _require_exportable(model: nn.Module, target: Target, tokenizer: Any) -> None:
@@ -49,25 +52,18 @@ def _require_exportable(model: nn.Module, target: Target, tokenizer: Any) -> Non
     target.check_together(model, formats)
 
 
-def require_writable(path: Path, to: str) -> None:
-    """Checks the destination, so that a command can fail before it loads the model."""
-    find_target("to", to).check_destination(path)
-
-
 def export_model(
-    model: nn.Module, path: Path, to: str, tokenizer: Any, sidecars: "Sidecars | None" = None
+    model: nn.Module, path: Path, to: str, tokenizer: Any, sidecars: Sidecars | None = None
 ) -> None:
     """Writes the export. `sidecars` are the other files of the folder that the model came from."""
-    from tsquant.integrations.transformers import sidecars as files  # Only an export needs it.
-
     target = find_target("to", to)
     target.check_destination(path)
     _require_exportable(model, target, tokenizer)
     if sidecars is None:
-        files.warn_of_files_beside(str(model.name_or_path), path)
+        warn_of_files_beside(str(model.name_or_path), path)
     with drafting(path) as draft:
         target.write(model, draft, tokenizer)
         if sidecars and target.is_single_file:
-            sidecars.warn_of_all_but(files.TEXT_MODEL_FILES, f"a {target.name.upper()} file")
+            sidecars.warn_of_all_but(TEXT_MODEL_FILES, f"a {target.name.upper()} file")
         elif sidecars:
-            files.copy_sidecars(sidecars.fetch(), draft)
+            copy_sidecars(sidecars.fetch(), draft)

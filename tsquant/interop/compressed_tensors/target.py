@@ -100,7 +100,7 @@ class CompressedTensors(Target):
             )
 
     def check_together(
-        self, model: nn.Module, formats: Mapping[Weight, Format], open: Collection[Weight] = ()
+        self, model: nn.Module, formats: Mapping[Weight, Format], budgeted: Collection[Weight] = ()
     ) -> None:
         stacks = {weight: format for weight, format in formats.items() if weight.value.ndim == 3}
         fusable = fusable_stacks(model) if stacks else ()
@@ -111,7 +111,7 @@ class CompressedTensors(Target):
             first = next(iter(stacks))
             if not _suits_experts(format):
                 reason = "Transformers reads experts only as packed symmetric integers, or row fp8"
-            elif (weight in open) != (first in open) or (
+            elif (weight in budgeted) != (first in budgeted) or (
                 _experts_scheme(format) != _experts_scheme(stacks[first])
             ):
                 reason = f"all experts have one format, and that of {first.name} differs"
@@ -165,7 +165,7 @@ class CompressedTensors(Target):
             return replace(format, scale_type=_HALF_TYPES[weight.value.dtype])
         return format
 
-    def ladder(self, weight: Weight) -> list[Format]:
+    def candidate_formats(self, weight: Weight) -> list[Format]:
         """Lists the bit widths and group sizes for which vLLM and SGLang have kernels."""
         sizes = [size for size in _SERVED_GROUPS if not _shared_width(weight) % size]
         formats = [

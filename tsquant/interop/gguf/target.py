@@ -115,7 +115,7 @@ class Gguf(Target):
             return Obstacle("llama.cpp does not round whole tokens", "activations='auto'")
         return None
 
-    def ladder(self, weight: Weight) -> list[Format]:
+    def candidate_formats(self, weight: Weight) -> list[Format]:
         offset = [replace(FORMATS[name], zero_point="float") for name in ("int4", "int5")]
         return [FORMATS["lut4"], FORMATS["mxfp4"], *offset, FORMATS["int5"], FORMATS["int8"]]
 

@@ -14,7 +14,7 @@ from tsquant.integrations.transformers import TsQuantConfig
 from tsquant.integrations.transformers.streaming.quantize import plans_by_name, quantize_group
 from tsquant.integrations.transformers.streaming.reader import KeyGroup, Reader, open_reader
 from tsquant.integrations.transformers.streaming.writer import Writer
-from tsquant.interop import Layer, Place, find_layers, gather_rows
+from tsquant.interop import Layer, ModuleInfo, find_layers, gather_rows
 from tsquant.model.options import Choice, Options
 from tsquant.model.report import Report
 from tsquant.model.selection import WeightPlan, select
@@ -67,7 +67,9 @@ class _Converter:
         # Experts are linear layers in a checkpoint, and bare parameters in the model.
         module = self._reader.model.get_submodule(_owner(group.name))
         kind = nn.Linear if group.converter else type(module)
-        place = Place((_owner(key), _owner(group.name)), [each.__name__ for each in kind.__mro__])
+        place = ModuleInfo(
+            (_owner(key), _owner(group.name)), [each.__name__ for each in kind.__mro__]
+        )
         layer = self._layers[key]
         with naming(key):
             parts = {part: self._reader.tensors.read(stored) for part, stored in layer.keys.items()}
