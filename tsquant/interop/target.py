@@ -13,7 +13,7 @@ from tsquant.formats.table import LUT3
 from tsquant.weights import Weight
 
 
-class Obstacle(NamedTuple):
+class Unsupported(NamedTuple):
     """The reason why a target cannot hold a weight, with the option that avoids it, if any."""
 
     reason: str
@@ -38,16 +38,16 @@ class Target:
     def check_model(self, model: nn.Module) -> None:
         """Raises a ValueError for a model that no quantization option could make exportable."""
 
-    def check_together(
+    def check_all_weights(
         self, model: nn.Module, formats: Mapping[Weight, Format], budgeted: Collection[Weight] = ()
     ) -> None:
         """Checks the rules that span several weights. A budget has yet to choose for `budgeted`."""
 
     @abstractmethod
-    def obstacle(self, weight: Weight, format: Format) -> Obstacle | None:
+    def unsupported(self, weight: Weight, format: Format) -> Unsupported | None:
         """Returns why the export cannot hold `weight` in `format`, or None. It reads no values."""
 
-    def fitted(self, weight: Weight, format: Format) -> Format:
+    def with_export_scales(self, weight: Weight, format: Format) -> Format:
         """Returns `format` with the type of scale that the export's readers use."""
         return format
 
@@ -55,21 +55,23 @@ class Target:
     def candidate_formats(self, weight: Weight) -> list[Format]:
         """Lists a budget's candidates. The last has 8 bits, and stands in until it chooses."""
 
-    def bundle(self, weight: Weight) -> Hashable:
+    def shared_format_key(self, weight: Weight) -> Hashable:
         """Returns a key that is equal for weights that must share a format."""
         return weight
 
-    def refusal(self, weight: Weight, format: Format, obstacle: Obstacle) -> ValueError:
-        """Returns the error for an obstacle, which names the options that avoid it."""
-        options = " and ".join(filter(None, (self.option, obstacle.option)))
+    def unsupported_error(
+        self, weight: Weight, format: Format, unsupported: Unsupported
+    ) -> ValueError:
+        """Returns the error for an unsupported, which names the options that avoid it."""
+        options = " and ".join(filter(None, (self.option, unsupported.option)))
         return ValueError(
-            f"{weight.name}: {self.name} cannot hold it as {format}, because {obstacle.reason}. "
+            f"{weight.name}: {self.name} cannot hold it as {format}, because {unsupported.reason}. "
             f"Quantize the float model with {options}."
         )
 
     def require(self, weight: Weight, format: Format) -> None:
-        if obstacle := self.obstacle(weight, format):
-            raise self.refusal(weight, format, obstacle)
+        if unsupported := self.unsupported(weight, format):
+            raise self.unsupported_error(weight, format, unsupported)
 
     def cast_scales(
         self, weight: Weight, format: Format, scales: Tensor, dtype: torch.dtype, remark: str = ""
@@ -78,14 +80,14 @@ class Target:
         cast = scales.to(dtype)
         if changed := int((cast.to(scales.dtype) != scales).sum()):
             reason = f"its readers take scales as {dtype}, which would change {changed:,} of them"
-            raise self.refusal(weight, format, Obstacle(reason + remark))
+            raise self.unsupported_error(weight, format, Unsupported(reason + remark))
         return cast
 
     @property
     def option(self) -> str:
         return f"target={self.name!r}"
 
-    def layout_obstacle(self, format: Format) -> Obstacle | None:
+    def unsupported_layout(self, format: Format) -> Unsupported | None:
         """Finds a feature that budgets or conversions may use, but that no export holds."""
         for is_used, feature in (
             (format.column_scale, "scales for columns"),
@@ -94,7 +96,7 @@ class Target:
             (format.levels == LUT3.levels, "uneven levels at 3 bits"),
         ):
             if is_used:
-                return Obstacle(f"it has no {feature}")
+                return Unsupported(f"it has no {feature}")
         return None
 
 
@@ -107,6 +109,6 @@ def patterns_of(*weights: Weight) -> list[str]:
     return list(dict.fromkeys(patterns))
 
 
-def skipping(*weights: Weight) -> str:
+def skip_option(*weights: Weight) -> str:
     """Returns the text of the option that leaves these weights float."""
     return f"skip={patterns_of(*weights)!r}"

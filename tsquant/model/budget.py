@@ -108,7 +108,7 @@ def _candidate_formats(plan: WeightPlan) -> list[Format]:
             formats += [smaller, replace(smaller, column_scale=True)]
         formats += [each for each in _FLOAT_SCALE_FORMATS if each not in formats]
     formats = [replace(each, activations=plan.format.activations) for each in formats]
-    return [each for each in formats if not (target and target.obstacle(weight, each))]
+    return [each for each in formats if not (target and target.why_unsupported(weight, each))]
 
 
 def _try_formats(plan: WeightPlan, values: Tensor, curvatures: Curvatures) -> list[float]:
@@ -200,7 +200,11 @@ def allocate_bits(
     groups: dict[Hashable, list[WeightPlan]] = {}  # An export may need weights to share a format.
     for plan in plans:
         if plan.is_budgeted:
-            key = (plan.target.bundle(plan.weight), plan.format) if plan.target else plan.weight
+            key = (
+                (plan.target.shared_format_key(plan.weight), plan.format)
+                if plan.target
+                else plan.weight
+            )
             groups.setdefault(key, []).append(plan)
     candidates = [_candidates(group, sensitivities) for group in groups.values()]
     chosen = zip(groups.values(), solve_knapsack(candidates, capacity), strict=True)

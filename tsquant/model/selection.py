@@ -104,7 +104,7 @@ def _plan(weight: Weight, options: Options, filter_fn: Filter | None) -> WeightP
     if target:
         if is_budgeted:
             format = replace(target.candidate_formats(weight)[-1], activations=format.activations)
-        format = target.fitted(weight, format)
+        format = target.with_export_scales(weight, format)
         target.require(weight, format)
     return WeightPlan(weight, format, role.transposed, is_budgeted=is_budgeted, target=target)
 
@@ -122,7 +122,7 @@ def select(
     if options.target:
         formats = {plan.weight: plan.format for plan in plans if plan.format}
         budgeted = {plan.weight for plan in plans if plan.is_budgeted}
-        TARGETS[options.target].check_together(model, formats, budgeted)
+        TARGETS[options.target].check_all_weights(model, formats, budgeted)
     eligible = [plan.weight for plan in plans if plan.format or plan.reason]
     reachable = {n for weight in eligible for place in weight.places for n in _names(place)}
     patterns = [pattern for pattern, _ in options.overrides]

@@ -49,7 +49,7 @@ def _require_exportable(model: nn.Module, target: Target, tokenizer: Any) -> Non
                 f"{weight.name} is a {type(value).__name__}, which cannot be exported; "
                 "save the model, and load it in one process"
             )
-    target.check_together(model, formats)
+    target.check_all_weights(model, formats)
 
 
 def export_model(

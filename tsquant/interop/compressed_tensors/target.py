@@ -13,7 +13,7 @@ from tsquant.checkpoint.atomic import is_vacant
 from tsquant.formats import FORMATS, Format
 from tsquant.formats.format import ScaleType
 from tsquant.interop.huggingface import fusable_stacks
-from tsquant.interop.target import Obstacle, Target, patterns_of, skipping
+from tsquant.interop.target import Target, Unsupported, patterns_of, skip_option
 from tsquant.weights import Weight, role_of
 
 # vLLM and SGLang join each of these sets into one layer.
@@ -41,13 +41,13 @@ def standard_name(format: Format) -> str | None:
     return None
 
 
-def _activation_obstacle(format: Format) -> Obstacle | None:
+def _unsupported_activation(format: Format) -> Unsupported | None:
     if (kind := format.activations) not in ("int8", "fp8"):
         return None
     layout = (format.element, format.bits, format.group_size, format.zero_point)
     if layout == (FORMATS[kind].element, 8, "row", None) and has_float_scales(format):
         return None
-    return Obstacle(
+    return Unsupported(
         f"{kind} activations are served with symmetric {kind} weights and one scale for each row",
         f"format={kind!r}, group_size='row', or else activations='auto'",
     )
@@ -99,14 +99,16 @@ class CompressedTensors(Target):
                 "experts in another form even if they are float"
             )
 
-    def check_together(
+    def check_all_weights(
         self, model: nn.Module, formats: Mapping[Weight, Format], budgeted: Collection[Weight] = ()
     ) -> None:
         stacks = {weight: format for weight, format in formats.items() if weight.value.ndim == 3}
         fusable = fusable_stacks(model) if stacks else ()
         if loose := [w for w in stacks if w.name not in fusable or role_of(w).transposed]:
             reason = "it holds each expert as a layer, and Transformers cannot fuse this model's"
-            raise self.refusal(loose[0], stacks[loose[0]], Obstacle(reason, skipping(*loose)))
+            raise self.unsupported_error(
+                loose[0], stacks[loose[0]], Unsupported(reason, skip_option(*loose))
+            )
         for weight, format in stacks.items():
             first = next(iter(stacks))
             if not _suits_experts(format):
@@ -117,49 +119,53 @@ class CompressedTensors(Target):
                 reason = f"all experts have one format, and that of {first.name} differs"
             else:
                 continue
-            raise self.refusal(weight, format, Obstacle(reason, _overriding(stacks, format)))
+            raise self.unsupported_error(
+                weight, format, Unsupported(reason, _overriding(stacks, format))
+            )
 
-    def obstacle(self, weight: Weight, format: Format) -> Obstacle | None:
+    def unsupported(self, weight: Weight, format: Format) -> Unsupported | None:
         return (
-            self._place_obstacle(weight)
-            or self.layout_obstacle(format)
-            or self._element_obstacle(format)
-            or self._group_obstacle(weight.value.shape[-1 - role_of(weight).transposed], format)
-            or _activation_obstacle(format)
+            self._unsupported_place(weight)
+            or self.unsupported_layout(format)
+            or self._unsupported_element(format)
+            or self._unsupported_group(weight.value.shape[-1 - role_of(weight).transposed], format)
+            or _unsupported_activation(format)
         )
 
-    def _place_obstacle(self, weight: Weight) -> Obstacle | None:
+    def _unsupported_place(self, weight: Weight) -> Unsupported | None:
         role = role_of(weight)
         if role.is_embedding and (len(weight.places) > 1 or not role.is_head):
-            return Obstacle("its readers expect float embeddings", "embeddings=None")
+            return Unsupported("its readers expect float embeddings", "embeddings=None")
         if len(weight.places) > 1:
-            return Obstacle("it has no tied quantized weights", skipping(weight))
+            return Unsupported("it has no tied quantized weights", skip_option(weight))
         if weight.value.ndim == 3 and role.is_known:
-            return None  # `check_together` checks experts.
+            return None  # `check_all_weights` checks experts.
         (place,) = weight.places
         if not isinstance(place.module, nn.Linear) or place.leaf != "weight":
             reason = f"it quantizes nn.Linear, and this is in a {type(place.module).__name__}"
-            return Obstacle(reason, skipping(weight))
+            return Unsupported(reason, skip_option(weight))
         return None
 
-    def _element_obstacle(self, format: Format) -> Obstacle | None:
+    def _unsupported_element(self, format: Format) -> Unsupported | None:
         if format.zero_point == "float":
-            return Obstacle("its zero points are integers", "zero_point='int'")
+            return Unsupported("its zero points are integers", "zero_point='int'")
         if standard_name(format) or (has_float_scales(format) and not format.levels):
             return None
-        return Obstacle(f"it has no type that matches {format.name}", f"format='int{format.bits}'")
+        return Unsupported(
+            f"it has no type that matches {format.name}", f"format='int{format.bits}'"
+        )
 
-    def _group_obstacle(self, columns: int, format: Format) -> Obstacle | None:
+    def _unsupported_group(self, columns: int, format: Format) -> Unsupported | None:
         name, size = standard_name(format), format.group_size
         if name and size != (standard := FORMATS[name].group_size):
-            return Obstacle(f"its {name} has groups of {standard}", f"group_size={standard}")
+            return Unsupported(f"its {name} has groups of {standard}", f"group_size={standard}")
         if size != "row" and columns % size:
             fitting = next((each for each in (128, 64, 32, 16) if not columns % each), "row")
             option = f"group_size={fitting!r}" + (f" and format='int{format.bits}'" if name else "")
-            return Obstacle(f"{columns} inputs are not whole groups of {size}", option)
+            return Unsupported(f"{columns} inputs are not whole groups of {size}", option)
         return None
 
-    def fitted(self, weight: Weight, format: Format) -> Format:
+    def with_export_scales(self, weight: Weight, format: Format) -> Format:
         # A reader casts scales to the model's dtype, and float32 holds every type.
         if has_float_scales(format) and weight.value.dtype in _HALF_TYPES:
             return replace(format, scale_type=_HALF_TYPES[weight.value.dtype])
@@ -172,9 +178,9 @@ class CompressedTensors(Target):
             replace(FORMATS[name], group_size=size) for name in ("int4", "int8") for size in sizes
         ]
         formats += [replace(FORMATS[name], group_size="row") for name in ("int4", "int8")]
-        return [self.fitted(weight, format) for format in formats]
+        return [self.with_export_scales(weight, format) for format in formats]
 
-    def bundle(self, weight: Weight) -> Hashable:
+    def shared_format_key(self, weight: Weight) -> Hashable:
         if weight.value.ndim == 3:
             return "experts", _shared_width(weight)
         parent, _, layer = weight.places[0].module_name.rpartition(".")

@@ -102,7 +102,9 @@ def warn_of_unlike_neighbours(model: nn.Module) -> None:
         if isinstance(value, QuantizedTensor):
             outer = value._components()["outer_scale"].item() if value.format.outer_scale else None
             traits = (_scheme(value.format), outer)
-        name, expected = first.setdefault(COMPRESSED_TENSORS.bundle(weight), (weight.name, traits))
+        name, expected = first.setdefault(
+            COMPRESSED_TENSORS.shared_format_key(weight), (weight.name, traits)
+        )
         if traits != expected:
             warn(
                 f"{name} and {weight.name} differ in format, or in nvfp4's tensor scale. "

@@ -17,7 +17,7 @@ from tsquant.interop.compressed_tensors import write_config
 from tsquant.interop.compressed_tensors.names import OriginalNames
 from tsquant.interop.compressed_tensors.target import COMPRESSED_TENSORS
 from tsquant.interop.huggingface import declare_untied
-from tsquant.interop.target import Obstacle
+from tsquant.interop.target import Unsupported
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Weight, find_weights, identity
 
@@ -50,7 +50,7 @@ def _layer_tensors(weight: Weight, stored: StoredWeight) -> dict[str, Tensor]:
     if format.zero_point:
         if int(parts["zero_point"].amax()) >> format.bits:
             reason = f"a zero point takes more than {format.bits} bits"
-            raise COMPRESSED_TENSORS.refusal(weight, format, Obstacle(reason))
+            raise COMPRESSED_TENSORS.unsupported_error(weight, format, Unsupported(reason))
         tensors["_zero_point"] = _words(pack_bits(parts["zero_point"].T, format.bits)).T
     if format.outer_scale:
         tensors["_global_scale"] = 1 / parts["outer_scale"].flatten()

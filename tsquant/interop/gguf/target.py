@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from tsquant.formats import FORMATS, Format
-from tsquant.interop.target import Obstacle, Target, skipping
+from tsquant.interop.target import Target, Unsupported, skip_option
 from tsquant.weights import Weight
 
 BLOCK = 32  # The number of weights that share a scale.
@@ -97,22 +97,22 @@ class Gguf(Target):
             )
         _check_settings(model.config)
 
-    def obstacle(self, weight: Weight, format: Format) -> Obstacle | None:
+    def unsupported(self, weight: Weight, format: Format) -> Unsupported | None:
         if (columns := weight.value.shape[-1]) % BLOCK:
             reason = f"its {columns} inputs do not fill blocks of {BLOCK}"
-            return Obstacle(reason, skipping(weight))
-        if obstacle := self.layout_obstacle(format):
-            return obstacle
+            return Unsupported(reason, skip_option(weight))
+        if unsupported := self.unsupported_layout(format):
+            return unsupported
         if block_type(format) is None:
             if format.zero_point:
                 reason = f"none of its types has a zero point beside {format.bits} bits"
-                return Obstacle(reason, "zero_point=None")
+                return Unsupported(reason, "zero_point=None")
             nearest = "int8" if format.bits == 8 else "lut4"
-            return Obstacle(f"no type of block matches {format.name}", f"format={nearest!r}")
+            return Unsupported(f"no type of block matches {format.name}", f"format={nearest!r}")
         if format.group_size != "row" and format.group_size % BLOCK:
-            return Obstacle(f"each block of {BLOCK} has one scale", f"group_size={BLOCK}")
+            return Unsupported(f"each block of {BLOCK} has one scale", f"group_size={BLOCK}")
         if format.activations in ("int8", "fp8"):
-            return Obstacle("llama.cpp does not round whole tokens", "activations='auto'")
+            return Unsupported("llama.cpp does not round whole tokens", "activations='auto'")
         return None
 
     def candidate_formats(self, weight: Weight) -> list[Format]:
