@@ -41,11 +41,11 @@ def quantize(
     zero_point: ZeroPoint = None,
     activations: Activations = "auto",
 ) -> QuantizedTensor:
-    """Quantizes one weight, and leaves the original as it is.
+    """Quantizes one weight, and leaves the original unchanged.
 
     Args:
         weight: A float tensor of shape `[out, in]` or `[experts, out, in]`.
-        format, group_size, zero_point, activations: They mean the same as in `quantize_`.
+        format, group_size, zero_point, activations: See `quantize_`.
 
     Returns:
         A `QuantizedTensor` with the shape, dtype and device of `weight`.
@@ -93,26 +93,26 @@ def quantize_(
     The default, int8, is near-lossless. For about 4 bits use `bits=4.55`, which is better and
     smaller than "int4". Add `calibration="self"` for the best quality.
 
-    The call also prepares a Transformers model for `save_pretrained`. If the model got its
-    quantized weights in another way, `quantize_(model, skip="*")` does only that.
+    The call also prepares a Transformers model for `save_pretrained`. If the weights were
+    quantized in another way, `quantize_(model, skip="*")` prepares it and quantizes nothing.
 
     Args:
         model: Any module that has linear layers, embeddings or experts.
-        format: A format's name, "int8" by default. A `TsQuantConfig` or a torchao config may go
-            here too, in place of all options up to `target`.
+        format: A quantization format's name, "int8" by default. Alternatively, a `TsQuantConfig` or
+            a torchao config, which replaces every option but `filter_fn` and `calibration`.
         bits: A budget in bits per weight over the whole model, in place of a format.
-        group_size: How many inputs share a scale: a multiple of 16 up to 256, or "row".
+        group_size: How many input channels share a scale: a multiple of 16 up to 256, or "row".
         zero_point: The zero point of an integer format: None (symmetric), "int" or "float".
         embeddings: The format of embeddings and the output head. None keeps them float. "auto"
-            means "int8", or a part of the budget.
-        activations: "auto" lets the kernel round inputs to int8 in small groups, and "float" does
-            not. "int8" and "fp8" round each token, on every device.
+            means "int8", or with `bits`, that the budget chooses their format too.
+        activations: "auto" lets the kernel round inputs to int8 in small groups, and "float" never
+            rounds them. "int8" and "fp8" quantize activations per token, on every device.
         skip: Glob patterns of modules or parameters that stay float.
-        overrides: Maps such patterns to a format's name or a dict of options. The last match wins.
-        target: "gguf" or "compressed-tensors", to use only formats that `export` can write there.
+        overrides: Maps glob patterns to a format's name or a dict of options. The last match wins.
+        target: An export target, "gguf" or "compressed-tensors". Only formats it supports are used.
         filter_fn: A function `(module, name) -> bool` that replaces the default selection.
         calibration: Example inputs (tensors, tuples or dicts) for GPTQ, or "self", with which a
-            causal language model writes its own.
+            causal language model generates its own calibration text.
 
     Returns:
         A `Report` on the quantized model. Print it to see each weight's format.
@@ -168,7 +168,7 @@ def quantize_(
         if format is not None or _FORMAT_OPTIONS.intersection(given):
             _warn_if_already_quantized(model)
         elif changes_weights or options.calibrated or set(given) - {"skip"}:
-            # No format was named, so the weights converted from torchao are as the caller wants.
+            # No format was named, so the weights converted from torchao need no warning.
             _warn_if_already_quantized(model, expected=converted)
     if changes_weights or converted:
         release_weights(model)
@@ -177,7 +177,7 @@ def quantize_(
         finally:
             update_quantizers(model, TsQuantConfig._of(options))
     else:
-        # The weights may have been assigned, which torch does without telling them their model.
+        # Quantized weights that the caller assigned still need their names and module labels.
         update_modules(model)
         update_quantizers(model)
     return summary(model)
@@ -266,11 +266,11 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes a model's tensors to one safetensors file, for `load` to read.
 
     Args:
-        model: Any module, quantized or not. If it is sharded, every rank must make this call.
+        model: Any module, quantized or not. If it is distributed, every rank must make this call.
         path: The file to create or replace.
 
     Raises:
-        OSError: The file cannot be written. An earlier file at `path` stays whole.
+        OSError: The file cannot be written. An earlier file at `path` stays intact.
 
     Example:
         >>> import torch, tsquant
@@ -294,8 +294,8 @@ def export(
 
     Raises:
         TypeError: `model` or `tokenizer` is not from Transformers.
-        ValueError: The export cannot hold a layer. The message names the option that would work.
-        OSError: `path` is taken or cannot be written. No error changes anything at `path`.
+        ValueError: The target does not support a layer. The message names an option that works.
+        OSError: `path` is in use or cannot be written. After any error, `path` is unchanged.
 
     Example:
         >>> import transformers, tsquant

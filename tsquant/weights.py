@@ -16,10 +16,10 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED_CONVOLUTIONS)
 
 
 class Place(NamedTuple):
-    """One attribute of one module that holds a parameter. A tied parameter has several."""
+    """One attribute of one module that stores a parameter. Tied weights have several places."""
 
     name: str
-    # These are the named modules from the model down to the one that holds the parameter.
+    # These are the named modules from the model down to the module that owns the parameter.
     lineage: tuple[tuple[str, nn.Module], ...]
     leaf: str  # The attribute's name, such as "weight".
 
@@ -34,7 +34,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A parameter with all its places. It holds no tensor, so a replaced one is freed at once."""
+    """A parameter's places. It keeps no tensor, so that a replaced tensor is freed at once."""
 
     places: tuple[Place, ...]
 
@@ -49,7 +49,7 @@ class Weight:
     def assign(self, value: Tensor, requires_grad: bool) -> None:
         """Replaces the parameter in all its places, and keeps the attributes that it carries."""
         parameter = nn.Parameter(value, requires_grad)
-        # Libraries mark parameters, and Transformers initialises an unmarked one again.
+        # Copy other libraries' attributes: Transformers reinitialises a parameter without its flag.
         marks = getattr(self.value, "_foreign_attributes", lambda: vars(self.value))()
         vars(parameter).update({k: v for k, v in marks.items() if k != "_is_param"})
         for place in self.places:
@@ -82,8 +82,8 @@ def identity(tensor: Tensor) -> Hashable:
 def group_ties(tensors: Mapping[str, Tensor], pending: Mapping[str, str] = {}) -> list[list[str]]:
     """Groups the names that refer to one tensor, in the order in which they come.
 
-    On the meta device ties are still to be made, so `pending` maps a name to the one that it is
-    going to share.
+    Weights on the meta device are not tied yet, so `pending` maps a weight's name to the name of
+    the weight that it will be tied to.
     """
     groups: dict[Hashable, list[str]] = {}
     for name, tensor in tensors.items():
@@ -116,10 +116,8 @@ def find_weights(model: nn.Module, pending_ties: Mapping[str, str] | None = None
 
 
 class Role(NamedTuple):
-    """The way in which a model uses a weight."""
-
-    is_known: bool = False  # It is used in a product or a lookup that a fused kernel serves.
-    is_embedding: bool = False  # It is an embedding table or the output head.
+    is_known: bool = False  # The weight is used in a matmul or lookup that a kernel supports.
+    is_embedding: bool = False  # True for an embedding table, and for the output head too.
     transposed: bool = False  # Its last two axes are `in, out`, as in GPT-2's Conv1D.
     is_head: bool = False
 

@@ -1,7 +1,7 @@
 """AWQ (Lin et al.): per-channel scales that protect the salient input channels of a weight.
 
 Each column is divided by its scale before rounding, so a small scale gives it a finer grid than the
-rest of its group. AWQ's s is thus 1 / scale. It is stored, not folded into another layer.
+rest of its group. AWQ's s is thus 1 / scale. Scales are stored, not folded into another layer.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from tsquant.algorithms.statistics import Statistics
 
 _MAX_RATIO = 16.0
 # The grid of (beta, alpha) in `energy**beta / importance**alpha`. Theory gives 1/4 for both, but a
-# column that is scaled up too far becomes its group's peak, and coarsens all the others.
+# column that is scaled up too far becomes its group's absmax, and coarsens the other columns.
 _EXPONENTS = ((0.25, 0.08), (0.5, 0.08), (0.25, 0.16), (0.5, 0.0), (0.25, 0.0), (0.0, 0.0))
 
 
@@ -24,7 +24,7 @@ def _normalize(scales: Tensor) -> Tensor:
 
 def data_free_scales(statistics: Statistics) -> Tensor:
     """Returns scales that raise small columns to meet the rest, and lower large ones a little."""
-    energy = statistics.energy
+    energy = statistics.energy  # This is a mean square, so the power 0.5 gives a column's RMS.
     return _normalize(energy.clamp(max=1) ** 0.5 * energy.clamp(min=1) ** 0.15)
 
 

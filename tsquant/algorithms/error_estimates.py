@@ -20,7 +20,11 @@ _MIN_VARIANCE = 1e-5  # The floor of a column's variance, as a share of the mean
 
 
 class Curvature(NamedTuple):
-    """A factored diagonal Hessian: an error e at `[i, j]` costs `rows[i] * columns[j] * e**2`."""
+    """The sensitivity of the model's loss to each element of a weight, as a row x column product.
+
+    An error e at `[i, j]` costs `rows[i] * columns[j] * e**2`. This factors the diagonal of the
+    Fisher information, and is not GPTQ's Hessian, which describes a layer's inputs.
+    """
 
     rows: Tensor
     columns: Tensor
@@ -39,6 +43,7 @@ class Sample(NamedTuple):
         blocks = (matrix[rows].float().contiguous() / peak for rows in row_blocks(matrix))
         energies = torch.cat([block.square_() @ importance for block in blocks])
         row_totals = energies if row_costs is None else energies * row_costs
+        # Systematic sampling: take the rows at evenly spaced points of the cumulative total.
         ends = row_totals.cpu().double().cumsum(0)
         marks = (torch.arange(_SAMPLE_ROWS, device="cpu") + 0.5) / _SAMPLE_ROWS * ends[-1]
         chosen = torch.searchsorted(ends, marks).to(matrix.device)
@@ -59,7 +64,7 @@ class Sample(NamedTuple):
 def _guessed_errors(matrix: Tensor, formats: Sequence[Format]) -> list[float]:
     statistics = measure(matrix, formats[0])
     sample = Sample.of(matrix, statistics.largest_peak, statistics.importance, None)
-    # The error is taken relative to the weight less its mean row.
+    # The error is taken relative to the matrix after its mean row is subtracted.
     weighting = (statistics.importance * statistics.energy).sum() / statistics.energy.sum()
     cost = weighting.item() / (1 - statistics.common_share + 1e-6)
     scales = data_free_scales(statistics)
@@ -68,10 +73,10 @@ def _guessed_errors(matrix: Tensor, formats: Sequence[Format]) -> list[float]:
 
 @torch.no_grad()
 def estimate_head_errors(head: Tensor, formats: Sequence[Format]) -> list[float]:
-    """Estimates without data the noise that each format adds to the logits, over their variance.
+    """Estimates, without data, each format's noise in the logits relative to their variance.
 
     A softmax ignores what all rows have in common, so a column that varies little between rows may
-    meet huge inputs. GPT-2 has inputs of 200 where a typical one is below 1.
+    get huge inputs, and is weighted more. GPT-2 has inputs of 200 where a typical input is below 1.
     """
     statistics = measure(head, formats[0])
     peak = statistics.largest_peak or 1
@@ -105,7 +110,7 @@ def mean_over_experts(
 def estimate_errors(
     weight: Tensor, formats: Sequence[Format], costs: Curvature | None = None
 ) -> list[float]:
-    """Returns each format's error: its cost under `costs`, or else its relative size."""
+    """Returns each format's estimated loss under `costs`, or else its relative squared error."""
     matrices = matrices_of(weight)
     if costs:
         return mean_over_experts(matrices, lambda matrix: _measured_errors(matrix, formats, costs))

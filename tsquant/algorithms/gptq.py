@@ -1,8 +1,8 @@
 """GPTQ (Frantar et al.): rounds column by column, and compensates each error in later columns.
 
 Columns go in act-order, with static groups: RTN chooses all scales first. The update is written as
-in QuIP's LDLQ, which is equivalent and needs no inverse Hessian. As in Qronos, the target is the
-float model's output from the quantized model's input, which undoes some error of earlier layers.
+in QuIP's LDLQ, which is equivalent and needs no inverse Hessian. As in Qronos, the weight is fitted
+to give the float model's output from the quantized model's input, which offsets earlier errors.
 """
 
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from tsquant.formats.stored import take_rows
 # Lazy batch updates: a block of this many columns receives all earlier errors in one GEMM.
 _BLOCK_SIZE = 64
 _BLOCK_ELEMENTS = 1 << 25  # Rows are independent, so a large matrix goes in parts of this size.
-# The correction for earlier layers is noisy. On new text, half of it beats all of it or none.
+# The correction for earlier layers is noisy. On new text, half strength beats full or zero.
 _CORRECTION_STRENGTH = 0.5
 
 
@@ -38,7 +38,7 @@ def _grid(format: Format, device: torch.device) -> tuple[Tensor, Tensor]:
 def _quantize_columns(
     targets: Tensor, stored: Components, format: Format, order: Tensor, feedback: Tensor
 ) -> Tensor:
-    """Runs GPTQ's loop over `targets`, which it overwrites, and returns `[rows, columns]` codes.
+    """Runs GPTQ's loop, which overwrites the float `targets`, and returns `[rows, columns]` codes.
 
     `targets` is `[columns, rows]` in act-order. Column j gets `feedback[j, i]` of column i's error.
     """

@@ -41,13 +41,13 @@ class Hessian:
 
     def __init__(self, columns: int) -> None:
         self._columns, self.count = columns, 0
-        # Inputs wait here until they are as large as H, because an expert may see few tokens.
+        # Inputs are buffered until they are as large as H, because an expert may see few tokens.
         self._pending: list[Tensor] = []
         self._hessian: Tensor | None = None
         self._drift: Tensor | None = None  # (float inputs - X).T @ X
 
     def add(self, inputs: Tensor, float_inputs: Tensor | None = None) -> None:
-        """Adds `[tokens, columns]` inputs, and optionally the float model's for the same tokens."""
+        """Adds `[tokens, columns]` inputs, and optionally the same tokens' float-model inputs."""
         inputs = inputs.to(torch.float32, copy=True)
         if float_inputs is not None:
             if self._drift is None:
@@ -82,7 +82,7 @@ class Hessian:
         if not _has_enough_rank(correlation):
             raise UnusableHessian("singular covariance")
 
-        # This works on correlations, which float32 can factorize whatever the variances are.
+        # Factorize the correlation matrix, which float32 can handle whatever the variances are.
         damped = variances * (1 + _RELATIVE_DAMPING) + damping
         shrunk = correlation * _ledoit_wolf(correlation, self.count)
         correlation = _rescale(shrunk, (damped / variances).sqrt())
@@ -111,7 +111,7 @@ def _rescale(matrix: Tensor, by: Tensor) -> Tensor:
 
 
 def _has_enough_rank(correlation: Tensor) -> bool:
-    """Tests the rank of a sample of columns. Damping deals with a few dead or dependent ones."""
+    """Tests the rank of a sample of columns. Damping handles a few dead or dependent columns."""
     stride = math.ceil(len(correlation) / _RANK_COLUMNS)
     values = torch.linalg.eigvalsh(correlation[::stride, ::stride].cpu().double())
     return int((values > _RANK_TOLERANCE).sum()) * _MAX_COLUMNS_PER_SAMPLE > len(values)

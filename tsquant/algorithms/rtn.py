@@ -35,7 +35,7 @@ def _fits_float16(format: Format, statistics: Statistics, is_rewrite: bool) -> b
 
 
 def require_scale_type(weight: Tensor, format: Format) -> None:
-    """Raises a ValueError if the format has float16 scales and they cannot hold the weight."""
+    """Raises a ValueError if the format has float16 scales and the weight is out of range."""
     if format.scale_type != "float16":
         return
     for matrix in matrices_of(weight):
@@ -48,7 +48,7 @@ def require_scale_type(weight: Tensor, format: Format) -> None:
 
 
 def _round_up_below(scale: Tensor, limit: float, step: float) -> Tensor:
-    """Rounds scales under `limit` away from zero, as a coarse step down would clip the peak."""
+    """Rounds scales under `limit` away from zero, as rounding down would clip the absmax."""
     rounded_up = (scale.abs() / step).ceil().copysign(scale) * step
     return torch.where(scale.abs() < limit, rounded_up, scale)
 
@@ -138,8 +138,8 @@ def quantize_with(
 ) -> StoredWeight:
     """Applies `method` to each matrix of a weight of shape `[experts,] out, in`.
 
-    The result has bfloat16 scales if float16 ones cannot hold the weight. An in-place update
-    (`is_rewrite`) cannot change the format, so there a few tiny groups accept coarse scales.
+    The result has bfloat16 scales if the weight is out of range for float16 scales. An in-place
+    update (`is_rewrite`) cannot change the format, so it gives a few tiny groups coarse scales.
     """
     if format.scale_type == "int8" and format.outer_scale != "row":
         raise ValueError(f"{format!r} can be loaded, but weights cannot be rounded to it")

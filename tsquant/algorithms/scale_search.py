@@ -1,6 +1,6 @@
 """The MSE search for each group's scale and zero point.
 
-It rounds each group with a few candidates, and keeps the one with the least weighted squared error.
+It rounds each group with a few candidates, and keeps the one of least weighted squared error.
 An "element" is the value of a code before scaling, and a group's "peak" is its absmax.
 """
 
@@ -33,13 +33,13 @@ def _linspace(low: float, high: float, count: int) -> list[float]:
 
 
 def _clip_ratios(format: Format, columns: int) -> list[float]:
-    """Returns candidates for a scaled peak over the largest element. Ratios above 1 clip."""
+    """Returns candidate ratios of the scaled peak to the largest element. Ratios above 1 clip."""
     reach = format.midpoint
     # Wide groups of few bits do best when they clip hard. The next two lines give the best step
     # for Gaussian weights, and their expected peak, both in standard deviations.
     best_step = 3.1 * 0.57**format.bits
     expected_peak = math.sqrt(2 * math.log(max(format.group_width(columns), 2))) - 0.25
-    lowest = 1 - min(max(reach / 8, 0.5), 4) / reach
+    lowest = 1 - min(max(reach / 8, 0.5), 4) / reach  # This leaves 0.5 to 4 codes unused.
     highest = max(reach + 1, 1.25 * expected_peak / best_step) / reach
     steps_above = 5 if highest <= 1.15 else 9
     return _linspace(1, lowest, 5) + _linspace(1, highest, steps_above)[1:]
@@ -53,7 +53,7 @@ def _targets(format: Format, columns: int) -> list[float]:
 
 
 def _fit_scale(elements: Tensor, groups: Tensor, importance: Tensor) -> Tensor:
-    """Returns the scale that maps `elements` to `groups` with the least weighted squares."""
+    """Returns the scale that maps `elements` to `groups` by weighted least squares."""
     weighted = elements * importance
     overlap = (weighted * groups).sum(-1, keepdim=True)
     return (overlap / (weighted * elements).sum(-1, keepdim=True)).nan_to_num_(0, 0, 0)
@@ -102,7 +102,6 @@ def _zero_point_fits(groups: Tensor, format: Format, importance: Tensor, columns
 
 
 def _best(candidates: Fits, groups: Tensor, importance: Tensor) -> Fit:
-    """Returns for each group the candidate with the least weighted squared error."""
     scored = (
         (fit, rounded.sub_(groups).square_().mul_(importance).sum(-1, keepdim=True))
         for fit, rounded in candidates

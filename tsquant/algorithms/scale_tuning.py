@@ -1,4 +1,4 @@
-"""Trainable corrections to a quantized weight's scales, which leave its codes as they are."""
+"""Trainable corrections to a quantized weight's scales, which leave its codes unchanged."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Statistics of a weight matrix, which stand in for calibration data when there is none."""
+"""Statistics of a weight matrix, which guide quantization when there is no calibration data."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -48,7 +48,7 @@ def measure(matrix: Tensor, format: Format) -> Statistics:
     """Computes the statistics in one pass over the matrix.
 
     A column counts as important if it is unusually small or alike in all rows, because such columns
-    tend to meet large inputs, or if it is unusually large, because clipping hurts it.
+    tend to get large inputs, or if it is unusually large, because clipping hurts it.
     """
     peaks = []
     total, squares = torch.zeros(2, matrix.shape[1], dtype=torch.float32, device=matrix.device)

@@ -1,7 +1,7 @@
-"""Writes a file or a folder so that an earlier result stays whole until the new one is complete.
+"""Writes a file or a folder so that an earlier result stays intact until the new one is complete.
 
-The work is done in a hidden workspace, which its process keeps locked. The system releases the lock
-when the process dies, so a later run can tell a dead workspace from a live one, and clear it away.
+A temporary file or folder (the "draft") is written in a hidden, locked folder (the "workspace").
+The system releases the lock when a process dies, so a later run can remove abandoned workspaces.
 """
 
 import json
@@ -19,9 +19,9 @@ from torch import Tensor
 
 WORKSPACE_PREFIX = ".tsquant-"
 _WORKSPACES = WORKSPACE_PREFIX + "?" * 8  # The names that `mkdtemp` gives.
-# A workspace has a journal while it exchanges the files of the folder that it is in.
+# A workspace contains a journal while the files of its parent folder are being replaced.
 _JOURNAL = "journal"
-# Transformers loads no folder without this file, so it is the first to leave and the last to come.
+# Transformers loads no folder without this file, so it is removed first and added last.
 _CONFIG_NAME = "config.json"
 
 
@@ -30,7 +30,7 @@ def _is_workspace(path: Path) -> bool:
 
 
 def files_in(folder: Path) -> list[str]:
-    """Lists the relative paths of all files, except drafts. A link is listed and not followed."""
+    """Lists the relative paths of all files outside workspaces. A link is listed, not followed."""
     names = []
     for parent, folders, files in os.walk(folder):
         paths = [Path(parent, name) for name in folders]
@@ -58,7 +58,7 @@ def _move(name: str, origin: Path, destination: Path) -> None:
 
 
 def _roll_back(workspace: Path) -> None:
-    """Undoes an exchange that did not finish. This too may be interrupted and repeated."""
+    """Undoes an exchange that did not finish. The rollback may be interrupted and repeated."""
     folder, journal, old = workspace.parent, workspace / _JOURNAL, workspace / "old"
     if not journal.is_file() or journal.is_symlink() or old.is_symlink():
         return
@@ -71,7 +71,7 @@ def _roll_back(workspace: Path) -> None:
             _move(name, folder, workspace / "undone")
     journal.write_bytes(b"")
     for name in files_in(old):
-        with suppress(FileExistsError):  # The user has put a file of their own there since.
+        with suppress(FileExistsError):  # The user has put a file of their own at that path.
             _move(name, old, folder)
     journal.unlink()
 
@@ -87,7 +87,7 @@ def _clear(workspace: Path, lock: FileLock) -> None:
 
 
 def _recover(folder: Path) -> None:
-    """Clears away what killed runs have left in `folder`."""
+    """Rolls back and removes the workspaces that killed runs have left in `folder`."""
     for workspace in filter(_is_workspace, list(folder.resolve().glob(_WORKSPACES))):
         # The lock fails if the run is alive, is another user's, or cannot lock on this file system.
         with suppress(OSError, NotImplementedError):
@@ -162,11 +162,11 @@ def _exchange(draft: Path, folder: Path, outgoing: Callable[[Path], Collection[s
 def drafting(
     path: Path, outgoing: Callable[[Path], Collection[str]] = lambda draft: ()
 ) -> Iterator[Path]:
-    """Yields a draft path. The file or folder that is written there then moves to `path`.
+    """Yields a temporary path, and then moves the file or folder written at that path to `path`.
 
-    A folder that exists may be a mount point or hold other files, so its files are exchanged one
-    by one. `outgoing` gets the complete draft, and names those that make way for it. No other file
-    is touched. An exchange that fails is undone at once, or after a kill by the next run.
+    An existing folder may be a mount point or contain other files, so its files are replaced one by
+    one. `outgoing` takes the finished temporary folder and names the old files to remove. No other
+    file is touched. A failure is rolled back at once, or by the next run if the process is killed.
     """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)

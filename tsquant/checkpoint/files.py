@@ -62,8 +62,8 @@ def _check_keys(manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
 
 
 def open_checkpoint(paths: Sequence[Path]) -> Checkpoint | None:
-    """Maps and checks a checkpoint's files. Returns None if they have nothing from tsquant."""
-    # Saving shards leaves an earlier single file in place, and loaders prefer that file.
+    """Maps and checks a checkpoint's files. Returns None if tsquant did not write them."""
+    # Saving shards leaves an earlier single file in place, and loaders prefer that file, so warn.
     if paths[0].name == SINGLE_NAME and any(paths[0].parent.glob("model-*-of-*.safetensors")):
         warn(f"{paths[0]} is being loaded, and not the shards beside it. Delete it if it is older.")
     with open_lazily(paths, backend="mmap") as files:

@@ -1,7 +1,7 @@
 """Writes and verifies the SHA-256 hashes in a checkpoint's headers (docs/reference/checkpoint.md).
 
-Every shard lists the hashes of all tensors. So comparing headers tells whether shards belong
-together, and only a search for damage has to read the data.
+Every shard (one file of a checkpoint) lists the hashes of all tensors. So comparing headers tells
+whether shards belong together, and only a search for damage has to read the data.
 """
 
 import hashlib
@@ -22,8 +22,6 @@ _MOST_LISTED = 10
 
 
 class Verified(NamedTuple):
-    """The amount of a checkpoint that was read and found intact."""
-
     hash: str | None  # The algorithm's name, or None if the checkpoint has no hashes.
     tensors: int = 0
     nbytes: int = 0
@@ -40,7 +38,6 @@ def hash_tensors(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def header_metadata(manifest: Manifest, hashes: Mapping[str, str]) -> dict[str, str]:
-    """Returns the metadata for the header of every shard."""
     text = manifest.to_json()
     document = {"metadata": hashlib.sha256(text.encode()).hexdigest(), "tensors": hashes}
     listing = json.dumps(document, separators=(",", ":"), sort_keys=True)

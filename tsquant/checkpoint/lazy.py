@@ -1,4 +1,4 @@
-"""Reads the shards of any safetensors checkpoint, one tensor at a time."""
+"""Reads the shard files of any safetensors checkpoint, one tensor at a time."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager

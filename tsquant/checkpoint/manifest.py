@@ -73,7 +73,7 @@ class QuantizedRecord:
         return weight
 
     def _sharding(self) -> dict[str, Any]:
-        """Describes how to shard the components, for readers that do not know the formats."""
+        """Describes how to slice the components across ranks, for loaders that lack the formats."""
         format = self.format
         whole_bytes = 8 // math.gcd(format.bits, 8)
         step = whole_bytes if format.group_size == "row" else format.group_size
@@ -114,7 +114,7 @@ class QuantizedRecord:
 
 @dataclass(frozen=True)
 class PlainRecord:
-    """The manifest's entry for a tensor that is stored as it is."""
+    """The manifest's entry for a tensor that is stored unquantized."""
 
     kind: Kind
     aliases: tuple[str, ...]
@@ -141,7 +141,7 @@ class Manifest:
         yield from self.plain.items()
 
     def to_json(self) -> str:
-        """Returns the manifest as JSON, marked with the lowest version that can hold it."""
+        """Returns the manifest as JSON, marked with the lowest version that supports it."""
         document = {
             "version": max((each.format.version for each in self.quantized.values()), default=1),
             "quantized": {name: record.to_dict() for name, record in self.quantized.items()},

@@ -1,4 +1,4 @@
-"""Writes a sharded safetensors checkpoint one tensor at a time, without holding it in memory."""
+"""Writes the shard files of a safetensors checkpoint, with one tensor in memory at a time."""
 
 import hashlib
 import json
@@ -75,7 +75,7 @@ def _write_shard(
 
 
 class ShardWriter:
-    """Writes shards into a folder that holds no checkpoint yet.
+    """Writes shards into a folder that contains no checkpoint yet.
 
     Every header has the whole manifest and all hashes, which are known only after the last weight.
     So each shard's bytes wait in a spool file, and the disk needs room for one shard more than the
@@ -116,12 +116,12 @@ class ShardWriter:
             entry.shape[0] += len(tensor)
 
     def withdraw(self, keys: Iterable[str]) -> None:
-        """Takes back the tensors that were added last."""
+        """Removes the tensors that were added last."""
         self._filled -= sum(self._shards[-1].pop(key).nbytes for key in keys)
         os.truncate(self._spool(len(self._shards) - 1), self._filled)
 
     def finish(self, manifest: Manifest | None = None) -> None:
-        """Writes the shards and their index. With no manifest, they hold no tsquant metadata."""
+        """Writes the shards and their index. With no manifest, they get no tsquant metadata."""
         hashes = {key: e.digest.hexdigest() for shard in self._shards for key, e in shard.items()}
         metadata = header_metadata(manifest, hashes) if manifest else {}
         count = len(self._shards)

@@ -1,4 +1,4 @@
-"""Turns a model's state into the plain tensors and the manifest that a file holds."""
+"""Turns a model's state into the plain tensors and the manifest that a file stores."""
 
 from collections.abc import Mapping
 
@@ -23,7 +23,7 @@ def store(
     reasons: Mapping[str, str],
     transient: Mapping[str, Tensor] | None = None,
 ) -> tuple[dict[str, Tensor], Manifest]:
-    """Unpacks `state_dict(keep_vars=True)` for saving. A tie is stored under its first name."""
+    """Unpacks `state_dict(keep_vars=True)` for saving. Tied weights use their first name."""
     tensors: dict[str, Tensor] = {}
     manifest = Manifest({}, {})
     storages: set[int] = set()
@@ -53,6 +53,6 @@ def store(
             keys = record.component_keys(name)
             for part, component in tensor._components().items():
                 add(keys[part], component)
-            # This placeholder makes a load without tsquant fail, and not give a random layer.
+            # This placeholder makes a load without tsquant fail instead of giving a random layer.
             tensors[name] = torch.empty(0, dtype=torch.int8, device="cpu")
     return tensors, manifest

@@ -23,7 +23,7 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return codes
     columns = codes.shape[-1]
-    # Eight codes share an int64, in which neighbouring fields are joined three times over.
+    # Eight codes share an int64, where three steps merge them into pairs, fours and an eight.
     words = _as_words(F.pad(codes, (0, -columns % 8)))
     for joined in (1, 2, 4):
         mask = _low_bits(joined * bits, 16 * joined)

@@ -38,8 +38,8 @@ def encode_groups(groups: Tensor, format: Format, scale: Tensor, zero: Tensor | 
 
 def _nearest_level(scaled: Tensor, levels: tuple[float, ...]) -> Tensor:
     order = sorted(range(len(levels)), key=levels.__getitem__)
-    # Crossing each edge adds the difference between two codes, which is several times faster than
-    # torch.bucketize and a lookup.
+    # Start at the lowest codebook entry, and step to the next entry's code at each midpoint that a
+    # value exceeds. This is several times faster than torch.bucketize and a lookup.
     codes = torch.full_like(scaled, order[0])
     is_above = torch.empty_like(scaled)
     for lower, upper in pairwise(order):
@@ -50,7 +50,7 @@ def _nearest_level(scaled: Tensor, levels: tuple[float, ...]) -> Tensor:
 
 def level_table(format: Format, device: torch.device) -> Tensor:
     """Returns the format's codebook in float32, which is empty if it has none."""
-    # Ops build it, because torch.export loses a constant that is made during dispatch.
+    # Build the table with ops, because torch.export loses a constant made during dispatch.
     empty = torch.empty(0, dtype=torch.float32, device=device)
     return torch.cat([empty, *(empty.new_full((1,), level) for level in format.levels or ())])
 

@@ -37,13 +37,13 @@ class Format:
     """
 
     name: str
-    element: Element  # A code is an integer, an index into `levels`, or an fp8 number.
+    element: Element  # A code is an integer, an index into the codebook, or an fp8 number.
     bits: int
-    group_size: GroupSize = 32  # The number of neighbouring inputs that share a scale.
+    group_size: GroupSize = 32  # The number of neighbouring input channels that share a scale.
     zero_point: ZeroPoint = None
     scale_type: ScaleType = "float16"
-    outer_scale: OuterScale = None  # A float32 factor on the scales (double quantization).
-    levels: tuple[float, ...] | None = None
+    outer_scale: OuterScale = None  # A float32 second-level scale (double quantization).
+    levels: tuple[float, ...] | None = None  # The codebook: the unscaled value of each code.
     column_scale: bool = False  # Each input channel has a scale too, as in AWQ.
     permutation: bool = False  # Columns are stored reordered, as in GPTQ's act-order.
     activations: Activations = "auto"
@@ -80,7 +80,7 @@ class Format:
 
     @property
     def version(self) -> int:
-        """The lowest checkpoint version that can hold this format."""
+        """The lowest checkpoint version that supports this format."""
         return max(_added_in(f) for f in fields(self) if getattr(self, f.name) != f.default)
 
     def to_dict(self) -> dict[str, Any]:
@@ -116,7 +116,7 @@ class Format:
 
     @property
     def largest_magnitude(self) -> float:
-        """The largest absolute value that a code stands for, before scaling."""
+        """The largest absolute value that a code represents, before scaling."""
         if self.levels:
             return max(map(abs, self.levels))
         return E4M3_MAX if self.element == "e4m3" else self.midpoint

@@ -29,7 +29,7 @@ def encode_scales(scales: Tensor, scale_type: ScaleType) -> Tensor:
     if scale_type == "e4m3":
         return to_e4m3(scales)
     if scale_type == "e8m0":
-        exponent = (scales.abs().view(torch.int32) + 0x7FFFFF) >> 23
+        exponent = (scales.abs().view(torch.int32) + 0x7FFFFF) >> 23  # The mantissa carries.
         return exponent.clamp(1, 254).to(torch.uint8)
     if scale_type == "int8":
         return scales.round().clamp(-128, 127).to(torch.int8)

@@ -1,4 +1,4 @@
-"""Cuts quantized weights into shards and joins them without loss, in the stored layout."""
+"""Cuts stored weights into shards (FSDP or tensor-parallel slices), and joins them exactly."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -52,7 +52,7 @@ def _cut_codes(qdata: Tensor, bits: int, kept: range, columns: int) -> Tensor:
 
 
 def cut(whole: StoredWeight, region: Sequence[range], format: Format) -> StoredWeight:
-    """Returns a region of `whole`, and may share memory with it.
+    """Returns a region of `whole`. The result may share memory with `whole`.
 
     `format` comes from `format_for_cuts`. Each part of a split group keeps the group's scale.
     """

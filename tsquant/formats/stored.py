@@ -65,7 +65,7 @@ def take_rows(components: Components, format: Format, rows: slice | Tensor) -> C
 
 
 class StoredWeight(NamedTuple):
-    """A quantized weight in the stored layout. Every reader, writer and algorithm passes this.
+    """A quantized weight in the stored layout. Importers, exporters and algorithms use it.
 
     `shape` is the shape that the model sees. The components always run over `[experts,] out, in`,
     so `transposed` says whether the model has the last two axes the other way round.
@@ -80,7 +80,6 @@ class StoredWeight(NamedTuple):
     def zeros(
         cls, format: Format, shape: Sequence[int], device: torch.device, transposed: bool = False
     ) -> "StoredWeight":
-        """Returns a weight whose components are all zero bytes."""
         weight = cls({}, format, tuple(shape), transposed)
         for name, spec in component_specs(format, weight.matrix_shape).items():
             weight.components[name] = torch.zeros(spec.shape, dtype=spec.dtype, device=device)

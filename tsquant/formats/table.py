@@ -5,7 +5,7 @@ from dataclasses import replace
 from tsquant.formats.format import Activations, Format, GroupSize, ZeroPoint
 from tsquant.formats.suggestions import suggestion_for
 
-# The levels of GGUF's IQ4_NL, so that the two convert exactly.
+# This is the codebook of GGUF's IQ4_NL, so that lut4 and IQ4_NL convert exactly.
 _LUT4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _NF4 = (
     -1.0,
@@ -39,7 +39,7 @@ FORMATS = {
         Format("nvfp4", "levels", 4, 16, scale_type="e4m3", outer_scale="tensor", levels=_E2M1),
     )
 }
-# Only bit budgets use this. Its levels come from Lloyd's algorithm on bell-shaped weights.
+# Only bit budgets use lut3. Its codebook comes from Lloyd's algorithm on bell-shaped weights.
 LUT3 = Format("lut3", "levels", 3, levels=(-127, -77, -45, -19, 4, 27, 54, 93))
 
 
@@ -50,7 +50,6 @@ def named_format(
     zero_point: ZeroPoint = None,
     activations: Activations = "auto",
 ) -> Format:
-    """Returns the format called `name` with these options, or raises a ValueError."""
     if not isinstance(name, str) or name not in FORMATS:
         suggestion = suggestion_for(str(name))
         advice = f"{suggestion}. The formats are" if suggestion else "use one of"

@@ -28,7 +28,6 @@ def check_shape(shape: object) -> tuple[int, ...]:
 
 
 def check_signatures(found: Mapping[str, Signature], format: Format, shape: Sequence[int]) -> None:
-    """Raises a ValueError unless `found` has exactly the right components, shapes and dtypes."""
     specs = component_specs(format, shape)
     if unexpected := sorted(found.keys() - specs.keys()):
         raise ValueError(f"it has a component {unexpected[0]!r} that {format} does not use")

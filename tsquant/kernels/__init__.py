@@ -36,7 +36,6 @@ def find_kernel(format: Format, device: torch.device, dtype: torch.dtype) -> Ker
 
 
 def attention_kernel() -> cpu.CpuKernel | None:
-    """Returns the fastest allowed kernel that implements attention, if there is one."""
     return next((k for k in _candidates() if isinstance(k, cpu.CpuKernel)), None)
 
 

@@ -70,7 +70,7 @@ class Kernel(ABC):
     """A compute backend. Every method but `grouped_linear` works on a single matrix."""
 
     name: str
-    # This must change with the ops' signatures, or torch's compile cache serves stale graphs.
+    # `revision` must change with the ops' signatures, or torch's compile cache serves stale graphs.
     revision = ""
 
     @abstractmethod

@@ -24,7 +24,7 @@ def round_activations(input: Tensor, mode: Activations) -> Tensor:
     if mode not in ("int8", "fp8"):
         return input
     values = input.float()
-    # A GPU would divide by a Python number through its reciprocal, which rounds differently.
+    # Divide by a tensor: for a Python number a GPU uses the reciprocal, which rounds differently.
     limit = values.new_full((), 127 if mode == "int8" else E4M3_MAX)
     step = values.abs().amax(-1, keepdim=True) / limit
     scaled = values / torch.where(step == 0, 1, step)
@@ -89,7 +89,7 @@ class ReferenceKernel(Kernel):
         return True
 
     def pack(self, components: Components, format: Format, rows: int, columns: int) -> Packed:
-        # A copy, because components may be views of a file or of another weight.
+        # Copy, because components may be views of a file or of another weight.
         parts = {
             name: tensor.clone(memory_format=torch.contiguous_format)
             for name, tensor in components.items()
@@ -106,7 +106,7 @@ class ReferenceKernel(Kernel):
         return _grouped_linear_op(*describe_weight(experts), input, ends)
 
     def lookup(self, indices: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
-        # Plain indexing would let a negative index wrap around, where F.embedding raises.
+        # index_select raises for a negative index, as F.embedding does. Plain indexing would wrap.
         all_rows = torch.arange(weight.rows, device=indices.device)
         checked = all_rows.index_select(0, indices.flatten())
         return _decode_rows(weight, checked, dtype).view(*indices.shape, weight.columns)

@@ -1,6 +1,6 @@
-"""Allocates a budget of bits per weight: chooses the formats that lose the least within a size.
+"""Allocates a budget of bits per weight: chooses the formats with the least estimated loss.
 
-Each weight has candidate formats, each with a size and a sensitivity (the quality that it loses).
+Each weight has candidate formats, each with a size and a cost (its estimated loss of quality).
 Picking one candidate for each weight is a multiple-choice knapsack problem, solved here greedily.
 """
 
@@ -24,20 +24,20 @@ from tsquant.model.source import Source
 from tsquant.weights import Weight, role_of
 
 _BASE_FORMATS = (FORMATS["int2"], LUT3, FORMATS["lut4"], *(FORMATS[f"int{n}"] for n in range(5, 9)))
-# These keep float scales, for a weight whose groups differ too much in size for 8-bit scales.
+# These formats keep float scales, for groups that differ too much in magnitude for 8-bit scales.
 _FLOAT_SCALE_FORMATS = (FORMATS["lut4"], FORMATS["int8"])
-# Without data, the head and an embedding count as these fractions of all other weights together.
+# Without data, the head's and an embedding's sensitivities are these shares of the others' total.
 _HEAD_SHARE, _EMBEDDING_SHARE = 0.15, 0.1
 _END_BLOCK_FACTOR = 3  # The first and the last block tend to matter more than those between.
-_COMPARED_WEIGHTS = 16  # This many are both guessed and measured, to find the ratio of the units.
+_COMPARED_WEIGHTS = 16  # The most weights whose cost is both guessed and measured.
 
-Errors = Mapping[Weight, Sequence[float]]  # Holds a number for each candidate format of a weight.
+Errors = Mapping[Weight, Sequence[float]]  # A number for each candidate format of each weight.
 Curvatures = Mapping[Weight, Curvature]
 
 
 class Candidate(NamedTuple):
     nbytes: int
-    sensitivity: float
+    sensitivity: float  # The format's cost: its error times the weight's sensitivity.
     format: Format
 
 
@@ -133,7 +133,8 @@ def available_bytes(bits: float, report: Report, plans: Sequence[WeightPlan]) ->
     count = sum(row.numel for row in report.rows)
     available = math.floor(bits * count / 8) - fixed
     if available < smallest:
-        least = math.ceil(800 * (fixed + smallest) / count + 1e-6) / 100
+        # Round up to two decimals, with a margin so that the suggested value is always accepted.
+        least = math.ceil(100 * 8 * (fixed + smallest) / count + 1e-6) / 100
         raise ValueError(
             f"bits={bits:g} cannot be reached: the smallest possible is bits={least:.2f}, of which "
             f"{8 * fixed / count:.2f} go to tensors that stay float or have a fixed format"
@@ -148,8 +149,9 @@ def _is_in_end_block(weight: Weight) -> bool:
     return False
 
 
-def _guess_sensitivities(weights: Sequence[Weight], errors: Errors) -> Errors:
-    """Scales relative errors by how much a weight of that size and role tends to matter."""
+def _guess_costs(weights: Sequence[Weight], errors: Errors) -> Errors:
+    """Multiplies each weight's relative errors by a sensitivity guessed from its size and role."""
+    # Sensitivity is taken to grow with the square root of a matrix's number of elements.
     factors = {
         weight: math.prod(weight.value.shape[-2:]) ** 0.5
         * (_END_BLOCK_FACTOR if _is_in_end_block(weight) else 1)
@@ -162,27 +164,29 @@ def _guess_sensitivities(weights: Sequence[Weight], errors: Errors) -> Errors:
     return {weight: [factors[weight] * error for error in errors[weight]] for weight in errors}
 
 
-def _sensitivities(source: Source, plans: Sequence[WeightPlan], curvatures: Curvatures) -> Errors:
-    """Returns the sensitivity of each candidate format, for each weight that the source has.
+def _costs(source: Source, plans: Sequence[WeightPlan], curvatures: Curvatures) -> Errors:
+    """Returns the cost of each candidate format, for each weight that the source has.
 
-    A weight without a measured curvature gets a guess, scaled to the unit of those that have one.
+    A weight without a measured `Curvature` gets guessed costs. To put guesses in the unit of the
+    measured costs, a few weights get both kinds, and the median ratio scales every guess.
     """
     compared = []
     if any(plan.is_budgeted and plan.weight not in curvatures for plan in plans):
         compared = list(curvatures)[:: 1 + len(curvatures) // _COMPARED_WEIGHTS]
-    known = [plan for plan in plans if plan.weight in curvatures]
-    guessing = [plan for plan in plans if plan.weight not in curvatures or plan.weight in compared]
-    relative = source.measure(guessing, partial(_try_formats, curvatures={}))
-    measured = source.measure(known, partial(_try_formats, curvatures=curvatures)) if known else {}
-    guessed = _guess_sensitivities(list(relative | measured), relative)
+    to_guess = [plan for plan in plans if plan.weight not in curvatures or plan.weight in compared]
+    relative_errors = source.measure(to_guess, partial(_try_formats, curvatures={}))
+    measured: dict[Weight, list[float]] = {}
+    if to_measure := [plan for plan in plans if plan.weight in curvatures]:
+        measured = source.measure(to_measure, partial(_try_formats, curvatures=curvatures))
+    guessed = _guess_costs(list(relative_errors | measured), relative_errors)
     ratios = [measured[w][0] / guessed[w][0] for w in measured if w in guessed and guessed[w][0]]
     unit = median(ratios or [1])
     return {weight: [unit * each for each in guessed[weight]] for weight in guessed} | measured
 
 
-def _candidates(group: Sequence[WeightPlan], sensitivities: Errors) -> list[Candidate]:
+def _candidates(group: Sequence[WeightPlan], costs: Errors) -> list[Candidate]:
     formats = _candidate_formats(group[0])
-    errors = zip(*(sensitivities[plan.weight] for plan in group), strict=True)
+    errors = zip(*(costs[plan.weight] for plan in group), strict=True)
     return [
         Candidate(sum(_nbytes(plan, format) for plan in group), sum(each), format)
         for format, each in zip(formats, errors, strict=True)
@@ -193,9 +197,9 @@ def allocate_bits(
     bits: float, source: Source, plans: Sequence[WeightPlan], curvatures: Curvatures | None = None
 ) -> list[WeightPlan]:
     """Chooses a format for each budgeted plan, for the best quality within `bits` per weight."""
-    sensitivities = _sensitivities(source, [p for p in plans if p.format], curvatures or {})
-    # A weight that the checkpoint lacks stays float, and counts as such.
-    plans = [plan for plan in plans if plan.weight in sensitivities or not plan.format]
+    costs = _costs(source, [p for p in plans if p.format], curvatures or {})
+    # A weight that the checkpoint lacks stays float, and counts at its float size.
+    plans = [plan for plan in plans if plan.weight in costs or not plan.format]
     capacity = available_bytes(bits, source.report(), plans)
     groups: dict[Hashable, list[WeightPlan]] = {}  # An export may need weights to share a format.
     for plan in plans:
@@ -206,7 +210,7 @@ def allocate_bits(
                 else plan.weight
             )
             groups.setdefault(key, []).append(plan)
-    candidates = [_candidates(group, sensitivities) for group in groups.values()]
+    candidates = [_candidates(group, costs) for group in groups.values()]
     chosen = zip(groups.values(), solve_knapsack(candidates, capacity), strict=True)
     formats = {plan.weight: candidate.format for group, candidate in chosen for plan in group}
     return [p._replace(format=formats.get(p.weight, p.format), is_budgeted=False) for p in plans]

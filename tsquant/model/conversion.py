@@ -27,8 +27,8 @@ def update_modules(model: nn.Module) -> None:
                 holders.update(module for _, module in place.lineage)
     for module in model.modules():
         update_label(module)
-        # Quantized weights take no nested tensors, and an encoder checks only its first layer for
-        # that. An old pickle lacks the flag, which torch takes to mean that it is off.
+        # Quantized weights take no nested tensors, and an encoder checks only its first layer, so
+        # turn `use_nested_tensor` off. An old pickle lacks the flag, which torch reads as off.
         if isinstance(module, nn.TransformerEncoder) and hasattr(module, "use_nested_tensor"):
             if module not in holders:
                 module.use_nested_tensor |= vars(module).pop(_USED_NESTED_TENSOR, False)

@@ -9,7 +9,7 @@ from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.quantized import FLOAT_DTYPES
 from tsquant.weights import CONVOLUTIONS, Place, Weight, role_at, role_of
 
-# Below this, padding outweighs the saving, and such layers (class heads, gates) are sensitive.
+# Below this size, padding outweighs the saving, and errors hurt most (classifier heads, gates).
 _SMALLEST_SIDE = 16
 _ADAPTER_NAME = re.compile(r"(^|\.)(lora_\w+|adapters?|modules_to_save|prompt_encoder)(\.|$)")
 _ROUTER_NAME = re.compile(r"(^|[._])router(_gate)?(\.|$)")

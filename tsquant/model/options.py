@@ -16,7 +16,7 @@ Patterns = str | Sequence[str] | None
 Overrides = Mapping[str, Choice] | Sequence[tuple[str, Choice]] | None
 
 _CHOICE_KEYS = ("format", "group_size", "zero_point", "activations")
-_STAND_IN = "int8"  # Takes the place of a format that the bit budget has yet to choose.
+_PLACEHOLDER = "int8"  # A weight has this format until the bit budget chooses its final format.
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class Options:
     bits: float | None = None
     group_size: GroupSize | None = None
     zero_point: ZeroPoint = None
-    embeddings: Choice | None = "int8"  # "auto" leaves them to `bits`.
+    embeddings: Choice | None = "int8"  # With "auto", the bit budget chooses their format.
     activations: Activations = "auto"
     skip: tuple[str, ...] = ()
-    # These are pairs, because their order matters and a saved config sorts the keys of a dict.
+    # Overrides are pairs, because their order matters and a saved config sorts the keys of a dict.
     overrides: tuple[tuple[str, Choice], ...] = ()
     target: str | None = None
     calibrated: bool = False
@@ -55,7 +55,7 @@ class Options:
         if not isinstance(options.calibrated, bool):
             raise ValueError(f"calibrated={options.calibrated!r} is not valid; use True or False")
         named_format(
-            _STAND_IN if options.format is None else options.format,
+            _PLACEHOLDER if options.format is None else options.format,
             group_size=options.group_size,
             zero_point=options.zero_point,
             activations=options.activations,
@@ -68,9 +68,10 @@ class Options:
         return options
 
     def resolve(self, is_embedding: bool, override: Choice | None = None) -> tuple[Format, bool]:
-        """Returns a weight's format, and whether that only stands in until the budget chooses.
+        """Returns a weight's format, and whether it is a placeholder for the bit budget's choice.
 
-        An override, or the embeddings' choice, inherits each option that it leaves out.
+        `is_embedding` is true for the output head too. An override, like the `embeddings` option,
+        inherits each setting that it leaves out.
         """
         settings: dict[str, Any] = {key: getattr(self, key) for key in _CHOICE_KEYS}
         embeddings = self.embeddings if is_embedding and self.embeddings != "auto" else None
@@ -85,7 +86,7 @@ class Options:
         name = settings.pop("format")
         if name is None and (settings["group_size"] or settings["zero_point"]):
             raise ValueError("under bits, a group_size or a zero_point needs a format beside it")
-        return named_format(name or _STAND_IN, **settings), name is None
+        return named_format(name or _PLACEHOLDER, **settings), name is None
 
 
 def _parse_budget(given: Mapping[str, Any]) -> float:

@@ -1,7 +1,7 @@
 """Plans the quantization of a model: selects its weights, allocates bits, and calibrates.
 
-Every way of quantizing comes through here, whether its `Source` is in memory or on disk. Planning
-changes no weight, so an error in it leaves the model whole. `Source.quantize` then does the work.
+Every way of quantizing uses this module, whether its `Source` is in memory or on disk. Planning
+changes no weight, so an error leaves the model intact. `Source.quantize` then applies the plans.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Shows how far a long job has got."""
+"""Shows the progress of a long job."""
 
 import sys
 from collections.abc import Callable, Iterator

@@ -26,7 +26,7 @@ class Row:
     dtype: str
     nbytes: int
     format: Format | None = None
-    kernel: str | None = None  # A weight that is still in a file has none.
+    kernel: str | None = None  # A weight that is still in a file has no kernel.
     reason: str | None = None
     note: str | None = None
 
@@ -41,8 +41,8 @@ class Report:
 
     Attributes:
         rows: One for each parameter, with its `name`, `aliases`, `shape`, `dtype` and `nbytes`. A
-            float one has a `reason`. A quantized one has a `format`, a `kernel`, and a `note` if
-            calibration could not use its data.
+            float parameter has a `reason`. A quantized parameter has a `format`, a `kernel`, and a
+            `note` if calibration fell back to data-free rounding.
         buffer_nbytes: The size of the buffers in the model's `state_dict`.
 
     Example:
@@ -62,7 +62,7 @@ class Report:
 
     @property
     def bits_per_weight(self) -> float:
-        """The bits in `nbytes` for each element of the parameters, float ones included."""
+        """The bits in `nbytes` for each element of the parameters, whether float or quantized."""
         return _bits(self.nbytes, sum(row.numel for row in self.rows))
 
     def to_dict(self) -> dict[str, Any]:

@@ -41,7 +41,7 @@ class WeightPlan(NamedTuple):
         assert self.format is not None
         if self.target:
             require_scale_type(self.oriented(values.detach()), self.format)
-        # An export's readers have one type of scales, so a few tiny groups must not change it.
+        # vLLM and llama.cpp need a fixed scale dtype, so keep it even if a few groups are tiny.
         return QuantizedTensor._from_float(values, self.format, self.transposed, bool(self.target))
 
 
@@ -54,7 +54,7 @@ def _matches(pattern: str, place: Place) -> bool:
 
 
 def _singles_out(pattern: str, place: Place) -> bool:
-    """Tells whether `pattern` names this very weight, and not everything under some module."""
+    """Tells whether `pattern` names the weight or its own module, and not a parent module."""
     own_names = (place.name, place.module_name)
     return not pattern.endswith("*") and any(fnmatchcase(name, pattern) for name in own_names)
 

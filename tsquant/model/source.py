@@ -21,8 +21,8 @@ Measure = Callable[[WeightPlan, Tensor], list[float]]
 class Source(ABC):
     """A model whose weights can be read one at a time, from memory or from a checkpoint.
 
-    `model` gives the structure, and may be on the meta device. There, `ties` maps the name of a
-    weight to the name of the one that it is going to share.
+    `model` gives the structure, and may be on the meta device. In that case `ties` maps the name of
+    a weight to the name of the weight that it will be tied to.
     """
 
     model: nn.Module
@@ -38,15 +38,15 @@ class Source(ABC):
 
     @abstractmethod
     def measure(self, plans: Sequence[WeightPlan], measure: Measure) -> dict[Weight, list[float]]:
-        """Calls `measure` for each planned weight. One that the source lacks is left out."""
+        """Calls `measure` for each planned weight. A weight that the source lacks is left out."""
 
     @abstractmethod
     def quantize(self, plans: Sequence[WeightPlan]) -> None:
-        """Rounds each weight as its plan says, and puts the result where it belongs."""
+        """Rounds each weight as its plan says, and stores the result in the model or on disk."""
 
 
 class ModelInMemory(Source):
-    """A model that holds its float weights, which are replaced in place."""
+    """A model whose float weights are in memory, and are replaced in place."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model

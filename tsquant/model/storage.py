@@ -26,7 +26,6 @@ from tsquant.weights import find_weights
 
 
 def float_reasons(model: nn.Module) -> dict[str, str]:
-    """Maps the name of each float matrix to the reason why it is not quantized."""
     return {
         place.name: reason
         for weight in find_weights(model)
@@ -81,7 +80,7 @@ def _load_tensor(checkpoint: Checkpoint, name: str, like: Tensor) -> Tensor:
         dtype = like.dtype if like.is_floating_point() else record.dtype
         tensor: Tensor = QuantizedTensor._from_stored(record.read(name, components), dtype)
     else:
-        # It is copied, so that the model does not depend on the file.
+        # The tensor is copied, so that the model does not depend on the file.
         tensor = checkpoint.tensors[name].to(device, like.dtype, copy=True)
     return nn.Parameter(tensor, requires_grad=False) if isinstance(like, nn.Parameter) else tensor
 
@@ -136,7 +135,7 @@ def _assign_state(model: nn.Module, state: dict[str, Tensor]) -> None:
 
 def load_model(model: nn.Module, path: Path) -> None:
     """Loads a checkpoint into `model`, which changes only once everything is read and checked."""
-    find_weights(model)  # This raises for a lazy module, or for what is no module.
+    find_weights(model)  # This raises for a lazy module, or for anything but a module.
     refuse_shards(model, "tsquant.load")
     checkpoint = require_checkpoint(checkpoint_files(path))
     persistent = model.state_dict(keep_vars=True)

@@ -64,7 +64,7 @@ def collapse_names(
             parts = [number_ranges({*map(int, c)}) if len(c) > 1 else min(c) for c in choices]
             yield ".".join(parts), [item for _, item in group]
             return
-        # Some combinations are absent, and the ranges would claim them.
+        # Ranges would imply absent index combinations, so split by the first varying index.
         position = next(index for index, words in enumerate(choices) if len(words) > 1)
         by_index = sorted(group, key=lambda entry: (int(entry[0][position]), entry[0][position]))
         for _, entries in groupby(by_index, lambda entry: entry[0][position]):

@@ -16,12 +16,12 @@ PANEL_ROWS = 16
 TABLE_LEVELS = 16
 _CHUNK_COLUMNS = 32
 _LINE_BYTES = 64
-# A column of fewer bits than this would grow noticeably by a byte for its energy.
+# A column's energy takes a byte, which is too much overhead for a column of fewer bits than this.
 _LEAST_BITS_WITH_ENERGIES = 256
 
 
 def _level_factor(format: Format) -> int:
-    """Returns the factor that makes every level an int8 value, or 0 if there is none."""
+    """Returns the factor that makes every codebook entry an int8 value, or 0 if there is none."""
     for factor in (1, 2):
         if format.levels and all(level * factor in range(-128, 128) for level in format.levels):
             return factor
@@ -54,7 +54,7 @@ def group_count(descriptor: int, columns: int) -> int:
 
 
 def stored_widths(descriptor: int, columns: int) -> tuple[int, int, int, int]:
-    """Returns the bytes in one row of the codes, scales, zero points and outer scales."""
+    """Returns the bytes in one row of the codes, scales, zero points and second-level scales."""
     groups = group_count(descriptor, columns)
     scale_size = STORAGE_DTYPES[get_args(ScaleType)[_field(descriptor, _SCALE_TYPE)]].itemsize
     zero_size = (0, 1, scale_size)[_field(descriptor, _ZERO_POINT)]

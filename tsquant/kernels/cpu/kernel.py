@@ -31,8 +31,8 @@ def _as_bytes(matrix: Tensor) -> Tensor:
 class CpuKernel(Kernel):
     """The native kernel for one instruction set. All instruction sets share one packed layout.
 
-    The part "panels" holds the codes, scales and zero points, in panels of 16 rows. A weight may
-    also have the small parts "levels" (a lookup table), "energies" and those in `COLUMN_PARTS`.
+    The part "panels" stores the codes, scales and zero points, in panels of 16 rows. A weight may
+    also have the small parts "levels" (the codebook), "energies" and any of `COLUMN_PARTS`.
     """
 
     revision = "\n".join(ops.SCHEMAS)
@@ -46,7 +46,6 @@ class CpuKernel(Kernel):
         return weight.parts.get("levels"), descriptor, weight.rows, weight.columns
 
     def _weight_arguments(self, weight: Packed) -> tuple[Tensor | int | None, ...]:
-        """Returns the last arguments of `ops.linear` and `ops.grouped_linear`."""
         column_maps = map(weight.parts.get, COLUMN_PARTS)
         return *column_maps, *self._layout(weight), weight.parts.get("energies")
 

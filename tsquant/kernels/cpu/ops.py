@@ -25,7 +25,7 @@ _PROJECTION = (
 
 
 def _op(schema: str, *tags: torch.Tag) -> Callable[[Callable[..., Any]], Any]:
-    """Returns a decorator that replaces a function by a new op, whose fake it becomes."""
+    """Returns a decorator that defines an op, with the function as its fake implementation."""
 
     def define(fake: Callable[..., Any]) -> Any:
         SCHEMAS.append(schema)
@@ -43,6 +43,7 @@ def _linears_schema(count: int) -> str:
 
 
 def _linears_fake(input: Tensor, columns: int, *projections: Any) -> Tensor | tuple[Tensor, ...]:
+    # Each weight has the seven arguments of _PROJECTION, of which the last is its row count.
     outputs = tuple(input.new_empty(*input.shape[:-1], rows) for rows in projections[6::7])
     return outputs if len(outputs) > 1 else outputs[0]
 

@@ -1,4 +1,4 @@
-"""The ops' bodies. Each runs its path if that passes the self-check, or else the reference."""
+"""Implements the ops. If an op's Triton path fails the self-check, the reference kernel runs."""
 
 import torch
 from torch import Tensor
@@ -66,7 +66,7 @@ def decode(weight: Packed, indices: Tensor | None, dtype: torch.dtype) -> Tensor
     path = paths.decoding_path(weight.columns, gpu_of(_device_of(weight, indices)))
     if indices is not None:
         indices = ready(indices)
-        # This makes a bad index fail in torch's own way, which does not wait for the GPU.
+        # Index one column only to get torch's bounds check, which needs no GPU sync.
         weight.parts["scale"][:, 0].index_select(0, indices)
         if not len(indices):
             return indices.new_empty((0, weight.columns), dtype=dtype)

@@ -57,7 +57,7 @@ def layout_of(format: Format, rows: int, columns: int) -> Layout:
 
 
 class Operands(NamedTuple):
-    """The tensors of a weight that a kernel reads. The codes stand in for absent ones."""
+    """The tensors of a weight that a kernel reads. `codes` is a dummy for each absent tensor."""
 
     codes: Tensor
     scale: Tensor
@@ -107,5 +107,4 @@ def unpack(weight: Packed) -> Components:
 
 
 def stored(weight: Packed) -> Packed:
-    """Returns the weight in the stored layout, which the reference kernel takes."""
     return weight._replace(parts=unpack(weight))

@@ -17,7 +17,7 @@ MOST_FUSED_TILES = 2
 _PROGRAMS_PER_SM = 4
 _MAX_SPLITS, _MIN_BLOCKS_PER_SPLIT = 8, 2
 
-latest = threading.local()  # Its `path` is the one that this thread took last.
+latest = threading.local()  # `latest.path` is the path that this thread took last.
 
 
 class Tile(NamedTuple):
@@ -84,7 +84,7 @@ def _max_8bit_block(format: Format, columns: int, gpu: Gpu) -> int:
         has_room = format.zero_point is None or (format.zero_point == "int" and format.bits < 8)
         fits = format.element == "int" and has_room
     size = format.group_width(columns)
-    run = 256 if size >= columns else size & -size
+    run = 256 if size >= columns else size & -size  # The largest power of two that divides `size`.
     return run if fits and run >= 32 else 0
 
 
@@ -110,7 +110,7 @@ def product_path(
     run, per_expert = _max_8bit_block(format, columns, gpu), -(-tokens // max(1, experts))
     work = "8-bit" if run else f"{8 * dtype.itemsize}-bit"
     tile = _tile_for(work, per_expert, columns, gpu)
-    # Scaling the sums of short runs takes longer than the products do.
+    # Scaling the sums of short runs takes longer than the matmul, so dequantize instead.
     if not experts and run < 128 and tokens > MOST_FUSED_TILES * tile.tokens:
         return decoding_path(columns, gpu)
     tile = tile._replace(width=min(tile.width, run or tile.width))

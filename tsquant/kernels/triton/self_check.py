@@ -46,7 +46,7 @@ def try_product(
     if ends is None:
         expected = REFERENCE.linear(sample)(probe.float(), None)
         if bias is not None:
-            # The real bias may be so large that it would hide a wrong product.
+            # Use a random bias of the product's size, as a large bias would hide a wrong product.
             bias = _probe(1, weight.rows, bias)[0] * (weight.rows**0.5 * expected.abs().mean())
             expected, bias = expected + bias[rows], bias.to(input.device)
     else:
@@ -83,7 +83,7 @@ def _is_close(actual: Tensor, expected: Tensor) -> bool:
 
 
 def _judge(trial: Trial, path: Path, weight: Packed, *arguments: Any) -> tuple[bool, bool]:
-    """Returns whether the trial passed, and whether that result holds for other weights too."""
+    """Returns whether the trial passed, and whether that result applies to other weights too."""
     try:
         actual, expected = trial(path, weight, *arguments)
         if _is_close(actual, expected):
@@ -109,11 +109,11 @@ def is_sound(trial: Trial, path: Path, weight: Packed, *arguments: Any) -> bool:
     variant = (trial, path, *weight[1:], codes.shape, codes.device, *kinds)
     if (verdict := _verdicts.get(variant)) is not None:
         return verdict
-    this_weight = (variant, codes.data_ptr())  # An all-zero weight vouches only for itself.
+    this_weight = (variant, codes.data_ptr())  # An all-zero weight proves nothing about others.
     if this_weight in _verdicts:
         return True
     if codes.is_cuda and torch.cuda.is_current_stream_capturing():
-        return True  # Nothing may wait for the GPU now. The warm-up before a capture is checked.
+        return True  # Graph capture forbids a sync. The warm-up before a capture is checked.
     verdict, is_general = _judge(trial, path, weight, *arguments)
     _verdicts[variant if is_general else this_weight] = verdict
     return verdict

@@ -34,7 +34,7 @@ class Matmul(NamedTuple):
     is_whole: bool  # The operand is the entire matrix, so another matrix can take its place.
 
 
-# Sees each matmul. If that is whole, it may return an `[out, in]` matrix to multiply by instead.
+# Gets each matmul. If `is_whole`, it may return an `[out, in]` matrix to use as the weight.
 Observer = Callable[[Matmul], Tensor | None]
 
 
@@ -43,7 +43,7 @@ class _Region(NamedTuple):
 
     weight: Weight
     values: Tensor  # The shape is `[experts,] out, in`.
-    experts: Sequence[int] | None = None  # A copy lists the experts that it holds.
+    experts: Sequence[int] | None = None  # A copy lists the experts that it contains.
 
     def holds(self, tensor: Tensor) -> bool:
         values = self.values

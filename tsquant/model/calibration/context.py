@@ -32,7 +32,7 @@ class Float32Matmuls(TorchDispatchMode):
 
 
 class NoFastPath(TorchFunctionMode):
-    """Changes no op. Any such mode keeps torch's attention off fast paths, which hide matmuls."""
+    """Changes no op, but any active mode disables attention's fast path, which hides matmuls."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **kwargs or {})

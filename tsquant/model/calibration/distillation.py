@@ -15,7 +15,7 @@ from tsquant.model.selection import WeightPlan
 from tsquant.weights import Weight
 
 _STEPS, _WARM_UP_STEPS, _VALIDATE_EVERY = 24, 3, 12
-# These learning rates suit 4 bits. The error doubles with each bit less, and so do the rates.
+# These learning rates suit 4 bits. Each bit less doubles the error, so it doubles the rates too.
 _MATRIX_RATE, _VECTOR_RATE = 6e-4, 4e-4
 
 
@@ -31,7 +31,7 @@ class _ScaleTrainer:
         }
 
     def _loss_function(self, example: Example) -> Callable[[list[Tensor]], Tensor]:
-        """Runs the float model for its targets, and gives the next run the same random numbers."""
+        """Returns a loss against the float model's outputs, and reseeds so the next run matches."""
         reseed(self._objective.devices, example.number)
         expected = self._objective.outputs(example)
         reseed(self._objective.devices, example.number)
@@ -69,7 +69,7 @@ def distill(
     examples: Sequence[Example],
     held_out: Sequence[Example],
 ) -> dict[Weight, WeightPlan]:
-    """Returns the plans with the scales that did best on `held_out`, which may be the first."""
+    """Returns the plans with the scales that did best on `held_out`, tuned or not."""
     trainer = _ScaleTrainer(model, plans)
     if not trainer.corrections:
         return plans

@@ -14,7 +14,7 @@ from tsquant.errors import warn
 from tsquant.weights import Weight
 
 MAX_EXAMPLES = 1024  # Each example takes two threads during GPTQ.
-# A repeated input may differ in these last bits of a float32, as its place in a batch affects them.
+# Hashes ignore these low bits of a float32, which vary with an input's position in its batch.
 _NOISY_BITS = 8
 
 
@@ -98,6 +98,7 @@ def read_examples(inputs: object) -> list[Example]:
 
 
 def _hash_rows(rows: Tensor) -> list[int]:
+    """Hashes each row by joining the bits of two fixed random projections into an int64."""
     generator = torch.Generator().manual_seed(0)
     directions = torch.randn(rows.shape[1], 2, generator=generator, device="cpu", dtype=torch.float)
     projections = rows.float() @ directions.to(rows.device)
@@ -108,7 +109,7 @@ class Coverage:
     """Counts the distinct input rows of each weight, with all of its experts taken together.
 
     A weight needs as many rows as it has input features. The warning comes only if most weights
-    have fewer, because a class head or a pooler gets just one row for each example.
+    have fewer, because a classifier head or a pooler gets just one row for each example.
     """
 
     def __init__(self) -> None:

@@ -1,9 +1,9 @@
-"""Runs GPTQ on the weights in the order of their use, each with the inputs that it will really get.
+"""Runs GPTQ on the weights in the order of their use, with inputs from the quantized model.
 
 Every example runs twice: through the float model, and through the model as quantized so far. All
 forward passes pause at a weight until it is quantized, so only that weight's Hessian exists, and no
-layer runs more than those two times. The passes do not pause at experts or shared weights, which
-run as floats and are quantized once all passes are beyond them.
+layer runs more than twice per example. The passes do not pause at experts or shared weights, which
+run as floats and are quantized after their last use.
 """
 
 from collections import Counter
@@ -26,7 +26,7 @@ from tsquant.model.tables import number_ranges
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Weight, role_of
 
-# If the two passes' inputs differ by more than this fraction, a router has sent them other tokens.
+# If the two passes' inputs differ by more than this fraction, their routers chose different tokens.
 _MAX_INPUT_ERROR = 0.9
 
 
@@ -56,7 +56,7 @@ def find_schedule(
     objective: Objective, regions: Regions, examples: Sequence[Example], held_out: Sequence[Example]
 ) -> Schedule:
     """Finds the order in which the model uses its weights, from up to three examples."""
-    for example in held_out:  # A bad one would otherwise fail only in the last stage.
+    for example in held_out:  # Check these now, or a bad example would fail in the last stage.
         _trace(objective, regions, example)
     chosen = sorted({0, len(examples) // 2, len(examples) - 1})
     traces = [_trace(objective, regions, examples[index]) for index in chosen]

@@ -21,7 +21,7 @@ _MASKED_LOGIT = -1e9
 
 
 def draw(logits: Tensor) -> Tensor:
-    """Samples one index from each row. On a CPU, torch.multinomial takes many times as long."""
+    """Samples an index from each row by inverse CDF. On a CPU, torch.multinomial is far slower."""
     ends = logits.float().softmax(-1).cumsum_(-1)
     marks = torch.rand_like(ends[..., -1:]) * ends[..., -1:]
     return torch.searchsorted(ends, marks, right=True).clamp_(max=logits.shape[-1] - 1)[..., 0]
@@ -111,7 +111,7 @@ class Objective:
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError) as error:
-            self.outputs(example)  # If it fails without gradients too, that is the error to give.
+            self.outputs(example)  # Raise the model's own error if it fails without gradients too.
             cause = str(error.__cause__ or error)
             raise NoGradient(cause.partition("\n")[0][:200]) from error
 

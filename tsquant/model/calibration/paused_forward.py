@@ -19,11 +19,11 @@ Job = Callable[[Callable[[Matmul], None]], None]
 
 
 class _Cancelled(BaseException):
-    """Ends a paused pass. It is no Exception, so that the model's own handlers let it through."""
+    """Ends a paused pass. It is not an Exception, so the model's own handlers do not catch it."""
 
 
 class _OnCallingThread(TorchDispatchMode):
-    """Hands ops to one thread, as each that computes keeps OpenMP threads or a cuBLAS workspace."""
+    """Runs all ops on one thread, to avoid an OpenMP pool or cuBLAS workspace for each thread."""
 
     def __init__(self, ask: Callable[[Any], Any]) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class PausedForward:
             self._requests.put(error)
 
     def matmul_with(self, weight: Weight) -> Matmul | None:
-        """Returns the matmul at which the pass is paused, if that uses `weight`."""
+        """Returns the matmul at which the pass is paused, if that matmul uses `weight`."""
         return self._paused_at if self._paused_at and self._paused_at.weight is weight else None
 
     def resume(self) -> None:
@@ -74,7 +74,7 @@ class PausedForward:
         self._replies.put(None)
         while isinstance(request := self._requests.get(), partial):
             try:
-                with _AutoDispatchBelowADInplaceOrView():  # The pass's thread has done that step.
+                with _AutoDispatchBelowADInplaceOrView():  # The pass's thread already ran autograd.
                     self._replies.put(request())
             except Exception as error:
                 self._replies.put(error)
@@ -90,9 +90,9 @@ class PausedForward:
 
 @contextmanager
 def paused_forwards(jobs: Sequence[Job]) -> Iterator[list[PausedForward]]:
-    """Gives a pass for each job, paused before its start, and cancels the unfinished at the end."""
+    """Yields a paused forward pass for each job, and cancels unfinished passes at the end."""
     # A dispatch mode restores flags of the whole process as it exits, and the passes' modes exit
-    # in any order. This idle mode exits last, and puts the flags right.
+    # in any order. This idle mode exits last, and restores the original flags.
     with _OnCallingThread(lambda call: call()), _disable_current_modes(), ExitStack() as stack:
         passes = []
         for job in jobs:

@@ -14,7 +14,7 @@ from tsquant.model.calibration.layerwise import find_schedule, quantize_layerwis
 from tsquant.model.calibration.objective import Objective, measure_curvatures, needing_gradients
 from tsquant.model.selection import WeightPlan
 
-# Sensitivity is measured on about 8 examples, and on at least every fourth.
+# Sensitivity is measured on about 8 examples, or on every fourth example if that is more.
 _SENSITIVITY_EXAMPLES, _SENSITIVITY_EVERY = 8, 4
 _FIRST_HELD_OUT, _HELD_OUT_EVERY = 3, 10
 
@@ -25,7 +25,7 @@ def calibrate(
     inputs: object,
     allocate: Callable[[Curvatures], list[WeightPlan]] | None,
 ) -> list[WeightPlan]:
-    """Returns the plans with their quantized weights, and leaves the model as it was."""
+    """Returns the plans with their quantized weights, and leaves the model unchanged."""
     examples = read_examples(inputs)
     held_out = examples[_FIRST_HELD_OUT::_HELD_OUT_EVERY]
     examples = [example for example in examples if example not in held_out]

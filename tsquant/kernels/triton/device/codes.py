@@ -1,6 +1,6 @@
 """Loads and unpacks the codes of a tile, for a weight whose `Layout` is L.
 
-A tile is WIDTH columns from `start`, of the int64 `rows`, which count through all experts.
+A tile is WIDTH columns from `start`, of the int64 `rows`, which index the rows of all experts.
 """
 
 import triton
@@ -65,7 +65,7 @@ def _plane(
     """
     PLACE: tl.constexpr = 0 if MIDDLE is None else L.field_sizes[0] * COLUMN % 16
     # The grid's depth is 1, which the compiler cannot know. So the exponent stays in a register,
-    # and one instruction takes both it and the mask.
+    # and one instruction applies both the exponent and the mask.
     plane: tl.tensor = 0 if MIDDLE is None else tl.num_programs(2) * ((127 + 23 - PLACE) << 23)
     for index in tl.static_range(len(fields)):
         plane |= _moved_field(fields[index], L, L.field_sizes[index], COLUMN, PLACE)

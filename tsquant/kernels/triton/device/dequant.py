@@ -13,7 +13,7 @@ _IS_INTERPRETED = tl.constexpr(IS_INTERPRETED)
 @triton.jit
 def from_e4m3(codes: tl.tensor) -> tl.tensor:
     """Converts fp8 codes to float32 by moving bits, since not every GPU has the type."""
-    bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 20) & -0x78100000
+    bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 20) & -0x78100000  # Sign, bits 20-26.
     return bits.to(tl.float32, bitcast=True) * 2.0**120
 
 
@@ -59,7 +59,7 @@ def group_scales(
 
 @triton.jit
 def _levels(places: tl.tensor) -> tl.tensor:
-    """Looks up codebook entries. A plain load would go through shared memory, at 3x the work."""
+    """Looks up codebook entries in PTX. `tl.load` goes through shared memory, at 3x the work."""
     if _IS_INTERPRETED:
         levels = tl.load(places)
     else:
@@ -72,13 +72,14 @@ def _levels(places: tl.tensor) -> tl.tensor:
 def _elements(
     weight: Operands, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """Returns the values that the codes stand for, before any zero point and scale."""
+    """Returns the values that the codes represent, before any zero point and scale."""
     MIDDLE: tl.constexpr = 1 << (L.bits - 1) if L.zero_point == "" else 0
     if L.element == "e4m3":
         values = from_e4m3(byte_codes(weight, rows, start, L, WIDTH))
     elif L.element == "levels":
         values = _levels(weight.levels + narrow_codes(weight, rows, start, L, WIDTH, None))
     elif L.bits == 8:
+        # This builds the float32 2^23 + code, as adding 0x80 makes the signed byte unsigned.
         bits = byte_codes(weight, rows, start, L, WIDTH).to(tl.int32) + 0x4B000080
         values = bits.to(tl.float32, bitcast=True) - (2.0**23 + MIDDLE)
     else:

@@ -30,7 +30,7 @@ def _epilogue(
 
 @triton.jit
 def _dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    # The precision concerns float32 alone, for which three passes are about as exact as one FMA.
+    # `input_precision` affects only float32, where three TF32 passes are about as exact as an FMA.
     return tl.dot(left, right, sums, input_precision="tf32x3")
 
 
@@ -94,7 +94,7 @@ def matmul(
 ) -> None:
     """Runs a GEMM on tensor cores. The grid's second axis is split-K; each split has an output.
 
-    An input of bytes holds int8 or e4m3, as the weight does. The weight is the left operand,
+    A byte input contains int8 or e4m3, matching the weight. The weight is the left operand,
     because only that side of Hopper's product may stay in registers.
     """
     row_tile, token_tile = _swizzle(L, ROWS)

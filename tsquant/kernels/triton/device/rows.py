@@ -86,10 +86,10 @@ def prepare_tokens(
             for start in range(0, L.columns, WIDTH):
                 columns = start + tl.arange(0, WIDTH)
                 sizes = tl.abs(_read_token(line, weight, expert, columns, L, IS_PERMUTED))
-                # A GPU's maximum ignores NaN. An infinite scale spoils the token, as NaN should.
+                # A GPU's maximum ignores NaN. Map NaN to infinity, so that the token becomes NaN.
                 peaks = tl.maximum(peaks, tl.where(sizes == sizes, sizes, float("inf")))
             scale = tl.math.div_rn(tl.max(peaks), 127.0 if MODE == "int8" else 448.0)
-            tl.store(token_scales + token, scale + scale * 0.0)
+            tl.store(token_scales + token, scale + scale * 0.0)  # This turns infinity into NaN.
             divisor = tl.where(scale == 0, 1.0, scale)
         for start in range(0, L.columns, WIDTH):
             columns = start + tl.arange(0, WIDTH)
