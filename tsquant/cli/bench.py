@@ -28,7 +28,7 @@ def _parse_rows(text: str) -> list[int]:
 
 
 def _load(target: str, dtype: str, max_rows: int) -> nn.Module:
-    """Returns the model that `target` names, or a random layer if it is a shape."""
+    """Loads the model that `target` names, or makes a random layer for a shape like 64x128."""
     shape = re.fullmatch(r"(\d+)[xX](\d+)", target)
     if not shape or Path(target).exists():
         return load_pretrained(target, dtype)
@@ -55,7 +55,7 @@ def bench(
     target: Annotated[str, Argument(help="A model's folder or Hub name, or OUTPUTSxINPUTS.")],
     flags: common.QuantizationFlags,
     dtype: common.DTypeFlag = common.DType.auto,
-    rows: Annotated[str, Option(help="For a layer: numbers of input rows.")] = "1,16,256",
+    rows: Annotated[str, Option(help="Input row counts to time a layer at.")] = "1,16,256",
     optimize: Annotated[bool, Option(help="Also time a language model after optimize_.")] = True,
     as_json: common.JsonFlag = False,
 ) -> None:

@@ -41,7 +41,7 @@ _OVERRIDE = Option("--override", "--overrides", help=_OVERRIDE_HELP)
 
 @dataclass
 class QuantizationFlags:
-    """The flags that stand for the options of `quantize_`."""
+    """The flags that correspond to the options of `quantize_`."""
 
     format: Annotated[str | None, _FORMAT] = None
     bits: Annotated[float | None, _BITS] = None
@@ -74,7 +74,7 @@ def _parse_override(text: str) -> tuple[str, Choice]:
 
 
 def with_quantization_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer the fields of `QuantizationFlags` in place of a command's parameter `flags`."""
+    """Expands a command's `flags` parameter into the fields of `QuantizationFlags`, for Typer."""
     fields = signature(QuantizationFlags).parameters
     parameters: list[Parameter] = []
     for parameter in signature(command).parameters.values():

@@ -42,7 +42,7 @@ def evaluate(
     plot: Annotated[Path | None, Option(help="Draw the error by layer to this file.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure how far a quantized language model is from the float one."""
+    """Measure a quantized language model's KL divergence and perplexity against the float one."""
     from tsquant.cli.metrics import LayerErrors, compare  # It relies on private parts of torch.
 
     if windows * (window or _WINDOW_TOKENS) > _MAX_TOKENS:
@@ -53,7 +53,7 @@ def evaluate(
     if plot:
         require_plottable(plot)
     model = pretrained.load_pretrained(quantized, "auto")
-    report = summary(model)  # The size is that of the saved model, whatever it then computes in.
+    report = summary(model)  # Report the size as saved, before any change of compute dtype.
     if dtype.value not in ("auto", str(model.dtype).removeprefix("torch.")):
         del model
         model = pretrained.load_pretrained(quantized, dtype.value)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from tsquant.model.progress import showing_progress
 from tsquant.tensor import QuantizedTensor
 
-# Logits are compared this many tokens at a time, as each temporary is as wide as the vocabulary.
+# Compare logits in chunks of tokens, because each temporary is as wide as the vocabulary.
 _BLOCK_TOKENS = 64
 
 

@@ -10,7 +10,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def require_plottable(path: Path) -> None:
-    """Raises if no plot can be written to `path`, so that this is known before the evaluation."""
+    """Raises if no plot can be written to `path`. Call it before the slow evaluation."""
     if not find_spec("matplotlib"):
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in _SUFFIXES:
@@ -20,7 +20,7 @@ def require_plottable(path: Path) -> None:
 
 
 def plot_layer_errors(errors: Mapping[str, float], title: str, path: Path) -> None:
-    """Draws a curve for each kind of module in the blocks, and a level for each other module."""
+    """Draws a curve for each kind of module in the blocks, and a flat line for each other one."""
     from matplotlib.figure import Figure
 
     series: dict[str, dict[int | None, float]] = {}

@@ -17,7 +17,7 @@ from tsquant.model.report import Report
 from tsquant.model.tables import format_bytes
 
 _SAMPLE_TOKENS = 48
-_TARGET = Option(help="gguf or compressed-tensors: use only what that export holds exactly.")
+_TARGET = Option(help="gguf or compressed-tensors: use only what that export stores exactly.")
 _CALIBRATION = Option(help="'self', or a text or JSON Lines file.", metavar="self|FILE")
 
 
@@ -91,7 +91,7 @@ def quantize(
     target: Annotated[str | None, _TARGET] = None,
     calibration: Annotated[str | None, _CALIBRATION] = None,
     dtype: common.DTypeFlag = common.DType.auto,
-    prompt: Annotated[str | None, Option(help="Show the result's answer to this.")] = None,
+    prompt: Annotated[str | None, Option(help="A prompt to try on the saved model.")] = None,
     as_json: common.JsonFlag = False,
 ) -> None:
     """Quantize a model, or convert another library's, and save it with its other files."""

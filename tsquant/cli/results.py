@@ -68,7 +68,7 @@ def _back_up(name: str, folder: Path, draft: Path) -> str:
 
 
 def _replaced_files(folder: Path, draft: Path) -> set[str]:
-    """Returns the files that `draft` replaces, and backs up or keeps those that the user edited.
+    """Lists the files that the temporary folder `draft` replaces, and protects the user's edits.
 
     Only files that are found in `folder` are looked up in the record, so a damaged or forged record
     cannot reach outside it.
@@ -98,7 +98,7 @@ def _replaced_files(folder: Path, draft: Path) -> set[str]:
 
 @contextmanager
 def replacing_result(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder, whose files replace an earlier result once they are complete."""
+    """Yields a temporary folder, whose files replace an earlier result once they are complete."""
     with drafting(folder, partial(_replaced_files, folder)) as draft:
         draft.mkdir()
         yield draft

@@ -1,4 +1,4 @@
-"""Times calls, and quantized layers beside float ones."""
+"""Times calls, and compares the speed of quantized and float layers."""
 
 import math
 import statistics
@@ -28,7 +28,7 @@ class Timing(NamedTuple):
 def median_seconds(
     calls: Mapping[Key, Callable[[], object]], rounds: int = 7, round_seconds: float = 0.05
 ) -> dict[Key, float]:
-    """Returns each call's median time. Calls take turns, so a busy moment slows them all alike."""
+    """Returns each call's median time. Calls are interleaved, so system load affects all alike."""
     samples: dict[Key, list[float]] = {key: [] for key in calls}
     for call in calls.values():
         call()
@@ -43,13 +43,13 @@ def median_seconds(
 
 
 def read_bandwidth() -> float:
-    """Returns the bytes per second at which torch sums a tensor that no cache holds."""
+    """Returns the read bandwidth in bytes per second, by summing a tensor too big to cache."""
     memory = torch.ones(ROTATION_BYTES // 8, dtype=torch.int64)
     return memory.nbytes / median_seconds({"": memory.sum}, rounds=5)[""]
 
 
 class RotatingLinear:
-    """A linear layer that cycles through copies of its weight, so that no cache holds it."""
+    """A linear layer that cycles through copies of its weight, so each call misses the cache."""
 
     def __init__(self, weight: Tensor) -> None:
         copies = min(math.ceil(ROTATION_BYTES / weight.nbytes), _MAX_COPIES)

@@ -63,7 +63,7 @@ def decode_seconds(
     model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
-        # No token has this id. `min_new_tokens` would scan the vocabulary on each step.
+        # Use an id that no token has. `min_new_tokens` would scan the vocabulary on each step.
         eos_token_id=torch.iinfo(torch.int32).max,
         max_new_tokens=count,
         do_sample=False,

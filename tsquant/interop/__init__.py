@@ -1,6 +1,6 @@
 """Reads and writes other libraries' quantized checkpoints, without rounding a weight again.
 
-Each format has a file or folder, and a row of `_FORMATS` with its reader and its export `Target`.
+Each checkpoint format has a module, and a row of `_FORMATS` with its reader and export `Target`.
 """
 
 from collections.abc import Callable

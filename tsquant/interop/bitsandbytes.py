@@ -39,7 +39,7 @@ def _convert(settings: Settings, parts: Parts, module: ModuleInfo) -> StoredWeig
     state = _state(take(parts, marker, (None,), [torch.uint8]))
     shape, block = check_shape(state.get("shape")), positive(state, "blocksize")
     count = math.prod(shape)
-    # Blocks run on from one row into the next, so a group must divide the width as well.
+    # A bitsandbytes block may span two rows, so the group size must divide the width as well.
     size = dividing_size(math.gcd(block, shape[-1]))
     # The option quant_storage lets bitsandbytes store these bytes under any dtype.
     parts["weight"] = take(parts, "weight").reshape(-1).view(torch.uint8)

@@ -50,7 +50,7 @@ def gather_rows(
     """Builds the weight `name` from rows of `sources`.
 
     `rows` has the shape `[experts,] out`, and indexes the concatenated rows of all the sources.
-    `beside` holds the formats of other experts, with which the result must share a stack.
+    `beside` lists the formats of other experts, with which the result must share a stack.
     """
     formats = {*beside, *(source.format for source in sources)}
     sources = [_widen(source, formats) for source in sources]

@@ -8,7 +8,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
-# These models' float checkpoints hold stacks, so Transformers has no rule for the layers that
+# These models' float checkpoints store stacks, so Transformers has no rule for the layers that
 # quantizers cut them into. In both, the gate's outputs come before those of the up projection.
 _CUT_BY_QUANTIZERS = ("llama4_text", "qwen3_vl_moe_text")
 

@@ -19,7 +19,7 @@ Converter = Callable[[Settings, Parts, "ModuleInfo"], StoredWeight]
 class ModuleInfo(NamedTuple):
     """The names and classes of a layer's module, by which a config gives it its own settings."""
 
-    names: Sequence[str]  # Its name in the checkpoint, and its name in the model.
+    names: Sequence[str]  # The module's names in the checkpoint and in the model.
     classes: Sequence[str]
 
     def matches(self, pattern: str) -> bool:
@@ -40,7 +40,7 @@ class Layer(NamedTuple):
 
 
 class Found(NamedTuple):
-    layers: dict[str, Layer]  # Each is under the key that its float weight would have.
+    layers: dict[str, Layer]  # Indexed by the key that the layer's float weight would have.
     dropped: Collection[str] = ()  # Keys that the conversion leaves out on purpose.
 
 
@@ -54,7 +54,7 @@ class ForeignModel(NamedTuple):
     def claim_layers(
         self, markers: Sequence[str], others: Sequence[str], convert: Converter
     ) -> dict[str, Layer]:
-        """Makes a layer of each module that has a part in `markers`. It may have `others` too."""
+        """Makes a layer of each module with a part in `markers`, adding its parts in `others`."""
         tensors, ends = self.tensors, [f".{marker}" for marker in markers]
         modules = [key.removesuffix(end) for key in tensors for end in ends if key.endswith(end)]
         layers = {}

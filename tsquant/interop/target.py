@@ -1,4 +1,4 @@
-"""The interface of an export format, which `target=` and `export(to=)` name."""
+"""The interface of an export target: the file format that `target=` and `export(to=)` name."""
 
 from abc import abstractmethod
 from collections.abc import Collection, Hashable, Mapping
@@ -14,14 +14,14 @@ from tsquant.weights import Weight
 
 
 class Unsupported(NamedTuple):
-    """The reason why a target cannot hold a weight, with the option that avoids it, if any."""
+    """The reason why a target cannot store a weight, with the option that avoids it, if any."""
 
     reason: str
     option: str | None = None
 
 
 class Target:
-    """An export format. Quantizing and exporting run the same checks, so refusals come early."""
+    """A file format for export. Quantizing runs the export's checks too, so that it fails early."""
 
     name: str
     quantizes_embeddings = False
@@ -33,7 +33,7 @@ class Target:
 
     @abstractmethod
     def write(self, model: Any, path: Path, tokenizer: Any) -> None:
-        """Writes the export. The writer is imported here, so that only an export depends on it."""
+        """Writes the export. Subclasses import their writer here, as only an export needs it."""
 
     def check_model(self, model: nn.Module) -> None:
         """Raises a ValueError for a model that no quantization option could make exportable."""
@@ -41,19 +41,22 @@ class Target:
     def check_all_weights(
         self, model: nn.Module, formats: Mapping[Weight, Format], budgeted: Collection[Weight] = ()
     ) -> None:
-        """Checks the rules that span several weights. A budget has yet to choose for `budgeted`."""
+        """Checks rules that span weights. The formats of `budgeted` weights are not final yet."""
 
     @abstractmethod
     def unsupported(self, weight: Weight, format: Format) -> Unsupported | None:
-        """Returns why the export cannot hold `weight` in `format`, or None. It reads no values."""
+        """Returns why the export cannot store `weight` in `format`, or None. It reads no values."""
 
     def with_export_scales(self, weight: Weight, format: Format) -> Format:
-        """Returns `format` with the type of scale that the export's readers use."""
+        """Returns `format` with the scale dtype that the engine (vLLM or llama.cpp) uses."""
         return format
 
     @abstractmethod
     def candidate_formats(self, weight: Weight) -> list[Format]:
-        """Lists a budget's candidates. The last has 8 bits, and stands in until it chooses."""
+        """Lists the formats that a bit budget may choose for `weight`.
+
+        The last has 8 bits. It is the weight's provisional format until the budget has chosen.
+        """
 
     def shared_format_key(self, weight: Weight) -> Hashable:
         """Returns a key that is equal for weights that must share a format."""
@@ -62,7 +65,7 @@ class Target:
     def unsupported_error(
         self, weight: Weight, format: Format, unsupported: Unsupported
     ) -> ValueError:
-        """Returns the error for an unsupported, which names the options that avoid it."""
+        """Returns the error for an unsupported weight, which names the options that avoid it."""
         options = " and ".join(filter(None, (self.option, unsupported.option)))
         return ValueError(
             f"{weight.name}: {self.name} cannot hold it as {format}, because {unsupported.reason}. "
@@ -88,7 +91,7 @@ class Target:
         return f"target={self.name!r}"
 
     def unsupported_layout(self, format: Format) -> Unsupported | None:
-        """Finds a feature that budgets or conversions may use, but that no export holds."""
+        """Finds a feature that bit budgets or conversions may use, but no export supports."""
         for is_used, feature in (
             (format.column_scale, "scales for columns"),
             (format.permutation, "permutation of columns"),
@@ -101,7 +104,6 @@ class Target:
 
 
 def patterns_of(*weights: Weight) -> list[str]:
-    """Returns the name patterns that match these weights in every block."""
     patterns = (
         ".".join("*" if part.isdecimal() else part for part in weight.name.split("."))
         for weight in weights

@@ -24,11 +24,11 @@ Compiled = Callable[[list[Tensor]], Sequence[Tensor]]
 
 _OPTIONS = {
     "cpp_wrapper": True,
-    # Operands change their size with the format, and the native ops check them.
+    # Skip Inductor's size checks: operand sizes vary by format, and the native ops check them.
     "size_asserts": False,
-    # This cache loses guards on sizes that are not inputs. The cache of built C++ stays on.
+    # The FX graph cache loses guards on sizes that are not inputs. The C++ build cache stays on.
     "fx_graph_cache": False,
-    # A pool of compiler processes would take longer to start than the one file to build.
+    # Starting a pool of compiler processes would take longer than building the one file.
     "compile_threads": 1,
 }
 # By default, Inductor would choose its threading from the sizes of the first call alone.

@@ -1,4 +1,4 @@
-"""The types of a compiled graph and its inputs. They are apart so as not to import Inductor."""
+"""The types of a compiled graph and its inputs, which can be imported without Inductor."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class Input(NamedTuple):
 
 
 class Graph(NamedTuple):
-    # `run` takes the block's tensors that `names` lists, and then the inputs. It empties the list.
+    # `run` takes a list of the block's tensors in `names`, then the inputs. It empties that list.
     run: Callable[[list[Tensor]], Sequence[Tensor]]
     names: tuple[str, ...]
     accepts: Callable[[Measures], bool]

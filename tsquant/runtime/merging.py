@@ -33,7 +33,7 @@ def _groups(graph: Graph, weights: Mapping[Node, str]) -> list[list[Node]]:
             continue
         input, _, bias, *_, columns = node.args[:9]
         key = (_source(input), input.meta["val"].ndim, columns)
-        # A group runs where its first member did, and a computed bias may not exist there.
+        # A merged GEMM runs at its first member's position, before a computed bias may exist.
         can_join = bias is None or bias.op == "placeholder"
         if not (can_join and 0 < len(latest.get(key, ())) < len(ops.linears)):
             latest[key] = []

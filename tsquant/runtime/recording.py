@@ -13,12 +13,12 @@ from tsquant.tensor import QuantizedTensor
 
 
 class Recording(TorchDispatchMode):
-    """A log of ops. It is far cheaper than tracing, and shows branches on a layer's index."""
+    """A log of ops. It is far cheaper than tracing, and reveals code that branches by layer."""
 
     def __init__(self, named: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.steps: list[str] = []
-        # Tensors are kept, so that no id is used twice.
+        # Keep the tensors alive, so that Python cannot reuse their ids.
         self._names = {id(tensor): (name, tensor) for name, tensor in named.items()}
         self._given = len(self._names)
         self._is_paused = False
@@ -51,7 +51,7 @@ class Recording(TorchDispatchMode):
         if self._is_paused:
             return result
         if func is ops.linear and self._name(args[1]).endswith("/panels"):
-            # A graph takes the format as an input, so layers in different formats can share it.
+            # Log no format arguments: they are graph inputs, so different formats share a graph.
             args = (args[0], self._name(args[1]), args[2], *args[7:9])
         self.note(func, args, kwargs, result)
         return result

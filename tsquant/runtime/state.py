@@ -39,7 +39,7 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _outline(value: Any) -> Any:
-    """Returns a hashable summary of a value, which holds no tensor or module."""
+    """Returns a hashable summary of a value, which refers to no tensor or module."""
     if isinstance(value, CONSTANTS):
         return value
     if isinstance(value, dict):
@@ -54,16 +54,16 @@ def _places(tensors: list[Tensor]) -> list[tuple[int, tuple[int, ...]]]:
 
 
 class BlockState:
-    """A snapshot of a block. In `tensors`, a quantized weight appears as its plain inner ones."""
+    """A snapshot of a block. `tensors` lists a quantized weight's inner tensors in its place."""
 
     def __init__(
         self, block: nn.Module, is_idle: Callable[[Any], bool], spare_parts: Collection[str]
     ) -> None:
-        """Skips hooks for which `is_idle` is true, and leaves operands free for `spare_parts`."""
-        # The block holds this object, so a strong reference would form a cycle.
+        """Ignores hooks that pass `is_idle`, and reserves kernel operands for `spare_parts`."""
+        # The block owns this object, so a strong reference would form a cycle.
         self._block: Any = weakref.ref(block)
         self._spare_parts = {*spare_parts, *column_parts(block)}
-        # These and `settings` are all that decides what the block does, apart from tensor values.
+        # Apart from tensor values, only `_details` and `settings` decide what the block does.
         self._details: list[Any] = []
         self.tensors: dict[str, Tensor] = {}
         self.settings: list[tuple[str, Any]] = [(name, None) for name in sorted(self._spare_parts)]
@@ -84,7 +84,7 @@ class BlockState:
                 self.obstacle = f"{path or 'it'} has a forward hook"
             if "forward" in vars(module):
                 self.obstacle = f"{path or 'it'} has its forward replaced, as by offloading"
-        # torch numbers all hooks, so the empty dicts need checking only when that count changes.
+        # torch counts all hooks, so recheck the empty hook dicts only when that count changes.
         self._unhooked = [hooks for hooks in hook_dicts if not hooks]
         self._next_hook = RemovableHandle.next_id
         self._dicts = list({id(d): d for d in (*self._dicts, *filter(None, hook_dicts))}.values())
@@ -147,10 +147,10 @@ class BlockState:
         return [dict_version(vars(self._block())), *map(dict_version, self._dicts)]
 
     def is_current(self) -> bool:
-        """Checks that nothing was replaced. Graphs see in-place writes, so those are fine."""
+        """Checks that no tensor or setting was replaced. Graphs see in-place writes anyway."""
         if self._read_versions() != self._versions:
             return False
-        # Assigning to `.data` changes no dict of a module.
+        # Compare specs too, because assigning to `.data` changes none of a module's dicts.
         for weight, spec in zip(self._quantized, self._specs, strict=True):
             if getattr(weight, "_spec", None) is not spec:
                 return False
@@ -161,7 +161,7 @@ class BlockState:
         return _places(self._floats) == self._places and self._collections == self._copies
 
     def twin(self, tensors: Mapping[str, Tensor]) -> nn.Module:
-        """Returns a copy of the block that holds the given tensors and has no hooks."""
+        """Returns a copy of the block that uses the given tensors and has no hooks."""
 
         def stand_in(name: str, tensor: Tensor) -> Tensor:
             if not isinstance(tensor, QuantizedTensor):

@@ -14,7 +14,7 @@ def for_each_matrix(
     """Applies `convert` to a matrix, or to each expert of a stack and stacks the results."""
     if not stacked:
         return convert(weight)
-    # The results are filled in place, because torch.stack would hold everything twice.
+    # Fill the results in place, because torch.stack would double the peak memory.
     count = next(iter(weight.parts.values())).shape[0]
     results: dict[str, Tensor] = {}
     for index in range(count):

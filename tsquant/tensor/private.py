@@ -1,4 +1,4 @@
-"""Looks up torch's private names, so that one that a later torch lacks costs only its feature."""
+"""Looks up torch's private names. If a later torch drops one, only its feature is disabled."""
 
 import pkgutil
 from functools import cache

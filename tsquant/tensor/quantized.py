@@ -1,6 +1,6 @@
-"""`QuantizedTensor`, the tensor subclass that holds a quantized weight.
+"""`QuantizedTensor`, the tensor subclass that stores a quantized weight.
 
-The outer tensor has a shape and a dtype but no storage. Its inner tensors, called parts, hold the
+The outer tensor has a shape and a dtype but no storage. Its inner tensors, called parts, store the
 codes and scales in the layout of one kernel. Ops reach their handlers through `dispatch.py`.
 """
 
@@ -26,9 +26,9 @@ from tsquant.tensor.private import disable_dynamo
 from tsquant.tensor.wrapper import MARK, Address, make_wrapper
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# This part holds the indices of the experts that `weight[indices]` picked, so they are not copied.
+# This part stores the indices from `weight[indices]`, so the selected experts are not copied.
 SELECTION = "selection"
-# A pickle holds the fields of `Spec` that the stored layout lacks under this attribute.
+# A pickle uses this attribute for the fields of `Spec` that the stored layout lacks.
 _EXTRAS = "_tsquant_extras"
 _LINEAR = torch.nn.functional.linear
 
@@ -55,13 +55,13 @@ class Spec(NamedTuple):
     stacked: bool = False
     # If set, this is a slice that had to be copied, so a write would not reach the original.
     read_only: bool = False
-    # Only a shard has this: the whole weight's group size, which sharding may have made smaller.
+    # The unsharded weight's group size, which sharding may have reduced. Only a shard has it.
     whole_group_size: GroupSize | None = None
     name: Name = Name()
 
 
 class QuantizedTensor(Tensor):
-    """A quantized weight, with the shape and dtype of the float weight that it stands for.
+    """A quantized weight, with the shape and dtype of the float weight that it represents.
 
     Make one with `tsquant.quantize`. Matrix products and lookups run on fused kernels. Any other
     op dequantizes the weight, and warns once.
@@ -144,7 +144,7 @@ class QuantizedTensor(Tensor):
         return sum(part.nbytes for part in self._parts.values())
 
     def dequantize(self) -> Tensor:
-        """Returns the float tensor that this one stands for."""
+        """Returns the float tensor that this one represents."""
         if torch.compiler.is_dynamo_compiling():
             return torch.ops.aten.dequantize.self(self)
         return self._dequantize()
@@ -158,7 +158,6 @@ class QuantizedTensor(Tensor):
 
     @property
     def _label(self) -> str:
-        """The name by which messages refer to this weight."""
         return self._spec.name.text or f"the {self.format} weight of shape {tuple(self.shape)}"
 
     @property
@@ -166,7 +165,7 @@ class QuantizedTensor(Tensor):
         return self._spec.whole_group_size is not None
 
     def _warn_once(self, cause: str, message: str) -> None:
-        """Warns once for each cause and weight, counting the same weight of all blocks as one."""
+        """Warns once per cause and weight name. Names that differ only by block count as one."""
         warn_once((cause, re.sub(r"\.\d+\.(?=.*\.)", ".*.", self._label)), message)
 
     def _warn_of_rounding(self, cause: str) -> None:
@@ -184,7 +183,6 @@ class QuantizedTensor(Tensor):
         return packed._alias(whole_group_size=spec.whole_group_size, name=spec.name)
 
     def _zeros(self, device: torch.device) -> Self:
-        """Returns a weight of zeros in this one's format and shape."""
         zeros = StoredWeight.zeros(self.format, self.shape, device, self._spec.transposed)
         return self._pack_like(zeros)
 
@@ -233,7 +231,7 @@ class QuantizedTensor(Tensor):
 
     def storage(self) -> Any:
         """Returns the storage of a float copy, which safetensors then reads through `data_ptr`."""
-        # This warns for each weight, so that an earlier save of another model cannot silence it.
+        # Warn once per weight, so that an earlier save of another model cannot silence this.
         if self._floats is None:
             warn(
                 "a quantized weight is being stored as floats, at full size. To store it "
@@ -296,7 +294,7 @@ class QuantizedTensor(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        # A pickle holds the stored layout, so that it opens under any kernel.
+        # Pickle the kernel-independent stored layout, so that the weight loads under any kernel.
         spec = self._spec
         stored = (self._components(), spec.format.to_dict(), self._stored_shape, spec.dtype)
         attributes = self._foreign_attributes() | {_EXTRAS: (spec.name.text, spec.whole_group_size)}

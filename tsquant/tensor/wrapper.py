@@ -23,7 +23,7 @@ def make_wrapper(
     device: torch.device,
 ) -> Wrapper:
     if torch.is_inference_mode_enabled():
-        # A view of a normal tensor gets a version counter, which no inference tensor may have.
+        # A view of a normal tensor needs a version counter, so it must not be an inference tensor.
         with torch.inference_mode(False):
             return make_wrapper(cls, shape, strides, dtype, device)
     return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)

@@ -51,7 +51,7 @@ def _exchange(record: dict[str, Any], request: str, answer: str) -> list[dict[st
 
 
 def _document(record: object, has_template: bool) -> str | Conversation:
-    """Returns the text or the conversation that a record holds, which may be empty."""
+    """Returns the text or the conversation that a record contains, which may be empty."""
     if record is None or isinstance(record, str):
         return record or ""
     if isinstance(record, list):
@@ -100,7 +100,7 @@ def _documents(file: TextIO, tokenizer: Any, characters: int) -> Iterator[str]:
         with naming(place):
             try:
                 text, omissions = _text_of(record, tokenizer)
-                text.encode()  # JSON can spell half of a character, which no tokenizer takes.
+                text.encode()  # Raises for a lone surrogate, which tokenizers reject.
             except UnicodeEncodeError as error:
                 raise ValueError(f"{text[error.start]!a} is not UTF-8 text") from None
             except RecursionError:

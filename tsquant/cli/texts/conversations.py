@@ -1,4 +1,4 @@
-"""Brings conversations, as datasets save them, into the form that Transformers documents."""
+"""Converts conversations from the forms that datasets use to Transformers' chat format."""
 
 import json
 from collections.abc import Iterable
@@ -145,7 +145,7 @@ class Conversation:
                 key = "value"
             case _:
                 raise ValueError(f'expected a "role" and a "content", but got {excerpt(entry)}')
-        # Templates ask whether a key is there, and tables fill the keys that a row lacks with null.
+        # Drop null values: tabular datasets add them, and templates test only whether a key exists.
         message = {k: v for k, v in entry.items() if v is not None and k not in ("role", "from")}
         content = message.pop(key, message.pop("refusal", None))
         calls = self._pop_calls(message, "tool_calls") + self._pop_calls(message, "function_call")

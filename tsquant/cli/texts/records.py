@@ -14,7 +14,7 @@ _DECODER = json.JSONDecoder()
 
 
 class _Scanner:
-    """Decodes JSON values from a file, and holds little more than the current one in memory."""
+    """Decodes JSON values from a file, and keeps little more than the current one in memory."""
 
     def __init__(self, file: TextIO) -> None:
         self._file, self._text, self._position = file, "", 0
@@ -58,7 +58,7 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 line = self.line + self._text.count("\n", self._position, error.pos)
                 cause = f"not valid JSON ({error.msg.removesuffix(' at')} on line {line})"
-                # No token spans lines, so more text cannot mend an error in a complete line.
+                # No JSON token spans lines, so reading more cannot fix an error in a whole line.
                 if self._text.find("\n", error.pos) >= 0:
                     raise ValueError(cause) from None
             if len(self._text) - self._position > MAX_RECORD_CHARACTERS:
@@ -83,8 +83,8 @@ class _Scanner:
 def read_records(file: TextIO, is_part: Callable[[object], bool]) -> Iterator[tuple[str, object]]:
     """Yields each record with its place in the file, such as "line 3, record 2".
 
-    The file is a sequence of JSON values. An array holds records, unless `is_part` says that its
-    first item is only a part of one. Any other value is a record.
+    The file is a sequence of JSON values. An array contains records, unless `is_part` says that
+    its first item is only a part of a record. Any other value is a record.
     """
     scanner = _Scanner(file)
     while character := scanner.next_character():

@@ -1,6 +1,6 @@
-"""Renders a conversation with a chat template, in a form of which the template loses nothing.
+"""Renders a conversation with a chat template, without letting the template drop any text.
 
-Templates differ in what they take, and most print nothing, or a Python repr, for what they do not.
+Templates accept different message forms, and most print nothing, or a Python repr, for others.
 So each form is first tried with a marker in place of every piece of text.
 """
 
@@ -62,7 +62,7 @@ def _forms(conversation: Conversation) -> Iterator[tuple[list[Message], Any]]:
 
 
 def _marked(conversation: Conversation) -> tuple[Conversation, dict[str, str]]:
-    """Returns a copy that has markers in place of text, and what each marker stands for."""
+    """Returns a copy that has markers in place of text, and the text of each marker."""
     marked, names = copy.deepcopy(conversation), dict[str, str]()
 
     def mark(name: str) -> str:

@@ -10,7 +10,7 @@ from tsquant.interop.torchao.settings import is_per_token, plain
 
 Settings = dict[str, Any]
 
-# These choose among torchao's kernels and layouts, and not among values.
+# These fields select torchao's kernels and layouts, and do not affect the quantized values.
 _WITHOUT_EFFECT = {
     *("set_inductor_config", "version", "mm_config", "kernel_preference", "alg_id"),
     *("int4_packing_format", "int4_tile_packed_ntile", "intx_packing_format"),
@@ -75,7 +75,7 @@ def _warn_of_granularity(name: str, given: Any, choice: Settings) -> None:
 
 
 def choice_of(config: Any) -> Settings:
-    """Returns the options for a config. Each field that is not translated must be its default."""
+    """Returns tsquant's options for a config. Untranslated fields must have their defaults."""
     if (translate := _TRANSLATORS.get(type(config).__name__)) is None:
         raise ValueError(
             f"it has no equivalent; these have: {', '.join(_TRANSLATORS)}, FqnToConfig"

@@ -33,7 +33,7 @@ def _converted(tensor: Any) -> QuantizedTensor:
 
 
 def _split_ties(model: nn.Module, selection: Selection) -> Iterator[Change]:
-    """Unties places that are treated differently, such as a head and its float embedding."""
+    """Unties weights whose modules are quantized differently, such as a head and an embedding."""
     for weight in find_weights(model):
         groups: dict[str, list[Place]] = {}
         for place in weight.places:
@@ -52,7 +52,7 @@ def _conversions(model: nn.Module) -> Iterator[Change]:
 
 
 def _forget_broken_ties(model: Any) -> None:
-    """Removes the ties that were split from Transformers' list, so that it does not redo them."""
+    """Removes untied weights from Transformers' list, so that it does not tie them again."""
     ties = getattr(model, "all_tied_weights_keys", {})
     for target, source in list(ties.items()):
         if model.get_parameter(target) is not model.get_parameter(source):
@@ -64,7 +64,7 @@ def _forget_broken_ties(model: Any) -> None:
 def adopting(model: nn.Module, selection: Selection | None) -> Iterator[int]:
     """Converts torchao's tensors, yields their number, and undoes everything after an error.
 
-    With a `selection`, it also splits the ties that torchao would split.
+    With a `selection`, it also unties the weights that torchao would untie.
     """
     changes = list(_conversions(model))
     count = len(changes)

@@ -33,7 +33,7 @@ def _is_linear(module: nn.Module, name: str = "") -> bool:
 
 
 def _keys_for(place: Place, keys: Mapping[str, Any]) -> list[str]:
-    """Lists the keys that apply, strongest first. A module's name selects only its `weight`."""
+    """Lists the config's matching keys by priority. A module's name selects only its `weight`."""
     names = [place.name, place.module_name] if place.leaf == "weight" else [place.name]
     patterns = [key for key in keys if key.startswith("re:")]
     found = [name for name in names if name in keys]

@@ -23,7 +23,7 @@ _UNSUPPORTED = ("dropout", "position_bias", "softcap", "s_aux", "output_attentio
 
 
 def _mentions_sdpa(value: Any, seen: set[int]) -> bool:
-    """Returns whether a constant, a function or a global that the function uses holds "sdpa"."""
+    """Returns whether "sdpa" occurs in a constant, a function or a global that it uses."""
     if id(value) in seen:
         return False
     seen.add(id(value))
@@ -53,7 +53,7 @@ def _mentions_sdpa(value: Any, seen: set[int]) -> bool:
 def _why_unsafe(kind: Any) -> str | None:
     """Says why a module may go wrong if its attention is not called "sdpa", or returns None.
 
-    Such a module may drop a mask. This reads bytecode, which is there even if the source is not.
+    Such a module may drop a mask. The check reads bytecode, because the source may be missing.
     """
     owners = [base for base in kind.__mro__ if base not in PreTrainedModel.__mro__]
     if _mentions_sdpa([[*vars(base).values()] for base in owners], set()):
@@ -98,7 +98,7 @@ def attend(
     is_causal: bool | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Computes attention with the CPU kernel, and falls back to "sdpa" where that cannot."""
+    """Computes attention with the CPU kernel, or with "sdpa" if the kernel lacks support."""
     unsupported = (options.get(name) for name in _UNSUPPORTED)
     needs_sdpa = any(isinstance(each, Tensor) or each for each in unsupported)
     kernel: Any = KERNELS.get(_kernel_for(type(module)))

@@ -1,4 +1,4 @@
-"""The quantization options, in the form that `from_pretrained` takes and config.json holds."""
+"""The quantization options, in the form that `from_pretrained` takes and config.json stores."""
 
 from collections import Counter
 from collections.abc import Iterable

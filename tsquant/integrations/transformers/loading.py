@@ -83,7 +83,7 @@ class LoadingOp(ConversionOps):
         return torch.zeros((), dtype=like.dtype, device="cpu").expand(shape)
 
     def _takes_whole(self, name: str) -> bool:
-        """Returns whether this op cuts the tensor's shard, which Transformers otherwise does."""
+        """Returns whether this op shards the tensor across ranks, in place of Transformers."""
         return self.quantizes(name)
 
     def _slot(self, name: str) -> Tensor | None:
@@ -146,7 +146,7 @@ class Deserialize(LoadingOp):
         self._match_names()
 
     def take_key_mapping(self, conversions: Sequence[Any]) -> list[Any]:
-        """Returns only the caller's renamings, since the model's own would garble correct keys."""
+        """Returns only the caller's renamings, since the model's would corrupt correct keys."""
         self._renamings = conversions[: len(conversions) - self._own_conversions]
         self._match_names()
         return list(self._renamings)
@@ -190,11 +190,11 @@ class Deserialize(LoadingOp):
 
     def _convert(self, name: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         leaf, stored = name.rpartition(".")[2], self._stored_names[name]
-        # Transformers looks for the full name in the first key.
+        # Put `name` first, because Transformers looks for the full name in the first key.
         names = [name, *filter(None, map(self._model_name, self._records[stored].aliases))]
         if all(self._slot(each) is None for each in names):
             return dict.fromkeys(names, self._rebuild(name, leaf, inputs))
-        # Each name gets a DTensor of its own. Transformers ties those that it finds missing.
+        # Each name gets its own DTensor, except tied weights, which Transformers ties afterwards.
         ties = self._filled.all_tied_weights_keys
         untied = [n for n in names if n == name or ties.get(n, n) != ties.get(name, name)]
         return {each: self._rebuild(each, leaf, inputs) for each in untied}

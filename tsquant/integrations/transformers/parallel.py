@@ -12,7 +12,7 @@ from tsquant.tensor.distributed.dtensor import is_sharded
 
 
 def will_be_sharded(model: PreTrainedModel) -> bool:
-    """Asks the config, since Transformers shards a model only after the quantizer has seen it."""
+    """Reads the config, since Transformers shards a model only after the quantizer has seen it."""
     return getattr(model.config, "distributed_config", None) is not None
 
 
@@ -60,7 +60,7 @@ _SAVING_METHODS = {
 
 
 def update_saving(model: PreTrainedModel, is_quantized: bool) -> None:
-    """Overrides the saving methods of a sharded, quantized model, and restores any other's."""
+    """Overrides the saving methods of a sharded, quantized model, and otherwise restores them."""
     for name, function in _SAVING_METHODS.items():
         remove_instance_method(model, name)
         if is_quantized and will_be_sharded(model):

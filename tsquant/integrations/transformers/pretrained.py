@@ -101,7 +101,7 @@ def quantization_of(config: Any) -> dict[str, Any] | None:
 
 
 def saved_class(source: str, config: Any) -> Any:
-    """Returns the class that saved the model, so that no head is dropped or made up."""
+    """Returns the class that saved the model, so no head is dropped or randomly initialized."""
     name = next(iter(config.architectures or ()), "AutoModel")
     if not hasattr(transformers, name):
         raise ValueError(f"{source} needs the class {name}, which Transformers does not have")

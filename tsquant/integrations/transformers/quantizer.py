@@ -63,7 +63,7 @@ class TsQuantQuantizer(HfQuantizer):
         return dtype
 
     def preprocess_model(self, model: PreTrainedModel, dtype: Any = None, **kwargs: Any) -> None:
-        # The base class does not pass `dtype` on to the hook below, so it goes by another name.
+        # The base class does not pass `dtype` on to its hook, so pass it as `compute_dtype` too.
         super().preprocess_model(model, dtype, compute_dtype=dtype, **kwargs)
 
     def _process_model_before_weight_loading(
@@ -152,7 +152,7 @@ def _state_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
         offloaded = {id(tensor): name for name, tensor in state.items() if tensor.is_meta}
         fetched = {key: load_offloaded_parameter(model, name) for key, name in offloaded.items()}
         state = {name: fetched.get(id(tensor), tensor) for name, tensor in state.items()}
-    # A tied weight is stored under the embedding's name, which a model with another head has too.
+    # Put the embedding's name first, so a model with another head can load the tied weight.
     targets = getattr(model, "all_tied_weights_keys", {})
     return dict(sorted(state.items(), key=lambda item: item[0] in targets))
 

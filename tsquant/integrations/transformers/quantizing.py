@@ -24,7 +24,7 @@ from tsquant.weights import Weight, find_weights
 
 
 class Quantize(LoadingOp, Source):
-    """Rounds each weight as Transformers' loader hands it over, so few floats are ever held."""
+    """Quantizes each weight as Transformers loads it, so that few float weights are in memory."""
 
     model: PreTrainedModel
 
@@ -43,7 +43,7 @@ class Quantize(LoadingOp, Source):
         self._plans = {place.name: plan for plan in plans for place in plan.weight.places}
 
     def allocate_bits(self, quantizer: Any, conversions: list[Any]) -> None:
-        """Spends the budget, if there is one. `conversions` map the file's keys to the model's."""
+        """Allocates the bit budget, if any. `conversions` map the file's keys to the model's."""
         if self._bits is not None:
             self._settings = LoadStateDictConfig(
                 dtype=self._dtype,
@@ -54,7 +54,7 @@ class Quantize(LoadingOp, Source):
             self.quantize(allocate_bits(self._bits, self, [*dict.fromkeys(self._plans.values())]))
 
     def measure(self, plans: Sequence[WeightPlan], measure: Measure) -> dict[Weight, list[float]]:
-        """Runs the loader over a copy of the empty model, and measures each weight it reads."""
+        """Loads a copy of the empty model, and calls `measure` on each weight as it is read."""
         scratch, errors = copy.deepcopy(self.model), {}
 
         def record(plan: WeightPlan, tensor: Tensor) -> Tensor:
@@ -106,13 +106,13 @@ class Quantize(LoadingOp, Source):
             if not is_quantized(weight.value):
                 plan = self._plans.get(weight.name)
                 weight.note_reason(plan.reason if plan and not plan.format else NOT_LOADED)
-        # One rank may exceed the budget, since it holds all of the unsharded float tensors.
+        # One rank may exceed the budget, since it stores all of the unsharded float tensors.
         if self._bits is not None and not has_shards(model):
             require_within_budget(self._bits, report_on_model(model))
 
 
 class QuantizeAfterLoading(LoadingOp):
-    """Spends a bit budget after a state dict is loaded, as the loader can read one only once."""
+    """Allocates a bit budget after loading, since the loader can read a state dict only once."""
 
     def __init__(self, model: PreTrainedModel, options: Options) -> None:
         super().__init__(model)

@@ -20,12 +20,12 @@ from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Weight
 
 _SAMPLING_BATCH_SIZE = 32
-# One sequence in so many starts with BOS. The others start with a random token, for variety.
+# Every fourth sequence starts with BOS. The others start with a random token, for variety.
 _BOS_EVERY = 4
 
 
 def _int8_weights(plans: Sequence[WeightPlan]) -> dict[Weight, Tensor]:
-    """Returns int8 copies of the weights with a fused kernel. They sample similar text, faster."""
+    """Returns int8 copies of the weights that have a fused kernel, to make sampling faster."""
     format = FORMATS["int8"]
     weights: dict[Weight, Tensor] = {}
     for plan in plans:
@@ -47,9 +47,10 @@ def _sample(model: Any, count: int, length: int, advance: Advance) -> Tensor:
         if not logits.amax(-1).isfinite().all():
             raise NonFiniteError("the model gives NaN or infinite logits, so it cannot write text")
         advance(count)
+        # Sample here, and return one-hot scores, so that greedy `generate` picks the sampled token.
         return torch.zeros_like(logits).scatter_(1, draw(logits)[:, None], 1)
 
-    # The model's own settings would narrow the text, and end it early.
+    # Swap out the model's generation config, whose top-k, top-p and EOS would limit the text.
     own_settings = model.generation_config
     model.generation_config = transformers.GenerationConfig(max_length=length, use_cache=True)
     try:
@@ -75,7 +76,7 @@ def sample_inputs(model: nn.Module, plans: Sequence[WeightPlan]) -> list[dict[st
     rounds = torch.arange(batches * batch_size).split(_SAMPLING_BATCH_SIZE)
     total = batches * batch_size * (length - 1)
     with calibrating(model), showing_progress("Sampling text", total, is_logged=True) as advance:
-        # RWKV rescales its weights as it first runs, which has to reach the real ones.
+        # Run once before swapping in int8 copies: RWKV rescales its weights on its first call.
         inner(input_ids=torch.zeros(1, 1, dtype=torch.long, device=inner.device))
         with substituting(_int8_weights(plans)):
             text = torch.cat([_sample(inner, len(each), length, advance) for each in rounds])

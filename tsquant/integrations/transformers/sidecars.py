@@ -15,7 +15,7 @@ from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME
 from tsquant.errors import warn
 from tsquant.integrations.transformers.pretrained import SETTINGS_FILES, weight_files
 
-# The patterns of what `save_pretrained` writes for a text model and its tokenizer, beside weights.
+# Patterns of the files, other than weights, that `save_pretrained` writes for a text model.
 TEXT_MODEL_FILES = (
     *(CONFIG_NAME, GENERATION_CONFIG_NAME, "tokenizer.json", "tokenizer_config.json"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
@@ -28,9 +28,9 @@ PROCESSOR_FILES = (
     *("audio_tokenizer_config.json", "normalizer.json"),
 )
 DOCUMENTS = ("*.md", "README*", "LICEN[CS]E*", "NOTICE*")
-# These belong to a repository, a download or a run, and are left out without a warning.
+# These files belong to a repository, a download or a run, and are left out without a warning.
 _HOUSEKEEPING = (".git*", ".cache/*", ".DS_Store", f"{WORKSPACE_PREFIX}*", "*__pycache__/*")
-# These are left out with a warning, which gives the first reason whose patterns match.
+# These files are left out with a warning, which gives the first reason whose patterns match.
 _UNWANTED = {
     "other copies of the weights": (
         *("pytorch_model[.-]*", "tf_model[.-]*", "flax_model[.-]*", "rust_model.ot", "model.ckpt*"),
@@ -65,7 +65,7 @@ def _listing(source: str, out: Path) -> tuple[list[str], Path | None]:
             folder = Path(str(cached_file(source, CONFIG_NAME))).parent
     folder, out = folder.resolve(), out.resolve()
     names = files_in(folder)
-    if folder in out.parents:  # An earlier result there is no part of the source.
+    if folder in out.parents:  # An earlier result in `out` is not part of the source.
         names = [name for name in names if not (folder / name).is_relative_to(out)]
     return names, folder
 
@@ -78,7 +78,7 @@ def _model_type(config: Path) -> object:
 
 
 def _summarized(names: Collection[str], everything: Collection[str]) -> str:
-    """Lists `names`, with a folder standing for its files if they are many and all among them."""
+    """Lists `names`, and abbreviates a folder to its name if it has many files, all in `names`."""
     groups: dict[str, list[str]] = {}
     for name in sorted(names):
         groups.setdefault(name.partition("/")[0], []).append(name)
@@ -95,7 +95,7 @@ class Sidecars:
     def __init__(self, source: str, out: Path) -> None:
         names, self._folder = _listing(source, out)
         self._source = source
-        # Loading reads these, and a result has its own in their place.
+        # The result has its own config and weight files, which replace the source's.
         loaded = {CONFIG_NAME, INDEX_NAME, *SETTINGS_FILES, *weight_files(source)}
         self._names = [n for n in names if n not in loaded and not matches(n, _HOUSEKEEPING)]
 
@@ -103,7 +103,6 @@ class Sidecars:
         return self._folder / name if self._folder else Path(str(cached_file(self._source, name)))
 
     def _unwanted(self) -> dict[str, str]:
-        """Maps each file that the result leaves out to the reason."""
         reasons = {
             name: reason
             for reason, patterns in reversed(_UNWANTED.items())
@@ -120,7 +119,7 @@ class Sidecars:
         return reasons
 
     def fetch(self) -> dict[str, Path]:
-        """Finds or downloads the files that a model folder gets, and warns of the others."""
+        """Finds or downloads the files to copy to the result, and warns of those left out."""
         reasons = self._unwanted()
         parts = [
             f"{_summarized({n for n in reasons if reasons[n] == reason}, self._names)} ({reason})"
@@ -131,7 +130,7 @@ class Sidecars:
         return {name: self._fetch(name) for name in self._names if name not in reasons}
 
     def warn_of_all_but(self, held: Collection[str], target: str) -> None:
-        """Warns that `target` lacks the files that match none of the patterns in `held`."""
+        """Warns that the export format `target` omits the files that match no pattern in `held`."""
         if lost := {name for name in self._names if not matches(name, held)}:
             listed = _summarized(lost, self._names)
             warn(f"{target} has no room for these files of {self._source}: {listed}")
@@ -145,7 +144,7 @@ def warn_of_files_beside(source: str, out: Path) -> None:
 
 
 def copy_sidecars(files: Mapping[str, Path], folder: Path) -> None:
-    """Copies the files byte for byte, except those for which `folder` has its own."""
+    """Copies the files byte for byte, except those that already exist in `folder`."""
     for name, path in files.items():
         if not (target := folder / name).exists():
             target.parent.mkdir(parents=True, exist_ok=True)

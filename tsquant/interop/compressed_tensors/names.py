@@ -1,4 +1,4 @@
-"""Maps a model's names back to the keys of its original checkpoint, which engines look for."""
+"""Maps a model's names back to its original checkpoint's keys, which vLLM and SGLang expect."""
 
 import copy
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ class OriginalNames:
         return name
 
     def layers_of(self, name: str, stack: Any) -> Iterator[tuple[str, Any]]:
-        """Yields each layer in a stack of experts with its key, found by reverting row numbers."""
+        """Yields the key and weight of each layer in a stack, found by unfusing row numbers."""
         count, rows, _ = stack.shape
         marks = torch.arange(count * rows, device="cpu").view(count, rows, 1).expand(-1, -1, 2)
         for key, own in self._revert(name, marks).items():

@@ -11,7 +11,7 @@ from tsquant.interop import unpacking
 from tsquant.interop.reading import Parts, Settings, positive, take
 from tsquant.interop.unpacking import INDEX_DTYPES, SCALE_DTYPES, WORD_BITS, ceil_div, word_count
 
-# The float32 steps to try around the reciprocal of NVFP4's global scale, nearest first.
+# Offsets in float32 ULPs to try around the reciprocal of NVFP4's global scale, nearest first.
 _NEIGHBOURS = (0, -1, 1, -2, 2)
 
 
@@ -47,7 +47,7 @@ def _groups(parts: Parts, arguments: Settings, shape: tuple[int, int]) -> Tensor
 
 
 def _has_gaps(words: Tensor, bits: int, columns: int) -> bool:
-    """Detects the packing of earlier releases, which never split a code between two words."""
+    """Detects the packing of older checkpoints, which never split a code between two words."""
     if WORD_BITS % bits == 0 or words.shape[1] != ceil_div(columns, WORD_BITS // bits):
         return False
     is_too_wide = words.shape[1] != word_count(columns, bits)
@@ -92,7 +92,7 @@ def _integers(parts: Parts, arguments: Settings, bits: int) -> StoredWeight:
     take(parts, "weight_scale", dtypes=SCALE_DTYPES)
     scale = _for_each_row(parts, "weight_scale", arguments, shape)
     if name in parts and parts[name].dtype == torch.int32:
-        parts[name] = take(parts, name, (None, None)).T  # It is packed along the outputs.
+        parts[name] = take(parts, name, (None, None)).T  # Packed along the output axis.
         zero = _unpack(parts, name, bits, (scale.shape[1], rows), has_gaps).T
     elif name in parts or not arguments.get("symmetric", True):
         zero = _unsigned(_for_each_row(parts, name, arguments, shape), bits, name)

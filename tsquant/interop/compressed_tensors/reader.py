@@ -9,7 +9,7 @@ from tsquant.interop.reading import ForeignModel, Found, ModuleInfo, Parts, Sett
 
 _MARKERS = ("weight_scale", "weight_packed")
 _OTHERS = ("weight", "weight_shape", "weight_zero_point", "weight_g_idx", "weight_global_scale")
-# These keys serve to round activations and the KV cache, and the result has no use for them.
+# These keys quantize activations and the KV cache, and the converted model does not use them.
 _RUN_TIME_SUFFIXES = tuple(
     f".{subject}_{part}"
     for subject in ("input", "output", "q", "k", "v")
@@ -52,7 +52,7 @@ def _coarse_scales(arguments: Settings) -> str | None:
 
 
 def _describe(subject: str, arguments: Settings) -> str:
-    """Describes a rounding, as in "inputs (static asymmetric per-tensor int8)"."""
+    """Describes a scheme, as in "inputs (static asymmetric per-tensor int8)"."""
     timing = "dynamic" if arguments.get("dynamic") else "static"
     symmetry = "" if arguments.get("symmetric", True) else " asymmetric"
     element = f"{arguments.get('type', 'int')}{arguments.get('num_bits', 8)}"
@@ -62,7 +62,7 @@ def _describe(subject: str, arguments: Settings) -> str:
 
 
 def _activations(scheme: Settings) -> Activations:
-    """Returns the scheme's activation mode. Only dynamic 8-bit per-token rounding has one."""
+    """Returns the scheme's activation mode. tsquant supports only dynamic 8-bit per-token."""
     inputs = scheme.get("input_activations") or {}
     how = (inputs.get("strategy"), inputs.get("dynamic"), inputs.get("num_bits"))
     if how == ("token", True, 8) and inputs.get("symmetric", True) and not _coarse_scales(inputs):
@@ -71,7 +71,7 @@ def _activations(scheme: Settings) -> Activations:
 
 
 def _check_config(settings: Settings) -> None:
-    """Refuses what would change the outputs, and warns of rounding that the result leaves out."""
+    """Refuses settings that change outputs, and warns of quantization that conversion drops."""
     sparsity = (settings.get("sparsity_config") or {}).get("format", "dense")
     if sparsity != "dense":
         raise ValueError(f"its weights are stored as {sparsity!r}, and only dense ones convert")

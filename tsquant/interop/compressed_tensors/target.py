@@ -1,4 +1,4 @@
-"""The compressed-tensors target: which weights and formats its readers can load exactly."""
+"""The compressed-tensors target: which weights and formats vLLM and SGLang can load exactly."""
 
 import math
 from collections.abc import Collection, Hashable, Mapping
@@ -16,7 +16,7 @@ from tsquant.interop.huggingface import fusable_stacks
 from tsquant.interop.target import Target, Unsupported, patterns_of, skip_option
 from tsquant.weights import Weight, role_of
 
-# vLLM and SGLang join each of these sets into one layer.
+# vLLM and SGLang fuse each of these sets into one layer.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
@@ -166,7 +166,7 @@ class CompressedTensors(Target):
         return None
 
     def with_export_scales(self, weight: Weight, format: Format) -> Format:
-        # A reader casts scales to the model's dtype, and float32 holds every type.
+        # Engines cast scales to the model's dtype, which is exact if that dtype is float32.
         if has_float_scales(format) and weight.value.dtype in _HALF_TYPES:
             return replace(format, scale_type=_HALF_TYPES[weight.value.dtype])
         return format

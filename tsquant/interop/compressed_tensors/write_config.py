@@ -43,7 +43,7 @@ def _scheme(format: Format) -> dict[str, Any]:
 
 
 def _module_names(place: Place, keys: Mapping[str, str]) -> list[str]:
-    """Returns a module's present name, for Transformers, and its original one, for engines."""
+    """Returns a module's current name, for Transformers, and its original name, for vLLM."""
     key = keys.get(place.name, place.name)
     return list(dict.fromkeys((place.module_name, key.rpartition(".")[0])))
 
@@ -73,7 +73,7 @@ def _ignored(model: nn.Module, keys: Mapping[str, str]) -> list[str]:
             experts.append(rf"re:{re.escape(weight.places[0].module_name)}(\..*)?$")
         elif weight.value.ndim == 2:
             for place in weight.places:
-                # A router is a linear layer in an engine, whatever its class in Transformers.
+                # vLLM and SGLang treat a router as a linear layer, whatever its class.
                 if place.leaf == "weight" and not isinstance(place.module, nn.Embedding):
                     layers += _module_names(place, keys)
     return layers + list(dict.fromkeys(experts))

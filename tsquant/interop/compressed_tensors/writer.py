@@ -1,4 +1,4 @@
-"""Writes a model as a compressed-tensors folder: its shards, configs and tokenizer."""
+"""Writes a model as a compressed-tensors folder: its weight files, configs and tokenizer."""
 
 import copy
 from collections.abc import Mapping

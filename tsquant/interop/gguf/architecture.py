@@ -59,7 +59,7 @@ class Architecture:
         )
 
     def permute_qk(self, tensor_name: str, rows: Tensor) -> Tensor:
-        """Reorders query and key rows, as llama.cpp's RoPE rotates adjacent pairs, save in Qwen."""
+        """Reorders Q and K rows, as llama.cpp's RoPE rotates adjacent pairs, except in Qwen."""
         if self.name.startswith("qwen") or tensor_name.split(".")[-2] not in ("attn_q", "attn_k"):
             return rows
         return rows.unflatten(0, (-1, 2, self._head_size // 2)).transpose(1, 2).flatten(0, 2)
@@ -87,7 +87,6 @@ class Architecture:
         return window
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
-        """Writes the hyperparameters."""
         config, rope = self._config, self._rope
         writer.add_block_count(config.num_hidden_layers)
         writer.add_context_length(self._context_length())

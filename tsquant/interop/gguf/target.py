@@ -1,4 +1,4 @@
-"""The GGUF target: which models llama.cpp runs, and which formats its blocks hold exactly."""
+"""The GGUF target: which models llama.cpp runs, and which formats its blocks store exactly."""
 
 from dataclasses import replace
 from importlib.util import find_spec
@@ -51,7 +51,7 @@ def _check_settings(config: Any) -> None:
 
 
 def block_type(format: Format) -> str | None:
-    """Returns the smallest GGML type that holds every value of `format`, if there is one."""
+    """Returns the smallest GGML type that represents every value of `format`, if there is one."""
     if format.scale_type == "e8m0":
         is_mxfp4 = format.levels == FORMATS["mxfp4"].levels and not format.outer_scale
         return "MXFP4" if is_mxfp4 else None

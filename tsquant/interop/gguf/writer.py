@@ -81,7 +81,7 @@ def _nbytes(weight: Weight) -> int:
 
 
 def _file_type(weights: Sequence[Weight]) -> int:
-    """Returns the file's label, which names the type that most quantized tensors have."""
+    """Returns `general.file_type`, which names the type that most quantized tensors have."""
     kinds = Counter(_type_of(w).name for w in weights if isinstance(w.value, QuantizedTensor))
     ((kind, _),) = kinds.most_common(1)
     return gguf.LlamaFileType["MOSTLY_MXFP4_MOE" if kind == "MXFP4" else f"MOSTLY_{kind}"]
@@ -123,7 +123,7 @@ def write_gguf(model: Any, path: Path, tokenizer: Any) -> None:
         architecture.describe(writer)
         describe_tokenizer(writer, tokenizer, model)
         describe_sampling(writer, model.generation_config)
-        # With this dtype, the writer takes a shape as that of the values, whatever their type.
+        # Declare float32, so that the writer reads each shape as a count of values, not of bytes.
         floats = numpy.dtype("float32")
         for name, weight in tensors.items():
             shape = tuple(weight.value.shape)

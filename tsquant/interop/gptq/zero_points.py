@@ -1,4 +1,4 @@
-"""Reads GPTQ's zero points. The `gptq` layout stores each minus one, and writers differ in how.
+"""Reads GPTQ's zero points, which the `gptq` layout stores minus one, in a way that varies.
 
 AutoGPTQ subtracts before packing. GPTQModel subtracts from the packed words, in a way that has
 changed between its releases, which `meta.quantizer` names. The `gptq_v2` layout subtracts nothing.
@@ -22,7 +22,7 @@ class _Era(NamedTuple):
 
     first: tuple[int, ...]
     last: tuple[int, ...] | None
-    by_config_bits: bool  # It ignores the bits that `dynamic` gives a layer.
+    by_config_bits: bool  # If set, the writer ignores a layer's own bits in `dynamic`.
     by_field_at_3_bits: bool
 
     @property
@@ -35,7 +35,7 @@ _ERAS = (
     _Era((7, 0, 0), (7, 3, 1), by_config_bits=True, by_field_at_3_bits=True),
     _Era((0, 0, 0), (6, 0, 3), by_config_bits=True, by_field_at_3_bits=False),
 )
-# What is subtracted from consecutive words. At 3 bits, these are not a one in each field.
+# What GPTQModel subtracts from consecutive words. At 3 bits, this is not 1 in every field.
 _WORD_OFFSETS = {
     2: [0x55555555],
     3: [0x24924924, 0x92492492, 0x49249249],
@@ -65,7 +65,7 @@ def _add_to_fields(words: Tensor, bits: int, count: int | None = None) -> Tensor
 
 
 def _restore(words: Tensor, bits: int, era: _Era) -> Tensor:
-    """Undoes GPTQModel's subtraction at `bits`, with whatever one field borrowed from the next."""
+    """Undoes GPTQModel's subtraction at `bits`, including borrows between adjacent fields."""
     width = words.shape[1]
     if bits == 3 and era.by_field_at_3_bits:
         fields = _add_to_fields(F.pad(words, (0, -width % bits)), bits)
@@ -74,7 +74,7 @@ def _restore(words: Tensor, bits: int, era: _Era) -> Tensor:
 
 
 def _readings(words: Tensor, bits: int, rows: int, settings: Settings) -> list[Tensor]:
-    """Returns the zero points of the `gptq` layout, once for each writer that it may have had."""
+    """Decodes the `gptq` layout's zero points once for each tool that may have written them."""
     readings = []
     for era in _eras(settings):
         restored = _restore(words, settings["bits"] if era.by_config_bits else bits, era)

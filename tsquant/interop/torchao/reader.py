@@ -17,7 +17,7 @@ def _convert(
 
 def _described_layers(source: ForeignModel) -> dict[str, Layer]:
     tensors, _, model_name = source
-    # Transformers writes the header under the model's names, and then renames the keys alone.
+    # Transformers writes the header with the model's names, and then renames only the tensor keys.
     marked = [k.removesuffix("_qdata").rpartition("._") for k in tensors if k.endswith("_qdata")]
     stored = {model_name(f"{owner}.{leaf}"): f"{owner}.{leaf}" for owner, _, leaf in marked}
     layers = {}

@@ -1,4 +1,4 @@
-"""Reads torchao's settings, from live objects or JSON, and maps its activation rounding to ours."""
+"""Reads torchao's settings, live or as JSON, and maps its activation quantization to ours."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -67,7 +67,7 @@ def _differences(class_name: str, fields: Fields) -> Iterator[str]:
 
 
 def activations_of(class_name: str, fields: Fields) -> Activations:
-    """Returns the nearest mode, with a warning that names whatever it does not reproduce."""
+    """Returns the nearest activation mode, and warns of each difference from torchao's."""
     differences = list(_differences(class_name, fields))
     mode: Activations = "auto"
     if fields.get("activation_dtype") == "float8_e4m3fn":

@@ -61,7 +61,7 @@ def _with_offsets(fields: Fields, codes: Tensor, scale: Tensor, middle: Tensor) 
     """Builds a weight from padded codes of 0 to 15, where code 8 has the value `middle`."""
     (*_, rows, columns), block = fields["shape"], fields["block_size"]
     groups = ceil_div(columns, block[-1])
-    # These become float32, because the value of code 0 would round in torchao's own dtype.
+    # Use float32, because the value of code 0 would be rounded in torchao's own dtype.
     scale, middle = (each.mT[..., :rows, :groups].float() for each in (scale, middle))
     format, codes = replace(FORMATS["int4"], zero_point="float"), codes[..., :rows, :columns]
     return _blockwise(format, codes, block, scale=scale, zero_point=middle - 8 * scale)

@@ -16,14 +16,13 @@ from tsquant.tensor.quantized import QuantizedTensor, Spec
 
 
 def _finish(result: tuple[Any, Any]) -> Any:
-    """Waits for a collective, and returns its handle."""
     if (work := dist.Work.unbox(result[1])) is not None:
         work.wait()
     return result[1]
 
 
 def _padded(shard: Tensor) -> QuantizedTensor:
-    """Returns a shard in quantized form, with the padding that `F.pad` has added to it."""
+    """Returns a shard quantized, with the padding that `F.pad` has added to it."""
     if isinstance(shard, QuantizedTensor):
         return shard
     unpadded = vars(shard)[PADS]
@@ -50,7 +49,7 @@ def _broadcast(tensors: list[Tensor], boxed_group: Any, root: int, *args: Any) -
     """Broadcasts the floats, and then the packed parts if the other ranks are quantized too.
 
     A rank may receive into a plain tensor, which runs none of this code and needs floats. So the
-    quantized ranks register in the group's store, and the root tells them there what follows.
+    quantized ranks register in the group's store, where the root records whether parts follow.
     """
     weight = tensors[0]
     if len(tensors) > 1 or not isinstance(weight, QuantizedTensor):
@@ -66,7 +65,7 @@ def _broadcast(tensors: list[Tensor], boxed_group: Any, root: int, *args: Any) -
     store.set(ranks[group.rank()], repr((weight.format, weight._spec.transposed, shapes)))
     handle = send(floats := weight._dequantize())
     if group.rank() == root:
-        # The ranks that the root has sent to have arrived. If one is quantized, all must be.
+        # The receivers have registered by now. Send the parts only if all ranks share one layout.
         others_registered = any(store.check([rank]) for rank in ranks if rank != ranks[root])
         are_alike = others_registered and len({store.get(rank) for rank in ranks}) == 1
         store.set("parts follow", "yes" if are_alike else "no")
@@ -81,7 +80,7 @@ def _broadcast(tensors: list[Tensor], boxed_group: Any, root: int, *args: Any) -
 def _reduce(weight: QuantizedTensor) -> tuple[Any, ...]:
     """Pickles a weight for multiprocessing, which moves its parts to shared memory.
 
-    An ordinary pickle holds an unpacked copy. That copy would not be shared, and it would be freed,
+    An ordinary pickle contains an unpacked copy. That copy would not be shared, and would be freed,
     closing its file descriptor, before the other process could open it.
     """
     layout = (weight._parts, weight._spec, weight.shape, weight.stride())

@@ -1,8 +1,8 @@
 """Saves and loads quantized weights with torch.distributed.checkpoint (DCP), without rounding.
 
-`async_save` first stages a CPU copy of each tensor. Its stagers compare the address with 0 to find
-a wrapper subclass, ask that for a CPU tensor of its own shape, and copy into the result. So a
-weight that has just been compared with 0 answers that one request with a quantized tensor.
+`async_save` first stages a CPU copy of each tensor. To detect a wrapper subclass, its stagers
+compare `data_ptr()` with 0. They then ask the subclass for a CPU tensor of the same shape to copy
+into. So a weight that has just been compared with 0 answers that request with a quantized tensor.
 """
 
 import math
@@ -18,7 +18,7 @@ from tsquant.tensor.dispatch import Hook, implements
 from tsquant.tensor.quantized import QuantizedTensor
 from tsquant.tensor.wrapper import MARK, NULL_CHECKED, make_wrapper, map_instances
 
-# The pieces of a weight that have been loaded so far. It is packed once, when all are there.
+# This mark collects the loaded pieces of a weight, which is packed once all have arrived.
 _ARRIVED = f"{MARK}arrived"
 
 
@@ -86,7 +86,7 @@ class _Region(Tensor):
         return f"_Region({self._weight!r}, offsets={self._offsets}, shape={tuple(self.shape)})"
 
     def data_ptr(self) -> int:
-        # safetensors would read from the wrapper's null pointer.
+        # Refuse, because safetensors would read from the wrapper's null pointer.
         raise ValueError(
             f"{self._name} is quantized, and this writer takes only plain tensors. Use the default "
             "writer of torch.distributed.checkpoint, or save_pretrained."

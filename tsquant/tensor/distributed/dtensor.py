@@ -15,7 +15,7 @@ from tsquant.formats.slicing import Piece, cut, format_for_cuts, join, regroup
 from tsquant.kernels import REFERENCE
 from tsquant.tensor.quantized import QuantizedTensor
 
-# The ranges of indices that one rank holds along each axis. A strided shard has several per axis.
+# The ranges of indices that one rank owns along each axis. A strided shard has several per axis.
 Spans = list[list[range]]
 
 
@@ -38,7 +38,7 @@ def has_shards(model: nn.Module) -> bool:
 
 
 def reshard(model: nn.Module) -> None:
-    """Drops the copies that FSDP keeps after a forward pass, as a change to them is lost."""
+    """Drops the unsharded weights that FSDP keeps after a forward, as changes to them are lost."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
         if hasattr(module, "_get_fsdp_state"):
             cast(Any, module).reshard()
@@ -66,7 +66,7 @@ def _spans_of_rank(sharded: Any, coordinate: Sequence[int]) -> Spans:
     counts = sharded.device_mesh.shape
     for placement, count, index in zip(sharded.placements, counts, coordinate, strict=True):
         if (dim := getattr(placement, "dim", None)) is not None:
-            # A strided shard takes its share of each block, such as gate and up.
+            # A strided shard takes its share of each fused projection, such as gate and up.
             factor = getattr(placement, "split_factor", 1)
             blocks = [_chunk(spans[dim], factor, block) for block in range(factor)]
             spans[dim] = [span for block in blocks for span in _chunk(block, count, index)]
@@ -85,9 +85,9 @@ def _starts(region: Sequence[range]) -> tuple[int, ...]:
 
 
 def format_of_shards(format: Format, columns: Sequence[int], has_empty_shard: bool) -> Format:
-    """Returns the format that all shards can have, or raises if the weight cannot be cut so.
+    """Returns a format that all shards can use, or raises if these cuts allow none.
 
-    `columns` holds the first input column of every rank's shard, so all ranks raise or none does.
+    `columns` lists the first input column of every rank's shard, so all ranks raise or none does.
     """
     if has_empty_shard:
         raise ValueError("a process would get none of it. Use fewer, or leave it float with `skip`")
@@ -113,7 +113,7 @@ def float_shard(whole: Tensor, sharded: Any) -> Tensor:
 def quantized_shard(
     whole: StoredWeight, sharded: Any, dtype: torch.dtype, device: torch.device
 ) -> QuantizedTensor:
-    """Packs this rank's shard of `whole`. It reads nothing else, so `whole` may be mapped."""
+    """Packs this rank's shard of `whole`. Only that shard is read, so `whole` may be an mmap."""
     mesh = sharded.device_mesh
     coordinates = product(*map(range, mesh.shape))
     everyone = [_spans_of_rank(sharded, coordinate) for coordinate in coordinates]
@@ -135,11 +135,11 @@ def _gather(sharded: Any) -> Tensor | None:
         return None if any(coordinate) else floats.cpu()
     split = [dim for dim, placement in enumerate(sharded.placements) if hasattr(placement, "dim")]
     if any(index for dim, index in enumerate(coordinate) if dim not in split):
-        return None  # This rank holds a replica of another's shard.
+        return None  # This rank only has a replica of another rank's shard.
     shard, pieces = local._stored().to("cpu"), []
     for there, here in _rectangles(_spans_of_rank(sharded, coordinate)):
         piece = cut(shard, here, shard.format)
-        # A pickle would hold all of the memory that a view lies in.
+        # Clone the parts, because pickling a view would send its whole underlying storage.
         compact = {name: part.clone() for name, part in piece.components.items()}
         pieces.append(Piece(_starts(there), piece._replace(components=compact)))
     for dim in split:
@@ -155,7 +155,7 @@ def _gather(sharded: Any) -> Tensor | None:
 
 
 def gather_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Gathers whole tensors on the first rank, and returns {} on the others. All must call it."""
+    """Gathers whole tensors on the first rank, and returns {} elsewhere. All ranks must call it."""
     wholes: dict[int, Tensor | None] = {}
     errors = []
     for name, tensor in state.items():

@@ -14,14 +14,14 @@ from tsquant.kernels.cpu.descriptor import PANEL_ROWS
 from tsquant.tensor.dispatch import Hook, implements
 from tsquant.tensor.quantized import QuantizedTensor, Spec
 
-# Every shard has the same levels. The first shard's column energies serve as a sample of the whole.
+# All shards have one codebook (`levels`). The first shard's column energies represent the whole.
 _UNCHECKED_PARTS = ("levels", "energies")
 
 
 class _Plan(NamedTuple):
     """The metadata that the hook before the all-gather passes to the hook after it."""
 
-    spec: Spec  # The spec as sent. A shard that is offloaded is kept packed for another kernel.
+    spec: Spec  # The spec as sent, since an offloaded shard is packed for another kernel.
     shape: tuple[int, ...]
     count: int  # type: ignore[assignment]
 
@@ -36,14 +36,14 @@ class _Plan(NamedTuple):
     @property
     def joins_as_packed(self) -> bool:
         """Says whether concatenating the packed shards gives the packed whole."""
-        # No kernel packs more rows together than the CPU's panels hold.
+        # No kernel interleaves more rows than a CPU panel does.
         has_whole_panels = not self.spec.transposed and self.shard_length % PANEL_ROWS == 0
         # With one rank, FSDP passes on only the first of several inputs.
         return self.count > 1 and self.is_even and (self.spec.stacked or has_whole_panels)
 
 
 class _Padded(NamedTuple):
-    """An uneven shard's bytes, which report the shape of the padded float shard to FSDP."""
+    """The bytes of an uneven shard. They report the padded float shard's shape to FSDP."""
 
     data: Tensor
     shape: torch.Size
@@ -72,7 +72,7 @@ def _pre_all_gather(shard: QuantizedTensor, count: int, shape: Sequence[int]) ->
 
 
 def _shared_parts(format: Format) -> set[str]:
-    """Returns the names of the parts that every shard of a matrix's rows holds in full."""
+    """Returns the names of the parts that are replicated when a matrix is sharded by rows."""
     specs = component_specs(format, (1, 1))
     return {*_UNCHECKED_PARTS, *(name for name, spec in specs.items() if spec.axes[0] is None)}
 
@@ -112,7 +112,7 @@ def _post_all_gather(
         rows = plan.spec.rows if plan.spec.stacked else plan.shape[0]
         spec = plan.spec._replace(rows=rows, dtype=dtype, read_only=True, whole_group_size=None)
         return shard._wrap(_joined_parts(outputs, plan), spec, plan.shape), ()
-    with torch.inference_mode(False):  # A training step may be the one to refill it.
+    with torch.inference_mode(False):  # A later training step may refill this weight.
         whole = shard._from_stored(_joined_components(outputs[0], plan), dtype)
     if out is not None:
         getattr(out, "_local_tensor", out)._take_parts(whole)

@@ -1,6 +1,6 @@
 """Keeps a weight quantized while `distribute_tensor` and `fully_shard` split it.
 
-Both cut a weight with `torch.chunk`, and make room for a shard with calls that models also use for
+Both cut a weight with `torch.chunk`, and allocate a shard with calls that models also use for
 activations, which must be float. So `torch.chunk` marks its results as shards while a process
 group exists, and the other calls stay quantized only for a shard or for the shape of one.
 """
@@ -22,11 +22,11 @@ from tsquant.tensor.ops.fallback import ReadOnlyCopy, dequantized
 from tsquant.tensor.quantized import QuantizedTensor
 from tsquant.tensor.wrapper import MARK, make_wrapper
 
-# This mark holds the shape of the first shard and the axis, on a weight that has just been chunked.
+# On a weight that has just been chunked, this mark stores the first shard's shape and the axis.
 _CHUNKED = f"{MARK}chunked"
 # This mark is on a shard that a scatter has just filled.
 RECEIVED = f"{MARK}received"
-# This mark holds the original shard, on the floats that `F.pad` has made of it.
+# On the floats that `F.pad` returns for a shard, this mark stores the original shard.
 PADS = "_tsquant_pads"
 _NOT_A_TENSOR = (
     "while a process group exists, new_zeros with the size of a quantized weight's chunk makes "
@@ -69,13 +69,13 @@ def _chunk(input: QuantizedTensor, chunks: int, dim: int = 0) -> Any:
 
 
 class _PaddedShardBuffer:
-    """Stands for FSDP's padded buffer, and holds the shard alone. Gathering adds the padding."""
+    """Replaces FSDP's padded buffer, and stores only the shard. Gathering adds the padding."""
 
     def __init__(self, like: QuantizedTensor) -> None:
         self._shard, self._is_filled, self.is_meta = like, False, like.is_meta
 
     def narrow(self, dim: int, start: int, length: int) -> Any:
-        """Returns the buffer for FSDP to fill, and after that the shard for its local tensor."""
+        """Returns this buffer until FSDP has filled it, and afterwards the local shard."""
         return self._shard if self._is_filled else self
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -147,7 +147,7 @@ def _empty_like(input: QuantizedTensor, **options: Any) -> Any:
 
 @implements(F.pad)
 def _pad(input: QuantizedTensor, pad: Sequence[int], *args: Any, **options: Any) -> Any:
-    """Pads a shard as floats that remember it, so that a scatter can send its bytes instead."""
+    """Returns padded floats that refer to the shard, so a scatter can send its packed bytes."""
     if not input._is_shard or any(pad[::2]) or min(pad) < 0 or input.requires_grad:
         return NotImplemented
     padded = F.pad(input._dequantize(), pad, *args, **options)

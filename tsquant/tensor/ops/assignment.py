@@ -3,7 +3,7 @@
 `Module.to` converts each parameter, and asks `torch._has_compatible_shallow_copy_type` whether it
 may assign the result to `.data`. For a subclass that the compiler can trace, it then ignores the
 answer and swaps the two objects. A swap fails if anything holds a weak reference to the weight, as
-a compiled model does, or a view of it. So the result hides that it is traceable, for that check.
+a compiled model does, or a view of it. So the result pretends to be untraceable during that check.
 """
 
 import weakref
@@ -19,13 +19,13 @@ from tsquant.tensor.private import find_private
 from tsquant.tensor.quantized import QuantizedTensor
 
 _CAN_ASSIGN = "_has_compatible_shallow_copy_type"
-# `_empty_like` puts the first mark on its floats, and `_can_assign` replaces it with the second.
+# `_empty_like` marks its floats `_IS_EMPTY`, and `_can_assign` changes that to `_STANDS_FOR`.
 _IS_EMPTY = "_tsquant_is_empty"
 _STANDS_FOR = "_tsquant_stands_for"
 
 
 class _Untraceable(QuantizedTensor):
-    """Denies being traceable once, and then turns back into an ordinary `QuantizedTensor`."""
+    """Hides `__tensor_flatten__` from one lookup, and then becomes a `QuantizedTensor` again."""
 
     @property
     def __tensor_flatten__(self) -> NoReturn:
@@ -88,7 +88,7 @@ def _can_assign(parameter: Tensor, converted: Tensor) -> bool:
         return True
     if not isinstance(converted, QuantizedTensor):
         return False
-    # torch cannot assign to or from the meta device. There a swap is best, because it keeps ties.
+    # torch cannot assign to or from the meta device. There a swap is best: weights stay tied.
     is_assignable = parameter.is_meta == converted.is_meta
     if _modules_assign_data() and (is_assignable or not _can_swap(parameter)):
         converted.__class__ = _Untraceable
@@ -96,7 +96,7 @@ def _can_assign(parameter: Tensor, converted: Tensor) -> bool:
 
 
 def _refuse_assignment_to_floats(keys: Any, target: Tensor, value: Tensor) -> bool:
-    """Stops `target.data = value` before it leaves a float tensor with no memory behind it.
+    """Refuses `target.data = value` if it would leave a float tensor with no storage.
 
     torch asks neither tensor's class about this assignment, and the next read would crash the
     process. Only tensor subclasses reach this check, and all others get torch's own answer.

@@ -26,7 +26,7 @@ def _written_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 class ReadOnlyCopy(Tensor):
-    """A float copy that stands in for a view. It refuses writes, which would be lost."""
+    """A float copy that is returned in place of a view. It refuses writes, which would be lost."""
 
     _floats: Tensor
 
@@ -89,12 +89,11 @@ class ReadOnlyCopy(Tensor):
 
 
 def floats_of(tensor: Tensor) -> Tensor:
-    """Dequantizes a quantized tensor, and returns any other tensor as it is."""
     return tensor._dequantize() if isinstance(tensor, QuantizedTensor) else tensor
 
 
 def dequantized(tensor: Tensor, cause: str) -> Tensor:
-    """Does what `floats_of` does, and warns once that `cause` is slow on a quantized tensor."""
+    """Dequantizes a quantized tensor, and warns once that `cause` is slow. Others pass through."""
     if isinstance(tensor, QuantizedTensor):
         tensor._warn_once(
             cause,

@@ -22,7 +22,7 @@ _NO_SHORTCUT = "F.linear takes a slower path to the same kernels"
 def _bind_linear(weight: QuantizedTensor) -> Callable[..., Tensor | None]:
     """Caches on `weight` a form of F.linear that calls the kernel and skips torch's dispatcher.
 
-    It returns None where the dispatcher has to see the call, as under autograd or autocast.
+    That form returns None if the dispatcher must see the call, as under autograd or autocast.
     """
     spec, device = weight._spec, weight.device
     is_autocast_enabled = find_private("torch._C._is_any_autocast_enabled", _NO_SHORTCUT)
@@ -59,7 +59,7 @@ def _frozen_operand(func: Any, weight: QuantizedTensor) -> Tensor:
     device = weight.device.type
     autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     if autocasts and func in _PRODUCTS and weight.dtype != torch.float64:
-        # Autocast would copy the whole weight on every call, only to change its outer dtype.
+        # Relabel the weight's dtype here, because autocast would copy it on every call.
         return weight._alias(dtype=torch.get_autocast_dtype(device))
     # An autograd graph gets an alias, because `Module.to` swaps or changes the weight itself.
     return weight.detach() if torch.is_grad_enabled() else weight

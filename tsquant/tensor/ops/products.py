@@ -57,8 +57,8 @@ def _in_backward_pass() -> bool:
 def _product(input: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     """Returns `input @ weight + bias`, where `bias` has one value for each output.
 
-    Fused kernels sum over the weight's input axis, so they serve only a transposed weight. The
-    other product is needed for the input's gradient, and warns anywhere else.
+    Fused kernels sum over the weight's input axis, so they need a transposed weight. A product
+    with an untransposed weight computes the input's gradient; any other use of it warns.
     """
     input = dequantized(input, "a product of two quantized tensors")
     _check_operands(input, weight)

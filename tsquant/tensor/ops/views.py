@@ -176,7 +176,7 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
     format, spec = first.format, first._spec
     pieces = [weight._components() for weight in tensors]
     if format.outer_scale == "tensor":
-        # Each weight keeps its own scale, as a scale for each of its rows.
+        # Keep each weight's second-level scale (`outer_scale`) by storing it per row.
         format = replace(format, outer_scale="row")
         for piece in pieces:
             piece["outer_scale"] = piece["outer_scale"].expand(piece["qdata"].shape[0], 1)

@@ -18,9 +18,9 @@ from tsquant.runtime.inputs import measures_of
 from tsquant.runtime.recording import Recording
 from tsquant.runtime.state import BlockState, Uncompilable
 
-# After this many calls in a row without a matching graph, a block stays eager.
+# After this many consecutive calls without a matching graph, a block stays eager.
 _MOST_MISSES = 8
-# A block remembers this many states, such as one for each adapter that is switched in.
+# The most `BlockState`s that a block caches. Each active adapter, for example, needs one.
 _MOST_STATES = 16
 
 
@@ -63,7 +63,7 @@ class CompiledBlock:
         self._by_signature: dict[Any, dict[Any, _Form]] = {}
         self._forms: dict[Any, _Form] = {}
         self.release()
-        with torch.no_grad():  # If a private name is missing, these raise now and not in `forward`.
+        with torch.no_grad():  # If a private name is missing, fail now and not in `forward`.
             _is_observed()
             torch._C._is_any_autocast_enabled()
 
@@ -76,7 +76,7 @@ class CompiledBlock:
         if torch.compiler.is_compiling():
             return self._block()._call_impl(*args, **kwargs)
         if _is_observed():
-            self._state = None  # Training may replace the weights, so do not hold on to them.
+            self._state = None  # Training may replace the weights, so drop the references.
             return self._block()._call_impl(*args, **kwargs)
         try:
             state = self._current_state()

@@ -30,7 +30,7 @@ class Use(NamedTuple):
 
 
 class _Proxy:
-    """A wrapper that `isinstance` takes for the cache inside it."""
+    """A wrapper that passes `isinstance` checks for the class of the cache inside it."""
 
     _cache: Any
 
@@ -136,9 +136,9 @@ class GrowingSlot:
             last is not None and keys is not None and last[0]() is keys and last[1]() is values
         )
         room = last[2] if last and is_ours and keys.shape[0] == batch else 0
-        # One place stays spare: a view of all of a buffer is contiguous, and needs another graph.
+        # Keep one token spare: a view of a whole buffer is contiguous, so it needs another graph.
         if room <= tokens:
-            # Beam search replaces the tensors on every step, and would never use more.
+            # Grow by a quarter, unless the tensors were replaced, as beam search does every step.
             spare = max(_LEAST_SPARE_TOKENS, layer.get_seq_length() // 4)
             room = tokens + (1 if last and not is_ours else min(spare, _MOST_SPARE_TOKENS))
             keys = _with_room(keys, use.keys, batch, room)

@@ -1,4 +1,4 @@
-"""The arguments of one call of a block, split into tensors and all the rest."""
+"""The arguments of one call of a block, split into tensors and other values."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -42,11 +42,11 @@ class Call:
         return tuple(form)
 
     def inputs(self) -> list[Input]:
-        # The last axis of a 3-D tensor is a fixed width. That of a 4-D mask is a varying length.
+        # The last axis of a 3-D tensor has a fixed size, but that of a 4-D mask varies.
         return [Input(each, range(2 if each.ndim == 3 else each.ndim)) for each in self.tensors]
 
     def invoke(self, block: Any, cache: Any, tensors: Sequence[Tensor] | None = None) -> Any:
-        """Calls `block` with another cache, and perhaps other tensors."""
+        """Repeats the call on `block` with `cache`, and with `tensors` if they are given."""
         supply = iter(tensors or ())
 
         def replaced(values: Iterable[Any]) -> Iterator[Any]:

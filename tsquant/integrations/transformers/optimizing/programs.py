@@ -17,10 +17,10 @@ from tsquant.runtime.inputs import Graph
 from tsquant.runtime.recording import Recording
 from tsquant.runtime.state import BlockState, Uncompilable, column_parts
 
-# Each kind of block takes seconds to compile, and in some models every layer is a kind of its own.
+# Limit the kinds of block: each takes seconds to compile, and in some models every layer differs.
 _MOST_KINDS = 4
 _PLACE = re.compile(r"(layer|block)_?(idx|id|index|num|number)$")
-# The compiler is not safe for threads.
+# The compiler is not thread-safe.
 _compiling = threading.Lock()
 
 
@@ -63,7 +63,7 @@ def _compile(state: BlockState, call: Call, slot: Slot | None, result: Any) -> P
 
 class Programs:
     def __init__(self, model: nn.Module) -> None:
-        # If one block has column scales, all pass some, and so share a graph.
+        # If any block has column scales, every block passes that operand, so all share a graph.
         self.spare_parts = column_parts(model)
         # Programs are indexed by call, then by the ops that ran. A string is a reason for failure.
         self._known: dict[Any, dict[Any, Program | str]] = {}
@@ -74,7 +74,7 @@ class Programs:
     ) -> Program:
         """Returns the program for a call that just ran eagerly, and compiles it if it is new."""
         sizes = [each.shape for each in call.tensors + (slot.tensors if slot else [])]
-        # A setting may matter only at other sizes, which the recording does not show.
+        # Compare settings too, since one may matter only at sizes that the recording did not see.
         settings = [each for each in state.settings if not _PLACE.search(each[0])]
         kind = (*recording.steps, *settings)
         with _compiling:

@@ -21,7 +21,7 @@ from tsquant.model.selection import WeightPlan, select
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import find_weights, role_of
 
-_PROBE_WIDTH = 3  # Two columns would survive being cut in half and interleaved.
+_PROBE_WIDTH = 3  # With two columns, a probe could not detect interleaved halves.
 
 
 def _owner(name: str) -> str:
@@ -29,7 +29,7 @@ def _owner(name: str) -> str:
 
 
 def _check_unused(reader: Reader, unused: Mapping[str, str], layers: Collection[str]) -> None:
-    """Refuses a stray tensor in a module of the model, as it may change what that computes."""
+    """Refuses an unused tensor in one of the model's modules, as it may affect the outputs."""
     quantized, foreign = set(map(_owner, layers)), []
     for key, name in sorted(unused.items()):
         if key.endswith(".masked_bias"):
@@ -80,7 +80,7 @@ class _Converter:
     def _stored_weights(
         self, group: KeyGroup, stack_formats: Collection[Format]
     ) -> Iterator[tuple[str, StoredWeight]]:
-        """Yields a group's weights, fused or split as the model's converter would their floats.
+        """Yields a group's weights, fused or split as the model's converter does for floats.
 
         The converter cannot run on packed codes, so it runs on probes: narrow tensors of indices.
         Its result shows where each row goes, and whether rows stay whole.
@@ -114,7 +114,7 @@ class _Converter:
                 format = replace(stored.format, activations=self._activations)
                 stored = stored._replace(format=format)
             weight = QuantizedTensor._from_stored(stored, self._reader.state[name].dtype)
-            stored.components.clear()  # This frees them where the kernel has repacked them.
+            stored.components.clear()  # Free the components that the kernel has repacked.
             yield name, weight
 
     def convert_group(self, group: KeyGroup, writer: Writer) -> None:
@@ -147,7 +147,7 @@ def convert_checkpoint(
 ) -> Report:
     """Writes another library's quantized checkpoint to `folder` as a tsquant one.
 
-    `embeddings` is the format for embeddings that the source holds as floats. With
+    `embeddings` is the format for embeddings that the source stores as floats. With
     `activations="auto"`, each layer rounds its inputs as the source says.
     """
     options = Options.parse(embeddings=embeddings, activations=activations)

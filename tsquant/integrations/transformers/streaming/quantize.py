@@ -20,7 +20,7 @@ from tsquant.weights import Weight
 
 
 def plans_by_name(plans: Sequence[WeightPlan]) -> dict[str, WeightPlan]:
-    """Indexes the plans that quantize by every name, as a tied weight may be stored under any."""
+    """Maps every name of each weight to quantize to its plan, since tied weights have several."""
     return {place.name: plan for plan in plans if plan.format for place in plan.weight.places}
 
 
@@ -51,7 +51,7 @@ def quantize_group(
 
 
 class _CheckpointOnDisk(Source):
-    """A float checkpoint, which is read from shard to shard for each pass over its weights."""
+    """A float checkpoint, which is read one file at a time for each pass over its weights."""
 
     def __init__(self, reader: Reader, writer: Writer) -> None:
         self.model, self.ties = reader.model, reader.ties
@@ -88,7 +88,7 @@ class _CheckpointOnDisk(Source):
 
 
 def quantize_checkpoint(source: str, dtype: str, config: TsQuantConfig, folder: Path) -> Report:
-    """Writes the model that `from_pretrained(source, quantization_config=config)` would hold."""
+    """Writes the model that `from_pretrained(source, quantization_config=config)` would load."""
     options = config._options()
     with open_reader(source, dtype) as reader:
         writer = Writer(reader, folder)

@@ -34,7 +34,7 @@ from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
 from tsquant.weights import group_ties
 
 _FLOATS = {"F16": torch.half, "BF16": torch.bfloat16, "F32": torch.float, "F64": torch.double}
-# Older checkpoints hold these constants, which a model now computes for itself.
+# Older checkpoints contain these constants, which a model now computes for itself.
 _CONSTANTS = re.compile(
     r"(^|\.)(inv_freq|position_ids|token_type_ids|masked_bias|causal_mask|_float_tensor"
     r"|(attn|attention|crossattention)\.bias|(en|de)coder\.version)$"
@@ -46,8 +46,8 @@ _MAX_KEYS_LISTED = 12
 class KeyGroup:
     """The keys of a checkpoint that make up one tensor of the model, or are split into several."""
 
-    name: str  # The model's name for the tensor, or for the first of them.
-    converter: WeightConverter | None  # It fuses or splits. A key that is only renamed has none.
+    name: str  # The model's name for the tensor, or for the first one after a split.
+    converter: WeightConverter | None  # Fuses or splits the keys. None if a key is only renamed.
     keys: dict[str, Any] = field(default_factory=dict)  # Each key has the pattern that it matched.
     experts: int = 1  # If the keys make up one expert of a stack, this is the size of the stack.
 
@@ -113,7 +113,7 @@ class Reader:
         self._groups: dict[str, KeyGroup] = {}
 
     def tie_groups(self) -> dict[str, list[str]]:
-        """Maps each name to all the names of its tensor."""
+        """Maps each name to the names of all weights that are tied to it, itself included."""
         return {name: group for group in group_ties(self.state, self.ties) for name in group}
 
     def rename(self, key: str) -> str:
@@ -143,11 +143,11 @@ class Reader:
                     f"{self.source} stores its experts one by one, as {key}, and "
                     f"Transformers has no rule to fuse them for {self.class_name}"
                 )
-        # Transformers drops these silently, though they may be a whole head, as for MTP.
+        # Transformers ignores these keys silently, even a whole multi-token prediction head.
         ignored = unused.keys() - self._filter_keys(unexpected=unused).unexpected_keys
         self.warn_of_unused(ignored)
         if not any(group.splits for group in groups.values()):
-            self.require_complete(groups)  # The keys alone can tell, so fail before any work.
+            self.require_complete(groups)  # Report missing tensors before any is read.
         return {key: name for key, name in unused.items() if key not in ignored}
 
     def groups(self, description: str) -> Iterator[KeyGroup]:
@@ -160,7 +160,7 @@ class Reader:
                 advance(size)
 
     def split_by_expert(self, group: KeyGroup) -> list[KeyGroup]:
-        """Returns a group for each expert if they are stored apart, since a stack may not fit."""
+        """Returns a group per expert if they are stored apart, since a stack may exceed memory."""
         if not group.converter or group.splits or not stacks_experts(group.converter):
             return []
         count, columns = len(self.state[group.name]), []
@@ -215,7 +215,7 @@ class Reader:
         pretrained.refuse_missing(self.source, self.model, self._filter_keys(absent).missing_keys)
 
     def warn_of_unused(self, keys: Collection[str]) -> None:
-        """Warns of tensors that the result will lack. Many are summed up by their module."""
+        """Warns of tensors that the result will lack. A long list is summarized by module."""
         unused = sorted(key for key in keys if not _CONSTANTS.search(key))
         parts: dict[str, list[str]] = {}
         for key in unused:

@@ -26,7 +26,7 @@ class Writer:
         self._tied = reader.tie_groups()
         self._never_saved = set(reader.model._keys_to_ignore_on_save or ())
         self._present: set[str] = set()
-        self._written_ties: dict[str, dict[str, str]] = {}  # A header with hashes for each.
+        self._written_ties: dict[str, dict[str, str]] = {}  # Each tied weight's header and hashes.
         self._report_fields: dict[str, dict[str, Any]] = {}  # For each quantized weight.
         self.manifest = Manifest({}, {})
 
@@ -34,7 +34,7 @@ class Writer:
         return [each for each in self._tied[name] if each not in self._never_saved]
 
     def _untie(self, name: str) -> None:
-        """Unties a weight that is stored with a value of its own, as Transformers does."""
+        """Unties a weight whose stored value differs from its tied partner's, like Transformers."""
         if self._reader.ties.pop(name, None) is None:
             first = self._tied[name][0]
             raise ValueError(f"{name} and {first} are one tensor, but are stored with two values")
@@ -57,7 +57,7 @@ class Writer:
             self._report_fields[name] = facts | {"kernel": value.kernel, "reason": None}
 
     def add(self, name: str, value: Tensor) -> None:
-        """Writes one tensor. A tied one is written once, however many of its names arrive."""
+        """Writes one tensor. A tied weight is written once, however many of its names arrive."""
         self._present.add(name)
         if not (names := self._saved_names(name)):
             return
