@@ -33,11 +33,11 @@ def test_the_choice_fits_and_is_within_one_step_of_the_best(items, spare):
     fitting = (
         each for each in itertools.product(*items) if sum(o.nbytes for o in each) <= capacity
     )
-    best = min(sum(candidate.sensitivity for candidate in each) for each in fitting)
+    best = min(sum(candidate.cost for candidate in each) for each in fitting)
     step = max(
-        max(o.sensitivity for o in item) - min(o.sensitivity for o in item) for item in items
+        max(o.cost for o in item) - min(o.cost for o in item) for item in items
     )
-    assert sum(candidate.sensitivity for candidate in chosen) <= best + step * (len(items) > 2)
+    assert sum(candidate.cost for candidate in chosen) <= best + step * (len(items) > 2)
 
 
 def smallest_budget(model, **options):

@@ -37,18 +37,18 @@ Curvatures = Mapping[Weight, Curvature]
 
 class Candidate(NamedTuple):
     nbytes: int
-    sensitivity: float  # The format's cost: its error times the weight's sensitivity.
+    cost: float  # The estimated loss of quality.
     format: Format
 
 
 def _gain_per_byte(smaller: Candidate, larger: Candidate) -> float:
-    return (smaller.sensitivity - larger.sensitivity) / (larger.nbytes - smaller.nbytes)
+    return (smaller.cost - larger.cost) / (larger.nbytes - smaller.nbytes)
 
 
 def _pareto_front(candidates: Sequence[Candidate]) -> list[Candidate]:
     front: list[Candidate] = []
-    for candidate in sorted(candidates, key=lambda each: (each.nbytes, each.sensitivity)):
-        if not front or candidate.sensitivity < front[-1].sensitivity:
+    for candidate in sorted(candidates, key=lambda each: (each.nbytes, each.cost)):
+        if not front or candidate.cost < front[-1].cost:
             front.append(candidate)
     return front
 
@@ -88,7 +88,7 @@ def solve_knapsack(candidates: Sequence[Sequence[Candidate]], capacity: int) -> 
         trial = [*fronts[:largest], [candidate], *fronts[largest + 1 :]]
         if (spare := capacity - sum(front[0].nbytes for front in trial)) >= 0:
             results.append(_greedy(trial, spare))
-    return min(results, key=lambda chosen: sum(candidate.sensitivity for candidate in chosen))
+    return min(results, key=lambda chosen: sum(candidate.cost for candidate in chosen))
 
 
 def _nbytes(plan: WeightPlan, format: Format) -> int:
