@@ -34,9 +34,7 @@ def test_the_choice_fits_and_is_within_one_step_of_the_best(items, spare):
         each for each in itertools.product(*items) if sum(o.nbytes for o in each) <= capacity
     )
     best = min(sum(candidate.cost for candidate in each) for each in fitting)
-    step = max(
-        max(o.cost for o in item) - min(o.cost for o in item) for item in items
-    )
+    step = max(max(o.cost for o in item) - min(o.cost for o in item) for item in items)
     assert sum(candidate.cost for candidate in chosen) <= best + step * (len(items) > 2)
 
 

@@ -1,9 +1,12 @@
 """Reads and writes other libraries' quantized checkpoints, without rounding a weight again.
 
-Each checkpoint format has a module, and a row of `_FORMATS` with its reader and export `Target`.
+Each checkpoint format has a module, and a row of `_READERS`, of `_WRITERS` or of both.
 """
 
+import pkgutil
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 from tsquant.checkpoint.lazy import LazyTensors
 from tsquant.interop.awq import find_awq_layers
@@ -19,16 +22,23 @@ from tsquant.interop.torchao.reader import find_torchao_layers
 
 __all__ = ["TARGETS", "Layer", "ModuleInfo", "Target", "find_layers", "find_target", "gather_rows"]
 
-_FORMATS: dict[str, tuple[Callable[[ForeignModel], Found] | None, Target | None]] = {
-    "gguf": (None, GGUF),
-    "awq": (find_awq_layers, None),
-    "bitsandbytes": (find_bitsandbytes_layers, None),
-    "compressed-tensors": (find_compressed_layers, COMPRESSED_TENSORS),
-    "gptq": (find_gptq_layers, None),
-    "torchao": (find_torchao_layers, None),
+_READERS: dict[str, Callable[[ForeignModel], Found]] = {
+    "awq": find_awq_layers,
+    "bitsandbytes": find_bitsandbytes_layers,
+    "compressed-tensors": find_compressed_layers,
+    "gptq": find_gptq_layers,
+    "torchao": find_torchao_layers,
 }
-_READERS = {name: reader for name, (reader, _) in _FORMATS.items() if reader}
-TARGETS = {name: target for name, (_, target) in _FORMATS.items() if target}
+# A writer is imported by name when it is first used, since it may need an optional package.
+_WRITERS: dict[Target, str] = {
+    GGUF: "tsquant.interop.gguf.writer:write_gguf",
+    COMPRESSED_TENSORS: "tsquant.interop.compressed_tensors.writer:write_compressed_tensors",
+}
+TARGETS = {target.name: target for target in _WRITERS}
+
+
+def write_export(target: Target, model: Any, path: Path, tokenizer: Any) -> None:
+    pkgutil.resolve_name(_WRITERS[target])(model, path, tokenizer)
 
 
 def find_target(option: str, name: object) -> Target:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Collection, Hashable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,10 +30,6 @@ class Target:
     @abstractmethod
     def check_destination(self, path: Path) -> None:
         """Raises an error if the export cannot be written to `path`."""
-
-    @abstractmethod
-    def write(self, model: Any, path: Path, tokenizer: Any) -> None:
-        """Writes the export. Subclasses import their writer here, as only an export needs it."""
 
     def check_model(self, model: nn.Module) -> None:
         """Raises a ValueError for a model that no quantization option could make exportable."""

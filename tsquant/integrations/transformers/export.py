@@ -13,7 +13,7 @@ from tsquant.integrations.transformers.sidecars import (
     copy_sidecars,
     warn_of_files_beside,
 )
-from tsquant.interop import Target, find_target
+from tsquant.interop import Target, find_target, write_export
 from tsquant.model.conversion import has_quantized_weights
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.distributed.dtensor import reshard
@@ -62,7 +62,7 @@ def export_model(
     if sidecars is None:
         warn_of_files_beside(str(model.name_or_path), path)
     with drafting(path) as draft:
-        target.write(model, draft, tokenizer)
+        write_export(target, model, draft, tokenizer)
         if sidecars and target.is_single_file:
             sidecars.warn_of_all_but(TEXT_MODEL_FILES, f"a {target.name.upper()} file")
         elif sidecars:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -86,11 +85,6 @@ class CompressedTensors(Target):
     def check_destination(self, path: Path) -> None:
         if not is_vacant(path):
             raise FileExistsError(f"{path} exists and is not an empty folder; choose a new one")
-
-    def write(self, model: Any, path: Path, tokenizer: Any) -> None:
-        from tsquant.interop.compressed_tensors.writer import write_compressed_tensors
-
-        write_compressed_tensors(model, path, tokenizer)
 
     def check_model(self, model: nn.Module) -> None:
         if any(type(module).__name__ == "Llama4TextExperts" for module in model.modules()):

@@ -83,11 +83,6 @@ class Gguf(Target):
                         f"{path} exists and is not a GGUF file; choose a new name"
                     )
 
-    def write(self, model: Any, path: Path, tokenizer: Any) -> None:
-        from tsquant.interop.gguf.writer import write_gguf
-
-        write_gguf(model, path, tokenizer)
-
     def check_model(self, model: nn.Module) -> None:
         kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
         if kind not in ARCHITECTURES:
