@@ -99,19 +99,20 @@ def quantize_(
     Args:
         model: Any module that has linear layers, embeddings or experts.
         format: A quantization format's name, "int8" by default. Alternatively, a `TsQuantConfig` or
-            a torchao config, which replaces every option but `filter_fn` and `calibration`.
+            a torchao config, beside which only `filter_fn` and `calibration` may be given.
         bits: A budget in bits per weight over the whole model, in place of a format.
-        group_size: How many input channels share a scale: a multiple of 16 up to 256, or "row".
+        group_size: How many input features share a scale: a multiple of 16 up to 256, or "row".
         zero_point: The zero point of an integer format: None (symmetric), "int" or "float".
         embeddings: The format of embeddings and the output head. None keeps them float. "auto"
-            means "int8", or with `bits`, that the budget chooses their format too.
-        activations: "auto" lets the kernel round inputs to int8 in small groups, and "float" never
-            rounds them. "int8" and "fp8" quantize activations per token, on every device.
+            means "int8", or with `bits`, that the budget chooses their format too. With
+            target="compressed-tensors", "auto" keeps them float.
+        activations: "auto" lets the kernel round activations to int8 in small groups, and "float"
+            never rounds them. "int8" and "fp8" quantize them per token, on every device.
         skip: Glob patterns of modules or parameters that stay float.
         overrides: Maps glob patterns to a format's name or a dict of options. The last match wins.
         target: An export target, "gguf" or "compressed-tensors". Only formats it supports are used.
         filter_fn: A function `(module, name) -> bool` that replaces the default selection.
-        calibration: Example inputs (tensors, tuples or dicts) for GPTQ, or "self", with which a
+        calibration: Examples (tensors, tuples or dicts) for GPTQ, or "self", with which a
             causal language model generates its own calibration text.
 
     Returns:
@@ -119,7 +120,7 @@ def quantize_(
 
     Raises:
         TypeError: An argument has the wrong type.
-        ValueError: An option or a calibration input is invalid, a weight is not finite, the budget
+        ValueError: An option or calibration example is invalid, a weight is not finite, the budget
             is too small, or there is nothing to quantize.
 
     Example:
@@ -162,8 +163,8 @@ def quantize_(
 
     source = ModelInMemory(model)
     with torchao.adopting(model, selection) as converted:
-        inputs = None if calibration is None else partial(_calibration_inputs, model, calibration)
-        plans = plan_quantization(source, options, filter_fn, inputs)
+        examples = None if calibration is None else partial(_calibration_data, model, calibration)
+        plans = plan_quantization(source, options, filter_fn, examples)
         changes_weights = any(plan.format for plan in plans)
         if format is not None or _FORMAT_OPTIONS.intersection(given):
             _warn_if_already_quantized(model)
@@ -183,7 +184,7 @@ def quantize_(
     return summary(model)
 
 
-def _calibration_inputs(model: nn.Module, calibration: Any, plans: Sequence[WeightPlan]) -> Any:
+def _calibration_data(model: nn.Module, calibration: Any, plans: Sequence[WeightPlan]) -> Any:
     if not (isinstance(calibration, str) and calibration == "self"):
         return calibration
     from tsquant.integrations.transformers.self_calibration import sample_inputs

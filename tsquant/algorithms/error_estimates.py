@@ -23,7 +23,7 @@ class Curvature(NamedTuple):
     """The sensitivity of the model's loss to each element of a weight, as a row x column product.
 
     An error e at `[i, j]` costs `rows[i] * columns[j] * e**2`. This factors the diagonal of the
-    Fisher information, and is not GPTQ's Hessian, which describes a layer's inputs.
+    Fisher information, and is not GPTQ's Hessian, which describes a layer's activations.
     """
 
     rows: Tensor
@@ -76,7 +76,7 @@ def estimate_head_errors(head: Tensor, formats: Sequence[Format]) -> list[float]
     """Estimates, without data, each format's noise in the logits relative to their variance.
 
     A softmax ignores what all rows have in common, so a column that varies little between rows may
-    get huge inputs, and is weighted more. GPT-2 has inputs of 200 where a typical input is below 1.
+    get huge activations, and is weighted more. GPT-2's reach 200, where a typical one is below 1.
     """
     statistics = measure(head, formats[0])
     peak = statistics.largest_peak or 1

@@ -22,7 +22,7 @@ from tsquant.formats.stored import take_rows
 
 # Lazy batch updates: a block of this many columns receives all earlier errors in one GEMM.
 _BLOCK_SIZE = 64
-_BLOCK_ELEMENTS = 1 << 25  # Rows are independent, so a large matrix goes in parts of this size.
+_BLOCK_ELEMENTS = 1 << 25  # Rows are independent, so a large matrix goes in slices of this size.
 # The correction for earlier layers is noisy. On new text, half strength beats full or zero.
 _CORRECTION_STRENGTH = 0.5
 

@@ -1,4 +1,4 @@
-"""The Hessian `H = X.T @ X` of a layer's inputs X, and its damped Cholesky factor for GPTQ."""
+"""The Hessian `H = X.T @ X` of a layer's activations X, and its damped Cholesky factor."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ _MAX_COLUMNS_PER_SAMPLE = 4
 _RANK_COLUMNS = 256
 _RANK_TOLERANCE = 1e-4
 # Damping adds to each diagonal entry a share of itself, which keeps Cholesky stable, and a share of
-# a typical entry, which protects the inputs that calibration did not activate.
+# a typical entry, which protects the input features that calibration did not activate.
 _RELATIVE_DAMPING = 0.01
 _SHARED_DAMPING = 0.15
 _OUTLIER_SHARE = 0.02
@@ -26,7 +26,7 @@ class Factorization(NamedTuple):
 
     order: Tensor  # Act-order: the columns by descending diagonal of H.
     cholesky: Tensor  # Upper triangular. Its inverse is GPTQ's Cholesky factor of H^-1.
-    # The row `w + w @ correction` best reproduces the float model's outputs from the inputs X.
+    # The row `w + w @ correction` best reproduces the float model's outputs from X.
     correction: Tensor | None
 
     @property
@@ -41,13 +41,13 @@ class Hessian:
 
     def __init__(self, columns: int) -> None:
         self._columns, self.count = columns, 0
-        # Inputs are buffered until they are as large as H, because an expert may see few tokens.
+        # Rows of X are buffered until they are as large as H, as an expert may see few tokens.
         self._pending: list[Tensor] = []
         self._hessian: Tensor | None = None
-        self._drift: Tensor | None = None  # (float inputs - X).T @ X
+        self._drift: Tensor | None = None  # (the float model's X - X).T @ X
 
     def add(self, inputs: Tensor, float_inputs: Tensor | None = None) -> None:
-        """Adds `[tokens, columns]` inputs, and optionally the same tokens' float-model inputs."""
+        """Adds `[tokens, columns]` activations, and optionally those of the float model."""
         inputs = inputs.to(torch.float32, copy=True)
         if float_inputs is not None:
             if self._drift is None:

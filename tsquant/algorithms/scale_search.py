@@ -35,7 +35,7 @@ def _linspace(low: float, high: float, count: int) -> list[float]:
 def _clip_ratios(format: Format, columns: int) -> list[float]:
     """Returns candidate ratios of the scaled peak to the largest element. Ratios above 1 clip."""
     reach = format.midpoint
-    # Wide groups of few bits do best when they clip hard. The next two lines give the best step
+    # Wide groups of few bits do best when they clip hard. The next two formulas give the best step
     # for Gaussian weights, and their expected peak, both in standard deviations.
     best_step = 3.1 * 0.57**format.bits
     expected_peak = math.sqrt(2 * math.log(max(format.group_width(columns), 2))) - 0.25

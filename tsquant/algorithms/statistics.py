@@ -48,7 +48,7 @@ def measure(matrix: Tensor, format: Format) -> Statistics:
     """Computes the statistics in one pass over the matrix.
 
     A column counts as important if it is unusually small or alike in all rows, because such columns
-    tend to get large inputs, or if it is unusually large, because clipping hurts it.
+    tend to get large activations, or if it is unusually large, because clipping hurts it.
     """
     peaks = []
     total, squares = torch.zeros(2, matrix.shape[1], dtype=torch.float32, device=matrix.device)

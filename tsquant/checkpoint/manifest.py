@@ -62,8 +62,8 @@ class QuantizedRecord:
         return (*experts, columns, rows) if self.transposed else self.shape
 
     def component_keys(self, name: str) -> dict[str, str]:
-        parts = component_specs(self.format, self.shape)
-        return {part: component_key(name, part) for part in parts}
+        specs = component_specs(self.format, self.shape)
+        return {component: component_key(name, component) for component in specs}
 
     def read(self, name: str, components: Components) -> StoredWeight:
         """Returns the weight that these components make, or raises if they are damaged."""

@@ -32,11 +32,11 @@ def _load(target: str, dtype: str, max_rows: int) -> nn.Module:
     shape = re.fullmatch(r"(\d+)[xX](\d+)", target)
     if not shape or Path(target).exists():
         return load_pretrained(target, dtype)
-    outputs, inputs = map(int, shape.groups())
-    if not 0 < outputs * inputs <= _MAX_ELEMENTS or max_rows * max(outputs, inputs) > _MAX_ELEMENTS:
+    n_out, n_in = map(int, shape.groups())
+    if not 0 < n_out * n_in <= _MAX_ELEMENTS or max_rows * max(n_out, n_in) > _MAX_ELEMENTS:
         raise ValueError("the layer, its input and its output must each have 1 to 2^30 elements")
     layer_dtype = torch.bfloat16 if dtype == "auto" else getattr(torch, dtype)
-    return nn.Linear(inputs, outputs, bias=False, dtype=layer_dtype)
+    return nn.Linear(n_in, n_out, bias=False, dtype=layer_dtype)
 
 
 def _float_and_quantized(model: nn.Module, config: TsQuantConfig) -> tuple[Any, Any]:
@@ -65,21 +65,21 @@ def bench(
     if isinstance(plain, nn.Linear):
         timings = list(time_layer(plain.weight, quantized.weight, row_counts))
     else:
-        from tsquant.cli.workloads import time_model  # It relies on private parts of torch.
+        from tsquant.cli.workloads import time_model  # It relies on private torch APIs.
 
         timings = list(time_model(plain, quantized, optimize))
 
     before, after, bandwidth = summary(plain), summary(quantized), read_bandwidth()
     kernels = sorted({row.kernel for row in after.rows if row.kernel})
     float_name, threads = before.rows[0].dtype, torch.get_num_threads()
-    results, lines = [], []
+    results, table = [], []
     for timing in timings:
         case, float_seconds, seconds, nbytes = timing
         speedup = float_seconds / seconds
         share = nbytes / seconds / bandwidth if nbytes else None
         results.append(timing._asdict() | {"speedup": speedup, "bandwidth_share": share})
         milliseconds = [f"{1e3 * each:.3f}" for each in (float_seconds, seconds)]
-        lines.append([case, *milliseconds, f"{speedup:.2f}x", f"{share:.0%}" if share else ""])
+        table.append([case, *milliseconds, f"{speedup:.2f}x", f"{share:.0%}" if share else ""])
     if as_json:
         setup = {"dtype": float_name, "kernels": kernels, "threads": threads}
         sizes = {"float_nbytes": before.nbytes, "quantized_nbytes": after.nbytes}
@@ -87,7 +87,7 @@ def bench(
         return
     titles = ["Case", f">{float_name} ms", ">Quantized ms", ">Speedup", ">Bandwidth"]
     common.print_text(
-        f"{render_table(titles, lines)}\n"
+        f"{render_table(titles, table)}\n"
         f"Memory {format_bytes(before.nbytes)} -> {format_bytes(after.nbytes)}; "
         f"kernel {', '.join(kernels)}; {threads} threads, which read {bandwidth / 1e9:.1f} GB/s"
     )

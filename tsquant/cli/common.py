@@ -29,10 +29,10 @@ JsonFlag = Annotated[bool, Option("--json", help="Print JSON in place of a table
 
 _FORMAT = Option("--format", "-f", help=f"One of {', '.join(FORMATS)}.", show_default="int8")
 _BITS = Option(help="A budget in bits per weight, in place of a format.")
-_GROUP_SIZE = Option(help="Inputs that share a scale: a multiple of 16 up to 256, or 'row'.")
+_GROUP_SIZE = Option(help="Input features per scale: a multiple of 16 up to 256, or 'row'.")
 _EMBEDDINGS = Option(
     help="Format of embeddings and the output head. 'none' keeps them float, and 'auto' means "
-    "int8 or a part of the budget."
+    "int8, the budget's choice with --bits, or float with --target compressed-tensors."
 )
 _SKIP = Option(help="Glob pattern of weights that stay float. May be repeated.")
 _OVERRIDE_HELP = "PATTERN=FORMAT, or PATTERN= and a JSON object of options. May be repeated."

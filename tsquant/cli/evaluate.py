@@ -43,7 +43,7 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a quantized language model's KL divergence and perplexity against the float one."""
-    from tsquant.cli.metrics import LayerErrors, compare  # It relies on private parts of torch.
+    from tsquant.cli.metrics import LayerErrors, compare  # It relies on private torch APIs.
 
     if windows * (window or _WINDOW_TOKENS) > _MAX_TOKENS:
         raise ValueError(f"--windows times --window may be at most {_MAX_TOKENS:,} tokens")
@@ -76,13 +76,13 @@ def evaluate(
         extras = {"bits_per_weight": bits, "windows": len(tokens), "kernels": kernels}
         print_json(scores._asdict() | extras | ({"layers": layers.by_name()} if plot else {}))
         return
-    lines = [
+    table = [
         ["KL divergence, nats", f"{scores.kl:.4f}", ""],
         ["Perplexity", f"{scores.perplexity:.2f}", f"{scores.reference_perplexity:.2f}"],
         ["Top-1 agreement", f"{scores.top1_agreement:.1%}", ""],
         ["Bits per weight", f"{bits:.2f}", ""],
     ]
-    print_text(render_table(["Measure", ">Quantized", ">Reference"], lines))
+    print_text(render_table(["Measure", ">Quantized", ">Reference"], table))
     print_text(
         f"{len(tokens)} x {tokens.shape[1]} tokens; "
         + (f"kernel {', '.join(kernels)}" if kernels else "no weight is quantized")

@@ -91,7 +91,7 @@ def quantize(
     target: Annotated[str | None, _TARGET] = None,
     calibration: Annotated[str | None, _CALIBRATION] = None,
     dtype: common.DTypeFlag = common.DType.auto,
-    prompt: Annotated[str | None, Option(help="A prompt to try on the saved model.")] = None,
+    prompt: Annotated[str | None, Option(help="Print the saved model's reply to this.")] = None,
     as_json: common.JsonFlag = False,
 ) -> None:
     """Quantize a model, or convert another library's, and save it with its other files."""
@@ -117,7 +117,7 @@ def quantize(
             )
         elif calibration is None and pretrained.has_safetensors(model):
             report = streaming.quantize_checkpoint(model, dtype.value, config, draft)
-        else:  # Calibration runs the float model, and a pickle cannot be read in parts.
+        else:  # Calibration runs the float model, and a pickle cannot be read piecemeal.
             report = _quantize_in_memory(model, dtype.value, config, calibration, draft)
         copy_sidecars(sidecars, draft)
     sample = None

@@ -1,4 +1,4 @@
-"""Times the prefill and the decoding of a Transformers model, on random inputs."""
+"""Times the prefill and the decoding of a Transformers model, on random data."""
 
 import inspect
 import time

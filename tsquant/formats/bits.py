@@ -23,11 +23,12 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return codes
     columns = codes.shape[-1]
-    # Eight codes share an int64, where three steps merge them into pairs, fours and an eight.
+    # An int64 starts with eight codes, one in each byte. Each step closes the gap between two runs
+    # of `joined` codes, so that all eight end up in its lowest `bits` bytes.
     words = _as_words(F.pad(codes, (0, -columns % 8)))
     for joined in (1, 2, 4):
         mask = _low_bits(joined * bits, 16 * joined)
-        words = (words & mask) | (((words >> 8 * joined) & mask) << joined * bits)
+        words = (words & mask) | (((words >> (8 * joined)) & mask) << (joined * bits))
     stream = words.view(torch.uint8).unflatten(-1, (-1, 8))[..., :bits].flatten(-2)
     return stream[..., : row_bytes(columns, bits)]
 
@@ -38,7 +39,7 @@ def unpack_bits(stream: Tensor, bits: int, columns: int) -> Tensor:
     count = (columns + 7) // 8
     octets = F.pad(stream, (0, count * bits - stream.shape[-1])).unflatten(-1, (count, bits))
     words = _as_words(F.pad(octets, (0, 8 - bits)).flatten(-2))
-    for joined in (4, 2, 1):
+    for joined in (4, 2, 1):  # Undoes the steps of `pack_bits`.
         mask = _low_bits(joined * bits, 16 * joined)
-        words = (words & mask) | (((words >> joined * bits) & mask) << 8 * joined)
+        words = (words & mask) | (((words >> (joined * bits)) & mask) << (8 * joined))
     return words.view(torch.uint8)[..., :columns]

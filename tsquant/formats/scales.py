@@ -29,7 +29,8 @@ def encode_scales(scales: Tensor, scale_type: ScaleType) -> Tensor:
     if scale_type == "e4m3":
         return to_e4m3(scales)
     if scale_type == "e8m0":
-        exponent = (scales.abs().view(torch.int32) + 0x7FFFFF) >> 23  # The mantissa carries.
+        # Adding 23 one-bits carries into the float32's exponent unless its mantissa is zero.
+        exponent = (scales.abs().view(torch.int32) + 0x7FFFFF) >> 23
         return exponent.clamp(1, 254).to(torch.uint8)
     if scale_type == "int8":
         return scales.round().clamp(-128, 127).to(torch.int8)
@@ -41,6 +42,6 @@ def decode_scales(stored: Tensor, scale_type: ScaleType) -> Tensor:
     if scale_type == "e4m3":
         return from_e4m3(stored)
     if scale_type == "e8m0":
-        # Byte 0 means 2^-127, which is subnormal in float32.
+        # The byte is a float32's exponent field. Byte 0 means 2^-127, the subnormal `1 << 22`.
         return (stored.int() << 23).clamp(min=1 << 22).view(torch.float32)
     return stored.float()

@@ -54,7 +54,7 @@ def _cut_codes(qdata: Tensor, bits: int, kept: range, columns: int) -> Tensor:
 def cut(whole: StoredWeight, region: Sequence[range], format: Format) -> StoredWeight:
     """Returns a region of `whole`. The result may share memory with `whole`.
 
-    `format` comes from `format_for_cuts`. Each part of a split group keeps the group's scale.
+    `format` comes from `format_for_cuts`. Each slice of a split group keeps the group's scale.
     """
     *leading, kept = whole.oriented(region)
     shape, old = whole.oriented(whole.shape), whole.format
@@ -64,15 +64,16 @@ def cut(whole: StoredWeight, region: Sequence[range], format: Format) -> StoredW
     for name, spec in component_specs(old, shape).items():
         spans = zip(leading, spec.axes, strict=False)
         index = tuple(slice(span.start, span.stop) if axis else slice(None) for span, axis in spans)
-        part = whole.components[name][index]
+        values = whole.components[name][index]
         if name == "qdata":
-            part = _cut_codes(part, old.bits, kept, shape[-1])
+            values = _cut_codes(values, old.bits, kept, shape[-1])
         elif spec.axes[-1] and name in _PER_GROUP:
-            firsts = torch.arange(kept.start, kept.stop, format.group_width(0), device=part.device)
-            part = part.index_select(-1, firsts // old.group_width(0))
+            width = format.group_width(0)
+            firsts = torch.arange(kept.start, kept.stop, width, device=values.device)
+            values = values.index_select(-1, firsts // old.group_width(0))
         elif spec.axes[-1]:
-            part = part[..., kept.start : kept.stop]
-        components[name] = part
+            values = values[..., kept.start : kept.stop]
+        components[name] = values
     return StoredWeight(components, format, tuple(map(len, region)), whole.transposed)
 
 
@@ -89,7 +90,7 @@ def regroup(weight: StoredWeight, format: Format) -> StoredWeight | None:
         return weight._replace(format=format)
     if old == "row" or new == "row":
         return None
-    step = math.gcd(old, new)
+    step = math.gcd(old, new)  # Merging groups of this size is exact if splitting undoes it.
     fine = _split_groups(weight, replace(format, group_size=step))
     merged = {n: c[..., :: new // step] for n, c in fine.components.items() if n in _PER_GROUP}
     result = fine._replace(components=fine.components | merged, format=format)
@@ -129,14 +130,14 @@ def join(pieces: Sequence[Piece], shape: Sequence[int]) -> StoredWeight:
         starts = dict.fromkeys(_PER_GROUP, column // format.group_width(stored_shape[-1]))
         starts["qdata"] = row_bytes(column, bits)
         for name, spec in component_specs(format, stored_shape).items():
-            part, place = components[name], joined[name]
+            component, place = components[name], joined[name]
             for dim, start in enumerate((*leading, starts.get(name, column))):
-                place = place.narrow(dim, start if spec.axes[dim] else 0, part.shape[dim])
-            place.copy_(part)
+                place = place.narrow(dim, start if spec.axes[dim] else 0, component.shape[dim])
+            place.copy_(component)
             if None in spec.axes:
-                shared.append((name, place, part))
-    for name, place, part in shared:
-        if not place.is_meta and not place.equal(part):
+                shared.append((name, place, component))
+    for name, place, component in shared:
+        if not place.is_meta and not place.equal(component):
             raise ValueError(DISAGREEMENT.format(name))
     if bits != format.bits:
         joined["qdata"] = pack_bits(joined["qdata"], format.bits)

@@ -47,7 +47,7 @@ def _convert(settings: Settings, parts: Parts, module: ModuleInfo) -> StoredWeig
     scale = _block_scales(parts, state, ceil_div(count, block)).repeat_interleave(block // size)
     levels = tuple(take(parts, "weight.quant_map", (16,), [torch.float32]).tolist())
     components = {
-        "qdata": (pairs >> 4).bitwise_or_(pairs << 4),  # bitsandbytes' high nibble comes first.
+        "qdata": (pairs >> 4).bitwise_or_(pairs << 4),  # bitsandbytes has the nibbles swapped.
         "scale": scale[: count // size].view(*shape[:-1], -1),
     }
     format = Format(_STATES[marker], "levels", 4, size, scale_type="float32", levels=levels)

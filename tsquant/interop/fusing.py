@@ -61,14 +61,14 @@ def gather_rows(
     # For each row of the result, this is the index of its source.
     owners = torch.repeat_interleave(torch.tensor([source.shape[0] for source in sources]))[rows]
     components = {}
-    for part in sources[0].components:
-        joined = torch.cat([source.components[part] for source in sources])
-        if part not in _SHARED_BY_ROWS:
-            components[part] = joined[rows]
+    for key in sources[0].components:
+        joined = torch.cat([source.components[key] for source in sources])
+        if key not in _SHARED_BY_ROWS:
+            components[key] = joined[rows]
         elif (shared := _one_for_each_matrix(joined, owners)) is not None:
-            components[part] = shared
+            components[key] = shared
         else:
-            raise ValueError(f"{name} is one tensor in the model, but its parts differ in {part}")
+            raise ValueError(f"{name} is one tensor in the model, but its parts differ in {key}")
     may_share = format.outer_scale and all(each.outer_scale != "row" for each in beside)
     if may_share and (components["outer_scale"].diff(dim=-2) == 0).all():
         components["outer_scale"] = components["outer_scale"][..., :1, :]

@@ -14,7 +14,7 @@ _CUT_BY_QUANTIZERS = ("llama4_text", "qwen3_vl_moe_text")
 
 
 def stacks_experts(converter: WeightConverter) -> bool:
-    """Tells whether a converter stacks its inputs and then treats each expert separately."""
+    """Tells whether a converter stacks its tensors and then treats each expert separately."""
     first, *rest = converter.operations
     return (type(first) is loading.MergeModulelist and first.dim == 0) and all(
         (type(op) is loading.Concatenate and op.dim > 0)

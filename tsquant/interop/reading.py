@@ -1,4 +1,4 @@
-"""What every reader takes and returns. A "part" is one tensor of a layer, such as `qweight`."""
+"""What every reader takes and returns. A layer's "parts" are its tensors, such as `qweight`."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence

@@ -101,7 +101,7 @@ class Target:
 
 def patterns_of(*weights: Weight) -> list[str]:
     patterns = (
-        ".".join("*" if part.isdecimal() else part for part in weight.name.split("."))
+        ".".join("*" if word.isdecimal() else word for word in weight.name.split("."))
         for weight in weights
     )
     return list(dict.fromkeys(patterns))

@@ -33,7 +33,7 @@ def as_stream(words: Tensor, bits: int, count: int) -> Tensor:
     stream = octets[..., : row_bytes(count, bits)]
     if spare := -count * bits % 8:
         stream = stream.clone()
-        stream[..., -1] &= 0xFF >> spare
+        stream[..., -1] &= 0xFF >> spare  # Clears the bits after the last code.
     return stream
 
 
@@ -61,7 +61,7 @@ def _group_size(sorted_groups: Tensor) -> GroupSize:
     edges = sorted_groups.diff().nonzero().flatten() + 1
     if not len(edges):
         return "row"
-    step = edges[0]
+    step = edges[0]  # The loop reduces this to the greatest common divisor of all edges.
     while (rest := edges % step).any():
         step = step.gcd(rest.amax())
     return dividing_size(int(step))
@@ -83,7 +83,7 @@ def grouped_weight(format: Format, components: Components, groups: Tensor) -> St
         components["permutation"] = order[None].int()
     size = _group_size(groups)
     format = replace(format, group_size=size, permutation="permutation" in components)
-    firsts = groups[:: format.group_width(columns)].long()
+    firsts = groups[:: format.group_width(columns)].long()  # The old index of each new group.
     for name in components.keys() & {"scale", "zero_point"}:
         components[name] = components[name][..., firsts]
     return StoredWeight(components, format, (*rows, columns))

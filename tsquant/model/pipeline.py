@@ -34,7 +34,7 @@ def plan_quantization(
     filter_fn: Filter | None = None,
     calibration: Callable[[Sequence[WeightPlan]], Iterable[Any]] | None = None,
 ) -> list[WeightPlan]:
-    """Returns a finished plan for each weight. `calibration` gives example inputs of the model."""
+    """Returns a finished plan for each weight. `calibration` returns the examples to run."""
     plans = select_weights(source, options, filter_fn)
     if not any(plan.format for plan in plans):
         return plans

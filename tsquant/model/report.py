@@ -72,17 +72,17 @@ class Report:
 
     def _lines(self) -> list[list[str]]:
         matrices = [row for row in self.rows if len(row.shape) > 1]
-        lines = []
+        table = []
         for name, rows in collapse_names(matrices, lambda row: (row.name, _description(row))):
             shape, format, note = _description(rows[0])
-            lines.append([name, str(len(rows)), shape, format, *_size(rows), note])
+            table.append([name, str(len(rows)), shape, format, *_size(rows), note])
         if vectors := [row for row in self.rows if len(row.shape) < 2]:
             dtypes = ", ".join(sorted({row.dtype for row in vectors}))
             count = str(len(vectors))
-            lines.append(["biases, norms", count, "", dtypes, *_size(vectors), "not matrices"])
+            table.append(["biases, norms", count, "", dtypes, *_size(vectors), "not matrices"])
         if self.buffer_nbytes:
-            lines.append(["buffers", "", "", "", "", format_bytes(self.buffer_nbytes), ""])
-        return lines
+            table.append(["buffers", "", "", "", "", format_bytes(self.buffer_nbytes), ""])
+        return table
 
     def __repr__(self) -> str:
         columns = ("Weight", ">Count", "Shape", "Format", ">Bits", ">Size", "Note")

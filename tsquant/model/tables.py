@@ -20,13 +20,13 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def render_table(columns: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+def render_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Renders a table without cutting or wrapping. A title that starts with ">" aligns right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for title in columns:
         table.add_column(title.lstrip(">"), justify="right" if title[0] == ">" else "left")
-    for line in lines:
-        table.add_row(*(Text(printable(cell)) for cell in line))
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console(width=10_000, color_system=None, force_jupyter=False)
     with console.capture() as capture:
         console.print(table)
@@ -61,8 +61,8 @@ def collapse_names(
     def join(group: list[tuple[list[str], Item]]) -> Iterator[tuple[str, list[Item]]]:
         choices = [set(words) for words in zip(*(words for words, _ in group), strict=True)]
         if math.prod(map(len, choices)) == len(group):
-            parts = [number_ranges({*map(int, c)}) if len(c) > 1 else min(c) for c in choices]
-            yield ".".join(parts), [item for _, item in group]
+            segments = [number_ranges({*map(int, c)}) if len(c) > 1 else min(c) for c in choices]
+            yield ".".join(segments), [item for _, item in group]
             return
         # Ranges would imply absent index combinations, so split by the first varying index.
         position = next(index for index, words in enumerate(choices) if len(words) > 1)

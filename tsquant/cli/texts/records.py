@@ -84,7 +84,7 @@ def read_records(file: TextIO, is_part: Callable[[object], bool]) -> Iterator[tu
     """Yields each record with its place in the file, such as "line 3, record 2".
 
     The file is a sequence of JSON values. An array contains records, unless `is_part` says that
-    its first item is only a part of a record. Any other value is a record.
+    its first item is only a fragment of a record. Any other value is a record.
     """
     scanner = _Scanner(file)
     while character := scanner.next_character():

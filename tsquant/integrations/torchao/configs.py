@@ -59,7 +59,7 @@ _TRANSLATORS: dict[str, Callable[[Settings], Settings]] = {
 
 
 def _warn_of_granularity(name: str, given: Any, choice: Settings) -> None:
-    """Warns where tsquant's scales are finer than `given`, for the weights or for the inputs."""
+    """Warns where tsquant's scales are finer than `given`, for weights or for activations."""
     inputs, weights = given if isinstance(given, list) else (given, given)
     changes = []
     if choice["activations"] != "auto" and not is_per_token(inputs):

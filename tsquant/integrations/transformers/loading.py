@@ -167,9 +167,9 @@ class Deserialize(LoadingOp):
 
     def converters(self) -> list[WeightConverter]:
         """Returns a converter for each leaf name, such as "weight", that feeds this op."""
-        parts: dict[str, set[str]] = {name.rpartition(".")[2]: set() for name in self._records}
+        components: dict[str, set[str]] = {name.rpartition(".")[2]: set() for name in self._records}
         for name, record in self._manifest.quantized.items():
-            parts[name.rpartition(".")[2]].update(component_specs(record.format, record.shape))
+            components[name.rpartition(".")[2]].update(component_specs(record.format, record.shape))
         return [
             WeightConverter(
                 [_pattern(leaf), *(_pattern(leaf, p) for p in sorted(names))],
@@ -178,7 +178,7 @@ class Deserialize(LoadingOp):
                 # Tensors then stay views of the file, so a rank reads only its own shard.
                 force_cpu=parallel.will_be_sharded(self._filled),
             )
-            for leaf, names in parts.items()
+            for leaf, names in components.items()
         ]
 
     def nbytes(self, name: str) -> int | None:
@@ -204,8 +204,8 @@ class Deserialize(LoadingOp):
         dtype = torch.float32 if name in self._kept_in_float32 else self.skeleton[name].dtype
         tensor, device = inputs[_pattern(leaf)], parallel.device_of_shards(self._filled)
         if record := self._manifest.quantized.get(stored):
-            parts = component_specs(record.format, record.shape)
-            components = {part: inputs[_pattern(leaf, part)] for part in parts}
+            specs = component_specs(record.format, record.shape)
+            components = {key: inputs[_pattern(leaf, key)] for key in specs}
             # Every rank checks the whole weight, so that none waits for another that has raised.
             whole = record.read(stored, components)
             if slot is not None:
@@ -230,4 +230,4 @@ class Deserialize(LoadingOp):
 
 def _pattern(leaf: str, component: str | None = None) -> str:
     key = component_key(leaf, component) if component else leaf
-    return f"(?<![^.]){re.escape(key)}$"
+    return f"(?<![^.]){re.escape(key)}$"  # The key starts the name, or follows a dot.

@@ -138,7 +138,7 @@ class TsQuantQuantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[Any, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):
             return None, {}  # Only the adapter is saved.
-        # A part of a larger model gets its config only when it is saved alone.
+        # A submodule of a larger model gets its config only when it is saved alone.
         model.config.quantization_config = self.quantization_config
         tensors, manifest = store(gather_state(_state_to_save(model)), float_reasons(model))
         return tensors, header_metadata(manifest, hash_tensors(tensors))

@@ -121,12 +121,12 @@ class Sidecars:
     def fetch(self) -> dict[str, Path]:
         """Finds or downloads the files to copy to the result, and warns of those left out."""
         reasons = self._unwanted()
-        parts = [
+        listings = [
             f"{_summarized({n for n in reasons if reasons[n] == reason}, self._names)} ({reason})"
             for reason in dict.fromkeys(reasons.values())
         ]
-        if parts:
-            warn(f"the result leaves out these files of {self._source}: {'; '.join(parts)}")
+        if listings:
+            warn(f"the result leaves out these files of {self._source}: {'; '.join(listings)}")
         return {name: self._fetch(name) for name in self._names if name not in reasons}
 
     def warn_of_all_but(self, held: Collection[str], target: str) -> None:
@@ -137,7 +137,7 @@ class Sidecars:
 
 
 def warn_of_files_beside(source: str, out: Path) -> None:
-    """Warns if a model in memory came from a folder with more parts, such as a pooling module."""
+    """Warns if a model in memory came from a folder with more modules, such as for pooling."""
     if source and Path(source, CONFIG_NAME).is_file():
         harmless = [*TEXT_MODEL_FILES, *PROCESSOR_FILES, *DOCUMENTS, *chain(*_UNWANTED.values())]
         Sidecars(source, out).warn_of_all_but(harmless, "an export of a model in memory")

@@ -1,4 +1,4 @@
-"""What kind of model a Transformers model is, and which inputs suit it."""
+"""What kind of model a Transformers model is, and which batch shapes suit it."""
 
 from typing import Any
 

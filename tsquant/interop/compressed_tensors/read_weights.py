@@ -16,7 +16,7 @@ _NEIGHBOURS = (0, -1, 1, -2, 2)
 
 
 def _block(arguments: Settings, rows: int, columns: int) -> tuple[int, int]:
-    """Returns how many outputs and inputs share a scale."""
+    """Returns how many output and input features share a scale."""
     match arguments.get("strategy"), arguments.get("block_structure"):
         case "tensor", _:
             return rows, columns
@@ -51,7 +51,8 @@ def _has_gaps(words: Tensor, bits: int, columns: int) -> bool:
     if WORD_BITS % bits == 0 or words.shape[1] != ceil_div(columns, WORD_BITS // bits):
         return False
     is_too_wide = words.shape[1] != word_count(columns, bits)
-    return is_too_wide or not (words >> WORD_BITS - WORD_BITS % bits).any()
+    # If both packings have this width, gaps show as top bits that are zero in every word.
+    return is_too_wide or not (words >> (WORD_BITS - WORD_BITS % bits)).any()
 
 
 def _unpack(parts: Parts, name: str, bits: int, shape: tuple[int, int], has_gaps: bool) -> Tensor:
@@ -60,7 +61,7 @@ def _unpack(parts: Parts, name: str, bits: int, shape: tuple[int, int], has_gaps
     words = take(parts, name, (rows, width), [torch.int32])
     if not has_gaps:
         return unpacking.unpack_words(words, bits, count)
-    fields = [(words >> bits * i & 2**bits - 1).to(torch.uint8) for i in range(in_word)]
+    fields = [((words >> (bits * i)) & (2**bits - 1)).to(torch.uint8) for i in range(in_word)]
     return torch.stack(fields, -1).flatten(1)[:, :count]
 
 
@@ -72,7 +73,7 @@ def _unsigned(values: Tensor, bits: int, name: str) -> Tensor:
         or int(values.amax()) >= midpoint
     ):
         raise ValueError(f"its {name} does not hold signed integers of {bits} bits")
-    return values.view(torch.uint8) + midpoint
+    return values.view(torch.uint8) + midpoint  # Bytes wrap around, so -midpoint becomes 0.
 
 
 def _integers(parts: Parts, arguments: Settings, bits: int) -> StoredWeight:
@@ -110,6 +111,7 @@ def _under_global_scale(scale: Tensor, divisor: Tensor) -> tuple[Format, Parts]:
     levels = torch.tensor(format.levels)
     expected = (used / divisor * levels).bfloat16()
     for step in _NEIGHBOURS:
+        # Adding 1 to the bits of a positive float gives the next float.
         factor = (divisor.reciprocal().view(torch.int32) + step).view(torch.float32)
         if (used * factor * levels).bfloat16().equal(expected):
             return format, {"scale": codes, "outer_scale": factor}

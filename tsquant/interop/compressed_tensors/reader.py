@@ -63,10 +63,10 @@ def _describe(subject: str, arguments: Settings) -> str:
 
 def _activations(scheme: Settings) -> Activations:
     """Returns the scheme's activation mode. tsquant supports only dynamic 8-bit per-token."""
-    inputs = scheme.get("input_activations") or {}
-    how = (inputs.get("strategy"), inputs.get("dynamic"), inputs.get("num_bits"))
-    if how == ("token", True, 8) and inputs.get("symmetric", True) and not _coarse_scales(inputs):
-        return _MODES.get(inputs.get("type"), "auto")
+    spec = scheme.get("input_activations") or {}
+    how = (spec.get("strategy"), spec.get("dynamic"), spec.get("num_bits"))
+    if how == ("token", True, 8) and spec.get("symmetric", True) and not _coarse_scales(spec):
+        return _MODES.get(spec.get("type"), "auto")
     return "auto"
 
 

@@ -36,10 +36,10 @@ def _scheme(format: Format) -> dict[str, Any]:
     if standard_name(format):
         is_power = format.scale_type == "e8m0"
         weights["scale_dtype"] = str(torch.uint8 if is_power else torch.float8_e4m3fn)
-    inputs = None
+    activations = None
     if format.activations in ("int8", "fp8"):
-        inputs = kind | {"symmetric": True, "dynamic": True, "strategy": "token"}
-    return {"format": layout_of(format), "weights": weights, "input_activations": inputs}
+        activations = kind | {"symmetric": True, "dynamic": True, "strategy": "token"}
+    return {"format": layout_of(format), "weights": weights, "input_activations": activations}
 
 
 def _module_names(place: Place, keys: Mapping[str, str]) -> list[str]:

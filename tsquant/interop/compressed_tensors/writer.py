@@ -30,8 +30,8 @@ def _words(stream: Tensor) -> Tensor:
 
 def _layer_tensors(weight: Weight, stored: StoredWeight) -> dict[str, Tensor]:
     """Returns the tensors of `stored`, which is `weight` or a layer cut from it, by key suffix."""
-    format, parts = stored.format, stored.components
-    codes, scale = parts["qdata"], parts["scale"]
+    format, components = stored.format, stored.components
+    codes, scale = components["qdata"], components["scale"]
     if format.scale_type == "e4m3":
         scale = scale.view(torch.float8_e4m3fn)
     elif format.scale_type != "e8m0":
@@ -44,16 +44,16 @@ def _layer_tensors(weight: Weight, stored: StoredWeight) -> dict[str, Tensor]:
     elif format.levels:
         tensors["_packed"] = codes
     elif write_config.layout_of(format) == "int-quantized":
-        tensors[""] = (codes ^ 0x80).view(torch.int8)
+        tensors[""] = (codes ^ 0x80).view(torch.int8)  # Flipping the top bit subtracts 128.
     else:
         tensors |= {"_packed": _words(codes), "_shape": torch.tensor(stored.shape, device="cpu")}
     if format.zero_point:
-        if int(parts["zero_point"].amax()) >> format.bits:
+        if int(components["zero_point"].amax()) >= 2**format.bits:
             reason = f"a zero point takes more than {format.bits} bits"
             raise COMPRESSED_TENSORS.unsupported_error(weight, format, Unsupported(reason))
-        tensors["_zero_point"] = _words(pack_bits(parts["zero_point"].T, format.bits)).T
+        tensors["_zero_point"] = _words(pack_bits(components["zero_point"].T, format.bits)).T
     if format.outer_scale:
-        tensors["_global_scale"] = 1 / parts["outer_scale"].flatten()
+        tensors["_global_scale"] = 1 / components["outer_scale"].flatten()
     return tensors
 
 

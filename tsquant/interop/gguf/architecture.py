@@ -62,6 +62,7 @@ class Architecture:
         """Reorders Q and K rows, as llama.cpp's RoPE rotates adjacent pairs, except in Qwen."""
         if self.name.startswith("qwen") or tensor_name.split(".")[-2] not in ("attn_q", "attn_k"):
             return rows
+        # Interleave the two halves of each head's rows.
         return rows.unflatten(0, (-1, 2, self._head_size // 2)).transpose(1, 2).flatten(0, 2)
 
     def rope_divisors(self) -> Tensor | None:

@@ -41,17 +41,17 @@ def _type_of(weight: Weight) -> gguf.GGMLQuantizationType:
 
 def _blocks(weight: Weight, stored: StoredWeight) -> Tensor:
     """Packs a weight into GGML blocks, as bytes of shape `[out, blocks, block size]`."""
-    parts, format, columns = stored.components, stored.format, stored.shape[1]
+    components, format, columns = stored.components, stored.format, stored.shape[1]
     kind = _type_of(weight).name
-    codes = unpack_bits(parts["qdata"], format.bits, columns).unflatten(1, (-1, BLOCK))
-    scale, zero = group_parameters(parts, format)
+    codes = unpack_bits(components["qdata"], format.bits, columns).unflatten(1, (-1, BLOCK))
+    scale, zero = group_parameters(components, format)
     groups = torch.arange(0, columns, BLOCK, device="cpu") // format.group_width(columns)
 
     def float16_field(values: Tensor) -> Tensor:
         cast = GGUF.cast_scales(weight, format, values, torch.float16)
         return cast[:, groups].contiguous().view(torch.uint8)
 
-    fields = [parts["scale"][:, groups, None] if kind == "MXFP4" else float16_field(scale)]
+    fields = [components["scale"][:, groups, None] if kind == "MXFP4" else float16_field(scale)]
     if kind in _ZERO_CODES:
         # Bytes wrap around, which gives Q8_0 its two's complement.
         centre = format.midpoint if zero is None else zero[:, groups].to(torch.uint8)
@@ -61,9 +61,10 @@ def _blocks(weight: Weight, stored: StoredWeight) -> Tensor:
     if kind == "Q8_0":
         return torch.cat([*fields, codes], -1)
     if kind.startswith("Q5"):
-        fields.append(pack_bits(codes >> 4, 1))
+        fields.append(pack_bits(codes >> 4, 1))  # The fifth bits have a field of their own.
+    # Byte i of a block has code i in its low nibble, and code i + 16 in its high nibble.
     low, high = (codes & 15).chunk(2, -1)
-    return torch.cat([*fields, low | high << 4], -1)
+    return torch.cat([*fields, low | (high << 4)], -1)
 
 
 def _tensor_bytes(weight: Weight) -> Tensor:

@@ -61,7 +61,7 @@ def _eras(settings: Settings) -> list[_Era]:
 
 
 def _add_to_fields(words: Tensor, bits: int, count: int | None = None) -> Tensor:
-    return (unpack_words(words, bits, count) + 1) & (2**bits - 1)
+    return (unpack_words(words, bits, count) + 1) & (2**bits - 1)  # The top code wraps to 0.
 
 
 def _restore(words: Tensor, bits: int, era: _Era) -> Tensor:

@@ -16,35 +16,35 @@ from tsquant.interop.unpacking import ceil_div, even_groups, grouped_weight, unp
 
 
 def _blockwise(
-    format: Format, codes: Tensor, block: Sequence[int], **parts: Tensor
+    format: Format, codes: Tensor, block: Sequence[int], **components: Tensor
 ) -> StoredWeight:
-    """Builds a weight from `parts` that have one value for each `block`, which may span rows."""
+    """Builds a weight from `components` with one value for each `block`, which may span rows."""
     columns, width = codes.shape[-1], block[-1]
     if width < columns and width % 16:
         raise ValueError(f"its groups have {width} columns, which is no multiple of 16")
     counts = [ceil_div(side, size) for side, size in zip(codes.shape, block, strict=True)]
-    for name, part in parts.items():
-        part = part.reshape(counts)
+    for name, values in components.items():
+        values = values.reshape(counts)
         for axis, size in enumerate(block[:-1]):
-            part = part.repeat_interleave(size, axis).narrow(axis, 0, codes.shape[axis])
-        parts[name] = part
-    format = replace(format, scale_type=plain(parts["scale"].dtype))
-    parts["qdata"] = pack_bits(codes, format.bits)
-    return grouped_weight(format, parts, even_groups(columns, width))
+            values = values.repeat_interleave(size, axis).narrow(axis, 0, codes.shape[axis])
+        components[name] = values
+    format = replace(format, scale_type=plain(components["scale"].dtype))
+    components["qdata"] = pack_bits(codes, format.bits)
+    return grouped_weight(format, components, even_groups(columns, width))
 
 
 def _integers(fields: Fields) -> StoredWeight:
     if (name := fields.get("target_dtype", "int8")) == "int1":
         raise ValueError("it has 1 bit, and tsquant's integers have 2 to 8")
-    format, parts, zeros = FORMATS[name], {"scale": fields["scale"]}, fields.get("zero_point")
+    format, components, zeros = FORMATS[name], {"scale": fields["scale"]}, fields.get("zero_point")
     middle = format.midpoint
     if zeros is not None and zeros.any():
         if zeros.is_floating_point() or zeros.min() < -middle or zeros.max().item() >= middle:
             raise ValueError(f"its zero points are not integers of {format.bits} bits")
-        parts["zero_point"] = (zeros.short() + middle).byte()
+        components["zero_point"] = (zeros.short() + middle).byte()
         format = replace(format, zero_point="int")
     codes = (fields["qdata"].short() + middle).byte()
-    return _blockwise(format, codes, fields["block_size"], **parts)
+    return _blockwise(format, codes, fields["block_size"], **components)
 
 
 def _float8(fields: Fields) -> StoredWeight:
@@ -68,13 +68,14 @@ def _with_offsets(fields: Fields, codes: Tensor, scale: Tensor, middle: Tensor) 
 
 
 def _int4(fields: Fields) -> StoredWeight:
-    codes = unpack_words(fields["qdata"], 4) ^ 8  # torchao's codes are signed.
+    codes = unpack_words(fields["qdata"], 4) ^ 8  # Flipping the top bit adds 8 to a signed code.
     return _with_offsets(fields, codes, fields["scale"], fields["zero_point"])
 
 
 def _int4_tiles(fields: Fields) -> StoredWeight:
     """Reads codes in the order of an NVIDIA warp's registers: four lanes share 32 columns."""
     *experts, row_tiles, column_tiles, _, words = fields["qdata"].shape
+    # The axes are: row tile, column tile, row, lane, word, even or odd column, pair of columns.
     codes = unpack_words(fields["qdata"], 4).view(-1, column_tiles, 8, 4, words, 2, 4)
     codes = codes.permute(0, 2, 1, 4, 6, 3, 5).reshape(*experts, 8 * row_tiles, -1)
     return _with_offsets(fields, codes, *fields["scale_and_zero"].unbind(-1))
@@ -83,18 +84,18 @@ def _int4_tiles(fields: Fields) -> StoredWeight:
 def _microscaled(fields: Fields, name: str) -> StoredWeight:
     codes, scale = (fields[key].view(torch.uint8) for key in ("qdata", "scale"))
     format = replace(FORMATS[name], group_size=fields["block_size"], outer_scale=None)
-    *lines, columns = shape = (*codes.shape[:-1], codes.shape[-1] * 8 // format.bits)
+    *leading, columns = shape = (*codes.shape[:-1], codes.shape[-1] * 8 // format.bits)
     groups = format.group_count(columns)
     if fields.get("is_swizzled_scales"):
         # Scales lie in tiles of 128 rows by 4 groups, each with four bands of 32 rows interleaved.
         blocks = scale.reshape(-1, ceil_div(groups, 4), 32, 4, 4).permute(0, 3, 2, 1, 4)
-        scale = blocks.flatten(3).flatten(0, 2)[: math.prod(lines), :groups]
-    parts = {"qdata": codes, "scale": scale.reshape(*lines, groups)}
+        scale = blocks.flatten(3).flatten(0, 2)[: math.prod(leading), :groups]
+    components = {"qdata": codes, "scale": scale.reshape(*leading, groups)}
     if (outer := fields.get("per_tensor_scale")) is not None:
-        parts["outer_scale"] = outer.float().reshape(-1, 1).expand(math.prod(lines[:-1]), 1)
-        parts["outer_scale"] = parts["outer_scale"].reshape(*lines[:-1], 1, 1)
+        components["outer_scale"] = outer.float().reshape(-1, 1).expand(math.prod(leading[:-1]), 1)
+        components["outer_scale"] = components["outer_scale"].reshape(*leading[:-1], 1, 1)
         format = replace(format, outer_scale="tensor")
-    return StoredWeight(parts, format, shape)
+    return StoredWeight(components, format, shape)
 
 
 def _mx(fields: Fields) -> StoredWeight:

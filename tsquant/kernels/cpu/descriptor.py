@@ -65,9 +65,9 @@ def stored_widths(descriptor: int, columns: int) -> tuple[int, int, int, int]:
 def packed_shape(descriptor: int, rows: int, columns: int) -> tuple[int, int]:
     """Returns the number of 16-row panels in a packed weight, and the bytes in each."""
     head_bytes = PANEL_ROWS * sum(stored_widths(descriptor, columns)[1:])
-    code_lines = -(-columns // _CHUNK_COLUMNS) * _field(descriptor, _BITS)
-    lines = -(-head_bytes // _LINE_BYTES) + code_lines
-    return -(-rows // PANEL_ROWS), lines * _LINE_BYTES
+    code_cache_lines = -(-columns // _CHUNK_COLUMNS) * _field(descriptor, _BITS)
+    cache_lines = -(-head_bytes // _LINE_BYTES) + code_cache_lines
+    return -(-rows // PANEL_ROWS), cache_lines * _LINE_BYTES
 
 
 def padded_columns(columns: int) -> int:
@@ -77,7 +77,7 @@ def padded_columns(columns: int) -> int:
 def stores_energies(format: Format, rows: int) -> bool:
     """Returns whether a weight stores its columns' energies (sums of squares).
 
-    Energies decide how finely inputs are rounded. With few rows, each product measures them anew.
+    Energies decide how finely activations are rounded. If not stored, each call measures them.
     """
     may_round = format.activations == "auto" and format.element != "e4m3"
     return may_round and rows * format.bits >= _LEAST_BITS_WITH_ENERGIES

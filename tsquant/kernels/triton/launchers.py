@@ -39,7 +39,7 @@ def launch(
     kinds = [
         (each.dtype, each.device) if type(each) is Tensor else each is None for each in operands
     ]
-    key = (kernel.fn, tile, constants, count >> 31, *kinds)
+    key = (kernel.fn, tile, constants, count >> 31, *kinds)  # From 2^31, `count` is an int64.
     if compiled := _compiled.get(key):
         compiled[(*grid, 1)](*operands, count, *constants)
     else:

@@ -79,7 +79,7 @@ def _fields(bits: int) -> list[tuple[int, int]]:
 
 
 def _sign_flip(format: Format) -> int:
-    return 128 if format.element == "int" and format.bits == 8 else 0
+    return 128 if format.element == "int" and format.bits == 8 else 0  # XOR makes a byte signed.
 
 
 def pack(components: Components, format: Format, columns: int) -> dict[str, Tensor]:
@@ -102,7 +102,7 @@ def unpack(weight: Packed) -> Components:
     codes = packed.new_full((*packed.shape[:-1], weight.columns), _sign_flip(format))
     for low, width in _fields(format.bits):
         field = packed[..., low * octets : (low + width) * octets]
-        codes = codes ^ unpack_bits(field, width, 8 * octets)[..., : weight.columns] << low
+        codes = codes ^ (unpack_bits(field, width, 8 * octets)[..., : weight.columns] << low)
     return {"qdata": pack_bits(codes, format.bits).contiguous()} | parts
 
 

@@ -91,7 +91,7 @@ def _max_8bit_block(format: Format, columns: int, gpu: Gpu) -> int:
 def _tile_for(work: str, tokens: int, columns: int, gpu: Gpu) -> Tile:
     tiles = tiles_for(gpu.capability)[work]
     tile = next((each for each in tiles if each.tokens >= tokens), tiles[-1])
-    width = min(tile.width, max(32, 1 << (columns - 1).bit_length()))
+    width = min(tile.width, max(32, 1 << (columns - 1).bit_length()))  # Next power of two.
     rows = tile.rows * (tile.width // width) if tile.tokens == 1 else tile.rows
     return tile._replace(width=width, rows=rows)
 
@@ -117,7 +117,8 @@ def product_path(
     programs = -(-rows // tile.rows) * -(-tokens // tile.tokens)
     wanted = gpu.sm_count * (_PROGRAMS_PER_SM if tile.tokens <= 64 else 1) // programs
     splits = min(wanted, _MAX_SPLITS, columns // (_MIN_BLOCKS_PER_SPLIT * tile.width))
-    return Path("fused", work, tile, 1 if experts else 1 << max(1, splits).bit_length() - 1)
+    # The number of splits is rounded down to a power of two.
+    return Path("fused", work, tile, 1 if experts else 1 << (max(1, splits).bit_length() - 1))
 
 
 def gradient_path(columns: int, dtype: torch.dtype, tokens: int, gpu: Gpu) -> Path:

@@ -1,1 +1,1 @@
-"""Quantization with example inputs. It uses private parts of torch, so it is imported on demand."""
+"""Quantization with calibration data. It uses private torch APIs, so it is imported on demand."""

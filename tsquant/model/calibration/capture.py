@@ -1,4 +1,4 @@
-"""Captures the inputs that each weight is multiplied with, whichever module does the matmul.
+"""Captures the activations that multiply each weight, whichever module does the matmul.
 
 An operand is traced to its weight by its address, so transposes, slices and single experts count.
 """
@@ -95,7 +95,7 @@ class _MatmulObserver(Float32Matmuls):
                 return
             experts = torch.tensor(experts, device="cpu")[args[1][0].cpu()].tolist()
         for oriented, values in ((source, copy), (source.mT, copy.mT)):
-            if _ends_in_inputs(oriented, region):
+            if _ends_in_features(oriented, region):
                 self._copy = _Region(region.weight, values, experts)
                 return
 
@@ -106,7 +106,7 @@ class _MatmulObserver(Float32Matmuls):
                 continue
             matrices, inputs = args[position], args[other]
             matrices, inputs = (matrices.mT, inputs) if position == right else (matrices, inputs.mT)
-            if not _ends_in_inputs(matrices, region) or inputs.shape[-1] != matrices.shape[-1]:
+            if not _ends_in_features(matrices, region) or inputs.shape[-1] != matrices.shape[-1]:
                 continue
             experts = region.experts_in(matrices)
             if matrices.ndim == inputs.ndim:
@@ -134,7 +134,7 @@ class _MatmulObserver(Float32Matmuls):
         return result
 
 
-def _ends_in_inputs(view: Tensor, region: _Region) -> bool:
+def _ends_in_features(view: Tensor, region: _Region) -> bool:
     """Tells whether the last axis of `view` is the weight's whole axis of input features."""
     return (view.shape[-1], view.stride(-1)) == (region.values.shape[-1], region.values.stride(-1))
 

@@ -1,4 +1,4 @@
-"""Reads and checks the inputs that a model is calibrated on, and warns if they are too few."""
+"""Reads and checks the examples that a model is calibrated on, and warns if they are too few."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,13 +14,13 @@ from tsquant.errors import warn
 from tsquant.weights import Weight
 
 MAX_EXAMPLES = 1024  # Each example takes two threads during GPTQ.
-# Hashes ignore these low bits of a float32, which vary with an input's position in its batch.
+# Hashes ignore these low bits of a float32, which vary with a row's position in its batch.
 _NOISY_BITS = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """The arguments of one call of the model, and their position among the caller's inputs."""
+    """The arguments of one call of the model, and their position in the calibration data."""
 
     number: int
     args: tuple[Any, ...]
@@ -76,18 +76,18 @@ def _example(number: int, item: object) -> Example:
     )
 
 
-def read_examples(inputs: object) -> list[Example]:
-    if isinstance(inputs, Tensor | Mapping):
+def read_examples(data: object) -> list[Example]:
+    if isinstance(data, Tensor | Mapping):
         raise TypeError(
-            f"calibration takes an iterable of inputs, but this {type(inputs).__name__} is a "
+            f"calibration takes an iterable of inputs, but this {type(data).__name__} is a "
             "single one; put it in a list"
         )
-    if not isinstance(inputs, Iterable) or isinstance(inputs, str | bytes):
+    if not isinstance(data, Iterable) or isinstance(data, str | bytes):
         raise ValueError(
-            f"calibration={repr(inputs)[:80]} is not valid; use 'self' or an iterable of model "
+            f"calibration={repr(data)[:80]} is not valid; use 'self' or an iterable of model "
             "inputs. Only the command line takes a file"
         )
-    examples = [_example(*each) for each in enumerate(islice(inputs, MAX_EXAMPLES + 1))]
+    examples = [_example(*each) for each in enumerate(islice(data, MAX_EXAMPLES + 1))]
     if not examples:
         raise ValueError("calibration is empty; give at least one input, or 'self'")
     if len(examples) > MAX_EXAMPLES:

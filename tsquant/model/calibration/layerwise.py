@@ -1,4 +1,4 @@
-"""Runs GPTQ on the weights in the order of their use, with inputs from the quantized model.
+"""Runs GPTQ on the weights in the order of their use, on the quantized model's activations.
 
 Every example runs twice: through the float model, and through the model as quantized so far. All
 forward passes pause at a weight until it is quantized, so only that weight's Hessian exists, and no
@@ -26,7 +26,7 @@ from tsquant.model.tables import number_ranges
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Weight, role_of
 
-# If the two passes' inputs differ by more than this fraction, their routers chose different tokens.
+# If float and quantized activations differ by more than this share, routers chose different tokens.
 _MAX_INPUT_ERROR = 0.9
 
 
@@ -38,7 +38,7 @@ class Schedule(NamedTuple):
 
 
 def _trace(objective: Objective, regions: Regions, example: Example) -> list[Matmul]:
-    """Returns the matmuls of one forward pass without their inputs, and raises if it fails."""
+    """Returns the matmuls of one forward pass without their activations, and raises if it fails."""
     matmuls = []
 
     def observe(matmul: Matmul) -> None:
@@ -84,11 +84,11 @@ def _fallback_note(weight: Weight, causes: dict[int, str]) -> str | None:
         return None  # An embedding is only looked up, so it never has a Hessian.
     if weight.value.ndim == 2:
         return f"data-free fallback: {causes[0]}"
-    parts = (
+    notes = (
         f"expert {number_ranges({e for e in causes if causes[e] == cause})}: {cause}"
         for cause in sorted(set(causes.values()))
     )
-    return f"data-free fallback for {', and '.join(parts)}"
+    return f"data-free fallback for {', and '.join(notes)}"
 
 
 def _are_same_tokens(rows: Tensor, float_rows: Tensor) -> bool:
@@ -150,7 +150,7 @@ def quantize_layerwise(
     def resume(weight: Weight | None, step: int) -> None:
         for index, each in enumerate(passes):
             if weight is None or each.matmul_with(weight):
-                # A model that draws random numbers gets the same ones in an example's two passes.
+                # An example's float and quantized passes draw the same random numbers.
                 reseed(devices, step * len(passes) + index // 2)
                 each.resume()
 

@@ -22,11 +22,11 @@ _FIRST_HELD_OUT, _HELD_OUT_EVERY = 3, 10
 def calibrate(
     model: nn.Module,
     plans: Sequence[WeightPlan],
-    inputs: object,
+    data: object,
     allocate: Callable[[Curvatures], list[WeightPlan]] | None,
 ) -> list[WeightPlan]:
     """Returns the plans with their quantized weights, and leaves the model unchanged."""
-    examples = read_examples(inputs)
+    examples = read_examples(data)
     held_out = examples[_FIRST_HELD_OUT::_HELD_OUT_EVERY]
     examples = [example for example in examples if example not in held_out]
     with calibrating(model):

@@ -1,8 +1,8 @@
 """Makes `Module.to`, `Module.to_empty` and `parameter.data = weight` safe for quantized weights.
 
 `Module.to` converts each parameter, and asks `torch._has_compatible_shallow_copy_type` whether it
-may assign the result to `.data`. For a subclass that the compiler can trace, it then ignores the
-answer and swaps the two objects. A swap fails if anything holds a weak reference to the weight, as
+may assign the result to `.data`. For a subclass that the compiler can trace, it then ignores that
+check and swaps the two objects. A swap fails if anything holds a weak reference to the weight, as
 a compiled model does, or a view of it. So the result pretends to be untraceable during that check.
 """
 
@@ -99,7 +99,7 @@ def _refuse_assignment_to_floats(keys: Any, target: Tensor, value: Tensor) -> bo
     """Refuses `target.data = value` if it would leave a float tensor with no storage.
 
     torch asks neither tensor's class about this assignment, and the next read would crash the
-    process. Only tensor subclasses reach this check, and all others get torch's own answer.
+    process. Only tensor subclasses reach this check, and all others get torch's own result.
     """
     if isinstance(value, QuantizedTensor | ReadOnlyCopy) and not isinstance(target, type(value)):
         raise TypeError(

@@ -108,7 +108,8 @@ def _layout(weight: QuantizedTensor) -> object:
 
 
 def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
-    """Writes `source` into the parts of `weight`, quantizing it first if their layouts differ."""
+    """Replaces the codes and scales of `weight` with those of `source`, quantizing it first if
+    their layouts differ."""
     spec = weight._spec
     if spec.read_only or weight.ndim != 2 + spec.stacked:
         raise RuntimeError(_CANNOT_WRITE.format(cause))

@@ -41,8 +41,8 @@ def _optimize(model: PreTrainedModel) -> None:
 
     static.forget_static_cache(model)
     names, programs = set(model._no_split_modules or ()), Programs(model)
-    parts = model.get_decoder().children()
-    blocks = [b for part in parts for b in _outermost(part, GradientCheckpointingLayer, names)]
+    children = model.get_decoder().children()
+    blocks = [b for child in children for b in _outermost(child, GradientCheckpointingLayer, names)]
     if not blocks:
         warn(f"{name} runs without compilation, because it declares no repeated blocks.")
     for block in blocks:

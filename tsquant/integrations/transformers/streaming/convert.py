@@ -148,7 +148,7 @@ def convert_checkpoint(
     """Writes another library's quantized checkpoint to `folder` as a tsquant one.
 
     `embeddings` is the format for embeddings that the source stores as floats. With
-    `activations="auto"`, each layer rounds its inputs as the source says.
+    `activations="auto"`, each layer rounds its activations as the source says.
     """
     options = Options.parse(embeddings=embeddings, activations=activations)
     with open_reader(source, dtype) as reader:

@@ -73,9 +73,9 @@ class KeyGroup:
 def _build_skeleton(source: str, config: Any, dtype: torch.dtype) -> Any:
     """Builds the model on the meta device. As in `from_pretrained`, no weight is tied yet."""
     require_dtype(dtype)
-    for part in filter(None, (config, *(getattr(config, key) for key in config.sub_configs))):
-        part.dtype = dtype
-        vars(part).pop("quantization_config", None)
+    for each in filter(None, (config, *(getattr(config, key) for key in config.sub_configs))):
+        each.dtype = dtype
+        vars(each).pop("quantization_config", None)
     model_class = pretrained.saved_class(source, config)
     with ContextManagers(model_class.get_init_context(dtype, False, False, None)):
         model = model_class(config)
@@ -217,15 +217,15 @@ class Reader:
     def warn_of_unused(self, keys: Collection[str]) -> None:
         """Warns of tensors that the result will lack. A long list is summarized by module."""
         unused = sorted(key for key in keys if not _CONSTANTS.search(key))
-        parts: dict[str, list[str]] = {}
+        by_owner: dict[str, list[str]] = {}
         for key in unused:
             prefixes = accumulate(key.split("."), "{}.{}".format)
-            part = next((prefix for prefix in prefixes if prefix not in self.module_names), key)
-            parts.setdefault(part if len(unused) > _MAX_KEYS_LISTED else key, []).append(key)
-        if parts:
+            owner = next((prefix for prefix in prefixes if prefix not in self.module_names), key)
+            by_owner.setdefault(owner if len(unused) > _MAX_KEYS_LISTED else key, []).append(key)
+        if by_owner:
             listed = ", ".join(
-                f"{first} and {len(more)} more in {part}" if more else first
-                for part, (first, *more) in parts.items()
+                f"{first} and {len(more)} more in {owner}" if more else first
+                for owner, (first, *more) in by_owner.items()
             )
             warn(f"{self.class_name} has no use for {listed}; left out")
 

@@ -1,6 +1,8 @@
 """Loads and unpacks the codes of a tile, for a weight whose `Layout` is L.
 
 A tile is WIDTH columns from `start`, of the int64 `rows`, which index the rows of all experts.
+`layout.py` describes the fields of a code. The field of SIZE bits starts at bit
+`L.bits & -2 * SIZE`, which is the total width of the wider fields.
 """
 
 import triton
@@ -60,8 +62,9 @@ def _plane(
 ) -> tl.tensor:
     """Extracts the code at position COLUMN from each word of eight codes.
 
-    A code in the low 23 bits of a float needs only the right exponent and a subtraction. So most
-    codes are not shifted, and none goes through the GPU's slow int-to-float conversion.
+    With MIDDLE, the code goes to bit PLACE of the float32 2^(23 - PLACE), where that bit is worth
+    1, and the power of two is subtracted. So most codes need no shift, and none needs the GPU's
+    slow int-to-float conversion.
     """
     PLACE: tl.constexpr = 0 if MIDDLE is None else L.field_sizes[0] * COLUMN % 16
     # The grid's depth is 1, which the compiler cannot know. So the exponent stays in a register,
@@ -91,7 +94,8 @@ def narrow_codes(
         fields += (_load_field(first, start, L, WIDTH, L.field_sizes[index]),)
     for column in tl.static_range(8):
         planes += (_plane(fields, L, column, MIDDLE),)
-    # Joins keep a word's codes in the thread that loaded it. A broadcast would scatter them.
+    # Each join adds a last axis, so this nesting gives the order 0 to 7. Joins keep a word's codes
+    # in the thread that loaded it, where a broadcast would scatter them.
     evens = tl.join(tl.join(planes[0], planes[4]), tl.join(planes[2], planes[6]))
     odds = tl.join(tl.join(planes[1], planes[5]), tl.join(planes[3], planes[7]))
     return tl.join(evens, odds).reshape(rows.shape[0], WIDTH)

@@ -13,7 +13,9 @@ _IS_INTERPRETED = tl.constexpr(IS_INTERPRETED)
 @triton.jit
 def from_e4m3(codes: tl.tensor) -> tl.tensor:
     """Converts fp8 codes to float32 by moving bits, since not every GPU has the type."""
-    bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 20) & -0x78100000  # Sign, bits 20-26.
+    # The mask keeps the sign, and bits 20-26, where e4m3's exponent and mantissa line up with
+    # float32's. The factor 2^120 is the difference of their exponent biases, 127 - 7.
+    bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 20) & -0x78100000
     return bits.to(tl.float32, bitcast=True) * 2.0**120
 
 
@@ -22,6 +24,7 @@ def _group_values(
     part: tl.tensor, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """Loads one scale or zero point for each run of columns that is sure to lie in one group."""
+    # `x & -x` is the largest power of two that divides x.
     RUN: tl.constexpr = WIDTH if L.groups == 1 else min(WIDTH, L.group_size & -L.group_size)
     first = part + rows * L.groups
     if L.groups == 1:
@@ -47,12 +50,14 @@ def group_scales(
     if L.scale_type == "e4m3":
         scales = from_e4m3(stored)
     elif L.scale_type == "e8m0":
+        # The byte is a float32's exponent. Code 0 means 2^-127, a subnormal with bits `1 << 22`.
         scales = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     else:
         scales = stored.to(tl.float32)
     if L.outer_scale == "row":
         scales *= tl.load(weight.outer_scale + rows)[:, None]
     elif L.outer_scale == "tensor":
+        # `rows` spans all experts, so `rows // L.rows` is the expert's index.
         scales *= tl.load(weight.outer_scale + rows // L.rows)[:, None]
     return scales
 

@@ -21,8 +21,8 @@ def find_tokens(
         starts = tl.load(ends + experts - 1, (experts > 0) & (experts < EXPERTS), 0)
         starts = tl.maximum(starts.to(tl.int64), 0)
         tiles = (tl.maximum(stops - starts, 0) + (TOKENS - 1)) // TOKENS
-        index = tile - (tl.cumsum(tiles, 0) - tiles)
-        is_mine = (index >= 0) & (index < tiles)
+        index = tile - (tl.cumsum(tiles, 0) - tiles)  # Counted from each expert's first tile.
+        is_mine = (index >= 0) & (index < tiles)  # At most one, so each sum below selects it.
         expert = tl.sum(tl.where(is_mine, experts, 0)).to(tl.int64)
         first = tl.sum(tl.where(is_mine, starts + index * TOKENS, 0))
         end = tl.sum(tl.where(is_mine, stops, 0))

@@ -69,7 +69,7 @@ def matvec(
 
 @triton.jit
 def _swizzle(L: tl.constexpr, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Returns this program's row and token tile, in bands of 8 that share the L2 cache."""
+    """Returns this program's row and token tile. Up to 8 token tiles share a row tile in L2."""
     ROW_TILES: tl.constexpr = (L.rows + ROWS - 1) // ROWS
     first = tl.program_id(0) // (8 * ROW_TILES) * 8
     band = tl.minimum(tl.num_programs(0) // ROW_TILES - first, 8)
@@ -122,22 +122,22 @@ def matmul(
                 values = tl.load(places, columns[:, None] < L.columns, 0.0)
             if IN_BYTES:
                 # Each block is added here, since fp8 tensor cores keep fewer bits of a sum.
-                part = tl.dot(byte_operands(weight, rows, start, L, WIDTH), values).to(tl.float32)
-                sums += part * group_scales(weight.scale, weight, rows, start, L, WIDTH)
+                dots = tl.dot(byte_operands(weight, rows, start, L, WIDTH), values).to(tl.float32)
+                sums += dots * group_scales(weight.scale, weight, rows, start, L, WIDTH)
             else:
                 tile = decode(weight, rows, start, L, WIDTH)
                 if L.has_column_scale:
                     tile *= column_scales(weight, expert, columns, L)[None, :]
                 sums = _dot(tile.to(values.dtype), values, sums)
         result = _epilogue(sums, token_scales, bias, present[None, :], inside[:, None])
-        lines = split.to(tl.int64) * count + tokens
+        output_rows = split.to(tl.int64) * count + tokens  # Each split has `count` rows.
         is_real = (outputs[:, None] < L.rows) & (tokens[None, :] < end)
-        tl.store(output + lines[None, :] * L.rows + outputs[:, None], result, is_real)
+        tl.store(output + output_rows[None, :] * L.rows + outputs[:, None], result, is_real)
 
 
 @triton.jit(do_not_specialize=["count"])
 def add_splits(
-    parts: tl.tensor,
+    splits: tl.tensor,
     output: tl.tensor,
     token_scales: tl.tensor | None,
     bias: tl.tensor | None,
@@ -151,7 +151,7 @@ def add_splits(
     outputs = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     sums = tl.zeros((WIDTH,), tl.float32)
     for split in tl.static_range(SPLITS):
-        sums += tl.load(parts + (token + split * count) * LENGTH + outputs, outputs < LENGTH, 0.0)
+        sums += tl.load(splits + (token + split * count) * LENGTH + outputs, outputs < LENGTH, 0.0)
     result = _epilogue(sums, token_scales, bias, token, tl.minimum(outputs, LENGTH - 1))
     tl.store(output + token * LENGTH + outputs, result, outputs < LENGTH)
 
@@ -171,11 +171,11 @@ def input_gradient(
     start = tl.program_id(0) * WIDTH
     columns = start + tl.arange(0, WIDTH)
     tokens = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    lines = gradient + tl.minimum(tokens, count - 1)[:, None] * L.rows
+    token_pointers = gradient + tl.minimum(tokens, count - 1)[:, None] * L.rows
     sums = tl.zeros((TOKENS, WIDTH), tl.float32)
     for first in range(0, L.rows, ROWS):
         rows = first + tl.arange(0, ROWS)
-        values = tl.load(lines + rows[None, :], rows[None, :] < L.rows, 0.0)
+        values = tl.load(token_pointers + rows[None, :], rows[None, :] < L.rows, 0.0)
         tile = decode(weight, tl.minimum(rows, L.rows - 1).to(tl.int64), start, L, WIDTH)
         if L.has_column_scale:
             tile *= column_scales(weight, 0, columns, L)[None, :]

@@ -1,4 +1,4 @@
-"""Kernels that write whole rows: dequantized weights, and inputs prepared for a GEMM."""
+"""Kernels that write whole rows: dequantized weights, and activations prepared for a GEMM."""
 
 import triton
 import triton.language as tl
@@ -19,24 +19,26 @@ def decode_rows(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    lines = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    rows = tl.minimum(lines, count - 1)
+    output_rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    weight_rows = tl.minimum(output_rows, count - 1)
     if indices is not None:
-        rows = tl.minimum(tl.maximum(tl.load(indices + rows).to(tl.int64), 0), L.rows - 1)
+        weight_rows = tl.minimum(
+            tl.maximum(tl.load(indices + weight_rows).to(tl.int64), 0), L.rows - 1
+        )
     start = tl.program_id(1) * WIDTH
     columns = start + tl.arange(0, WIDTH)
-    is_real = (lines[:, None] < count) & (columns[None, :] < L.columns)
-    tile = decode(weight, rows, start, L, WIDTH)
+    is_real = (output_rows[:, None] < count) & (columns[None, :] < L.columns)
+    tile = decode(weight, weight_rows, start, L, WIDTH)
     if L.has_column_scale:
         tile *= column_scales(weight, 0, columns, L)[None, :]
     if IS_PERMUTED:
         columns = tl.load(weight.permutation + columns, columns < L.columns, 0)
-    tl.store(output + lines[:, None] * L.columns + columns[None, :], tile, is_real)
+    tl.store(output + output_rows[:, None] * L.columns + columns[None, :], tile, is_real)
 
 
 @triton.jit
 def _read_token(
-    line: tl.tensor,
+    token_pointer: tl.tensor,
     weight: Operands,
     expert: tl.tensor,
     columns: tl.tensor,
@@ -46,7 +48,7 @@ def _read_token(
     sources = columns
     if IS_PERMUTED:
         sources = tl.load(weight.permutation + expert * L.columns + columns, columns < L.columns, 0)
-    values = tl.load(line + sources, columns < L.columns, 0.0).to(tl.float32)
+    values = tl.load(token_pointer + sources, columns < L.columns, 0.0).to(tl.float32)
     if L.has_column_scale:
         values *= column_scales(weight, expert, columns, L)
     return values
@@ -58,6 +60,7 @@ def _rounded(values: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
     if MODE == "int8":
         large, LIMIT = 1.5 * 2.0**23, 127.0
     else:
+        # Adding 2^20 times a value's power of two (2^-6 or more) keeps 3 of its 23 mantissa bits.
         exponents = tl.maximum(values.to(tl.int32, bitcast=True) & 0x7F800000, (127 - 6) << 23)
         large, LIMIT = exponents.to(tl.float32, bitcast=True) * (1.5 * 2.0**20), 448.0
     return tl.minimum(tl.maximum((values + large) - large, -LIMIT), LIMIT)
@@ -80,12 +83,12 @@ def prepare_tokens(
     """Permutes a token to the weight's column order. With `token_scales`, also quantizes it."""
     expert, token, end = find_tokens(ends, count, tl.program_id(0), EXPERTS, 1)
     if token < end:
-        line = input + token * L.columns
+        token_pointer = input + token * L.columns
         if token_scales is not None:
             peaks = tl.zeros((WIDTH,), tl.float32)
             for start in range(0, L.columns, WIDTH):
                 columns = start + tl.arange(0, WIDTH)
-                sizes = tl.abs(_read_token(line, weight, expert, columns, L, IS_PERMUTED))
+                sizes = tl.abs(_read_token(token_pointer, weight, expert, columns, L, IS_PERMUTED))
                 # A GPU's maximum ignores NaN. Map NaN to infinity, so that the token becomes NaN.
                 peaks = tl.maximum(peaks, tl.where(sizes == sizes, sizes, float("inf")))
             scale = tl.math.div_rn(tl.max(peaks), 127.0 if MODE == "int8" else 448.0)
@@ -93,10 +96,11 @@ def prepare_tokens(
             divisor = tl.where(scale == 0, 1.0, scale)
         for start in range(0, L.columns, WIDTH):
             columns = start + tl.arange(0, WIDTH)
-            values = _read_token(line, weight, expert, columns, L, IS_PERMUTED)
+            values = _read_token(token_pointer, weight, expert, columns, L, IS_PERMUTED)
             if token_scales is not None:
                 values = _rounded(tl.math.div_rn(values, divisor), MODE)
             if output.dtype.element_ty == tl.int8 and MODE == "fp8":
+                # The e4m3 bits are stored in an int8. This is the inverse of `from_e4m3`.
                 bits = (values * 2.0**-120).to(tl.int32, bitcast=True)
                 ready = ((bits >> 20) & 0x7F) | ((bits >> 24) & 0x80)
             else:
