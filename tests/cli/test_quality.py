@@ -149,7 +149,7 @@ def test_calibrating_on_a_file(run):
 
 def test_calibrating_on_a_short_file_warns(run):
     Path("short.txt").write_text(LINES[0], "utf-8")
-    with pytest.warns(tsquant.TsQuantWarning, match="too little .* typically 51,.* at least 80 "):
+    with pytest.warns(tsquant.TsQuantWarning, match=r"too little .*typically 51\).* at least 80 "):
         run("quantize", "float", "out", "-f", "int4", "--calibration", "short.txt")
 
 

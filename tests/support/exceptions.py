@@ -69,8 +69,13 @@ NO_GENERATION = _by_name({})
 NOT_COMPILED = _by_name(
     {
         "it takes a KVSharingDict": "gemma4_text gemma4_unified_text",
-        "its first input is not [batch, tokens, width]": "bert camembert data2vec-text",
-        "it declares no repeated blocks": "cpmant ctrl",
+        "its first input is not [batch, tokens, width]": (
+            "bert camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl"
+        ),
+        "it declares no repeated blocks": "cpmant ctrl modernbert-decoder openai-gpt xlm xlnet",
         "it takes a dict": "deepseek_v4",
+        "it uses `get_seq_length` of the cache": "llama4",
+        "it uses `get_recurrent_state` of the cache": "qwen3_5 qwen3_5_moe qwen4 qwen4_moe",
+        "its attributes or the kind of its inputs change with every call": "recurrent_gemma",
     }
 )

@@ -25,7 +25,7 @@ def test_one_warning_says_what_was_seen_and_what_to_give(name):
     with pytest.warns(tsquant.TsQuantWarning) as caught:
         tsquant.quantize_(build(), "int4", calibration=inputs)
     (message,) = (str(each.message) for each in caught if each.category is tsquant.TsQuantWarning)
-    assert f"typically {seen}," in message
+    assert f"typically {seen})" in message
     assert f"at least {wanted} rows" in message
 
 

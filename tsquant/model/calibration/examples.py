@@ -129,8 +129,8 @@ class Coverage:
         if 2 * len(scarce) > len(widths):
             warn(
                 f"too little calibration data: {len(scarce)} of {len(widths)} weights saw fewer "
-                f"distinct rows than they have inputs, typically {median_low(scarce):,}, so "
-                f"much of the possible gain is lost. Give at least {max(widths.values()):,} "
+                f"distinct rows (typically {median_low(scarce):,}) than they have input features, "
+                f"so much of the gain is lost. Give at least {max(widths.values()):,} "
                 "rows (tokens, patches or examples), and preferably several times as many. "
-                "Padding, repeats and held-out inputs do not count."
+                "Padding, repeats and the examples held out for validation do not count."
             )
