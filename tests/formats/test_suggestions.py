@@ -4,7 +4,7 @@ import re
 
 import pytest
 from torch import nn
-from tsquant.interop.gguf.limits import block_type
+from tsquant.interop.gguf.target import block_type
 from typer.testing import CliRunner
 
 import tsquant

@@ -72,6 +72,8 @@ class Kernel(ABC):
     name: str
     # `revision` must change with the ops' signatures, or torch's compile cache serves stale graphs.
     revision = ""
+    # Small parts that `pack` computes from the others. Sizes and budgets do not count them.
+    derived_parts: tuple[str, ...] = ()
 
     @abstractmethod
     def supports(self, format: Format, device: torch.device, dtype: torch.dtype) -> bool: ...

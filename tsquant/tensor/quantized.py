@@ -140,8 +140,9 @@ class QuantizedTensor(Tensor):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The number of bytes that the packed codes and scales take."""
-        return sum(part.nbytes for part in self._parts.values())
+        """The bytes of the packed codes and scales, without what a kernel derives from them."""
+        parts = self._parts.items()
+        return sum(part.nbytes for name, part in parts if name not in self._kernel.derived_parts)
 
     def dequantize(self) -> Tensor:
         """Returns the float tensor that this one represents."""

@@ -89,5 +89,4 @@ def packed_nbytes(format: Format, shape: Sequence[int]) -> int:
     panels = math.prod(packed_shape(describe(format, 0), rows, columns))
     column_maps = 4 * columns * sum((format.column_scale, format.permutation))
     levels = 4 * TABLE_LEVELS if format.levels else 0
-    energies = padded_columns(columns) if stores_energies(format, rows) else 0
-    return math.prod(experts) * (panels + column_maps + levels + energies)
+    return math.prod(experts) * (panels + column_maps + levels)

@@ -36,6 +36,7 @@ class CpuKernel(Kernel):
     """
 
     revision = "\n".join(ops.SCHEMAS)
+    derived_parts = ("energies",)
 
     def __init__(self, instruction_set: str, backend: int) -> None:
         self.name = f"cpu-{instruction_set}"
