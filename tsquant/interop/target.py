@@ -40,7 +40,7 @@ class Target:
         """Checks rules that span weights. The formats of `budgeted` weights are not final yet."""
 
     @abstractmethod
-    def unsupported(self, weight: Weight, format: Format) -> Unsupported | None:
+    def why_unsupported(self, weight: Weight, format: Format) -> Unsupported | None:
         """Returns why the export cannot store `weight` in `format`, or None. It reads no values."""
 
     def with_export_scales(self, weight: Weight, format: Format) -> Format:
@@ -69,7 +69,7 @@ class Target:
         )
 
     def require(self, weight: Weight, format: Format) -> None:
-        if unsupported := self.unsupported(weight, format):
+        if unsupported := self.why_unsupported(weight, format):
             raise self.unsupported_error(weight, format, unsupported)
 
     def cast_scales(

@@ -117,7 +117,7 @@ class CompressedTensors(Target):
                 weight, format, Unsupported(reason, _overriding(stacks, format))
             )
 
-    def unsupported(self, weight: Weight, format: Format) -> Unsupported | None:
+    def why_unsupported(self, weight: Weight, format: Format) -> Unsupported | None:
         return (
             self._unsupported_place(weight)
             or self.unsupported_layout(format)

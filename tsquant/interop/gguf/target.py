@@ -92,7 +92,7 @@ class Gguf(Target):
             )
         _check_settings(model.config)
 
-    def unsupported(self, weight: Weight, format: Format) -> Unsupported | None:
+    def why_unsupported(self, weight: Weight, format: Format) -> Unsupported | None:
         if (columns := weight.value.shape[-1]) % BLOCK:
             reason = f"its {columns} inputs do not fill blocks of {BLOCK}"
             return Unsupported(reason, skip_option(weight))
