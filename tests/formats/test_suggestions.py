@@ -4,12 +4,12 @@ import re
 
 import pytest
 from torch import nn
-from tsquant.interop.gguf.target import block_type
 from typer.testing import CliRunner
 
 import tsquant
 from tsquant.cli import app
 from tsquant.formats import FORMATS, named_format
+from tsquant.interop.gguf.target import block_type
 
 
 def refusal(name):
