@@ -47,11 +47,13 @@ def store(
                 manifest.plain[name] = PlainRecord(kind, tuple(aliases), reasons.get(name))
                 add(name, tensor.detach())
                 continue
-            shape, transposed = tensor._stored_shape, tensor._spec.transposed
-            record = QuantizedRecord(tensor.format, shape, tensor.dtype, transposed, tuple(aliases))
+            stored = tensor._stored()
+            record = QuantizedRecord(
+                stored.format, stored.matrix_shape, tensor.dtype, stored.transposed, tuple(aliases)
+            )
             manifest.quantized[name] = record
             keys = record.component_keys(name)
-            for part, component in tensor._components().items():
+            for part, component in stored.components.items():
                 add(keys[part], component)
             # This placeholder makes a load without tsquant fail instead of giving a random layer.
             tensors[name] = torch.empty(0, dtype=torch.int8, device="cpu")
