@@ -1,6 +1,7 @@
 // Checks every backend that this processor has, without Python: for emulators and sanitizers.
 //
-// Weights are random bytes in the stored layout. They are decoded here, from docs/reference/checkpoint.md.
+// Weights are random bytes in the stored layout. They are decoded here, from
+// docs/reference/checkpoint.md.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>

@@ -156,3 +156,14 @@ def test_merged_products_equal_separate_ones(native, rows):
     operands = [x for w in weights for x in (*w._kernel.operands(w._packed, ()), None, 128)]
     for output, weight in zip(ops.linears[1](input, 64, *operands), weights, strict=True):
         assert output.equal(F.linear(input, weight))
+
+
+@pytest.mark.parametrize("odd_rows", ["pruned", "large"])
+def test_energies_count_every_row(native, odd_rows):
+    sizes = sizes_of("one per group", 64, 1000)
+    values = torch.randn(4096, 64) / sizes
+    if odd_rows == "pruned":
+        values.view(16, 256, 64)[:, :16] = 0
+    else:
+        values[:16] = torch.randn(16, 64) * 0.1
+    assert_promise(tsquant.quantize(values, "int8"), sizes, odd_rows)

@@ -7,8 +7,8 @@
 
 constexpr int kEnergyShift = 21;
 constexpr int32_t kLeastEnergyBits = 64 << 23;
-// Only this many evenly spaced panels are measured, which keeps loading fast.
-constexpr int64_t kSampledPanels = 16;
+// This many vectors of rows are summed in registers, which spreads the cost of adding their lanes.
+constexpr int64_t kSummedVectors = 32;
 
 TSQ_INLINE Floats load_energies(const uint8_t* from) {
   return (Floats)((load_bytes(from) << kEnergyShift) + kLeastEnergyBits);
@@ -23,29 +23,30 @@ TSQ_INLINE void store_energies(uint8_t* to, Floats energies) {
 
 void measure_energies(const Layout& given, const uint8_t* packed, uint8_t* energies, float* sums) {
   const Layout layout = given;  // A copy that the stores below cannot alias.
-  const int64_t panels = least(layout.panels, kSampledPanels);
-  const int64_t vectors = panels * kPanelVectors, count = layout.padded_columns();
-  ColumnVector columns[kSampledPanels * kPanelVectors];
-  for (int64_t v = 0; v < vectors; ++v) {
-    const int64_t panel = v / kPanelVectors * layout.panels / panels;
-    columns[v] = {layout, packed + panel * layout.panel_bytes,
-                  static_cast<int>(v % kPanelVectors * kLanes)};
-  }
+  const int64_t vectors = layout.panels * kPanelVectors, count = layout.padded_columns();
+  __builtin_memset(sums, 0, count * sizeof(float));
 
   with_decoder(layout, [&](auto tag) TSQ_LAMBDA {
     const typename decltype(tag)::type decoder(layout);
-    for (int64_t chunk = 0; chunk < layout.chunks; ++chunk) {
-      Floats squares[kChunkColumns] = {};
-      for (int64_t v = 0; v < vectors; ++v)
-        for_each_quad(layout, decoder, columns[v], chunk,
-                      [&](int quad, const Floats(&weights)[4]) TSQ_LAMBDA {
-                        unroll<4>([&](auto i) TSQ_LAMBDA {
-                          squares[4 * quad + i] =
-                              fma(weights[i], weights[i], squares[4 * quad + i]);
+    for (int64_t first = 0; first < vectors; first += kSummedVectors) {
+      const int64_t size = least(kSummedVectors, vectors - first);
+      ColumnVector columns[kSummedVectors];
+      for (int64_t v = 0; v < size; ++v)
+        columns[v] = {layout, packed + (first + v) / kPanelVectors * layout.panel_bytes,
+                      static_cast<int>((first + v) % kPanelVectors * kLanes)};
+      for (int64_t chunk = 0; chunk < layout.chunks; ++chunk) {
+        Floats squares[kChunkColumns] = {};
+        for (int64_t v = 0; v < size; ++v)
+          for_each_quad(layout, decoder, columns[v], chunk,
+                        [&](int quad, const Floats(&weights)[4]) TSQ_LAMBDA {
+                          unroll<4>([&](auto i) TSQ_LAMBDA {
+                            squares[4 * quad + i] =
+                                fma(weights[i], weights[i], squares[4 * quad + i]);
+                          });
                         });
-                      });
-      for (int i = 0; i < kChunkColumns; ++i)
-        sums[chunk * kChunkColumns + i] = sum_lanes(squares[i]);
+        for (int i = 0; i < kChunkColumns; ++i)
+          sums[chunk * kChunkColumns + i] += sum_lanes(squares[i]);
+      }
     }
   });
   for (int64_t i = layout.columns; i < count; ++i) sums[i] = 0;
