@@ -45,10 +45,12 @@ def _bind_linear(weight: QuantizedTensor) -> Callable[..., Tensor | None]:
         # Under torch.func and forward-mode AD, derivatives are taken without requires_grad.
         if are_transforms_active() or forward_ad._current_level >= 0:
             return None
-        if torch.is_grad_enabled() and (
-            input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-        ):
-            return None
+        if torch.is_grad_enabled():
+            # Reading the flag through `__torch_function__` would take a fifth of a small call.
+            with torch._C.DisableTorchFunctionSubclass():
+                is_trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+            if is_trained or input.requires_grad:
+                return None
         return linear(input, bias)
 
     weight._linear = direct
