@@ -85,7 +85,15 @@ def test_no_block_of_code_is_left_out():
     assert dict(found) == COVERED | NEED_A_GPU
 
 
-@pytest.mark.parametrize("page", [page for page in sorted(PAGES) if blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page",
+    [
+        # That page compiles a real model.
+        pytest.param(page, marks=pytest.mark.slow) if page == "run.md" else page
+        for page in sorted(PAGES)
+        if blocks(page, "python")
+    ],
+)
 def test_python_snippets_run_without_a_warning(page, request):
     code = "\n".join(blocks(page, "python")).replace(SMOLLM, "tiny")
     if FIRST_RESULT in code:

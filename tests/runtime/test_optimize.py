@@ -221,6 +221,7 @@ class TestOneModel:
             assert_near(logits(each), logits(llamas[1]), 1e-4)
         assert [type(m) for m in llamas[0].modules()] == [type(m) for m in llamas[1].modules()]
 
+    @pytest.mark.slow
     def test_a_static_cache(self, llamas):
         options = {"cache_implementation": "static"}
         assert_same_generation(*llamas, token_ids(), **options)
