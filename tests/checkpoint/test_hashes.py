@@ -4,10 +4,12 @@ import hashlib
 import json
 import shutil
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from commands import run_command
 from safetensors import safe_open
 from samples import tiny_llama, tiny_moe
 from tampering import flip_bit, read_raw, write_raw
@@ -15,22 +17,12 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import tsquant
-from tsquant import cli
 from tsquant.checkpoint import checkpoint_files, hashes, shards
 
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        monkeypatch.setattr("sys.argv", ["tsquant", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        output = capsys.readouterr()
-        assert stop.value.code == status, output.err
-        return output.err if status else output.out
-
-    return run
+    return partial(run_command, monkeypatch, capsys)
 
 
 @pytest.fixture
