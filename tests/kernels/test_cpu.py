@@ -30,7 +30,8 @@ def test_the_native_library_is_loaded():
 @pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="x86 Linux")
 def test_every_instruction_set_of_the_processor_is_offered():
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    needs = {"avx512-bf16": "avx512_bf16", "avx512-vnni": "avx512_vnni", "avx2": "avx2"}
+    needs = {"avx512-bf16": "avx512_bf16", "avx512-vnni": "avx512_vnni"}
+    needs |= {"avx512": "avx512bw", "avx2": "avx2"}
     offered = [f"cpu-{name}" for name, flag in needs.items() if flag in flags]
     assert [name for name in KERNELS if name != "triton"] == [*offered, "cpu-portable", "reference"]
 
@@ -78,7 +79,7 @@ print(*(tsquant.quantize(torch.randn(16, 32), name).kernel for name in ("int4", 
 def test_the_path_suits_the_format_and_the_batch(variant, activations, rows, path):
     weight = random_weight(32, 64, variant=variant, activations=activations)
     F.linear(torch.randn(rows, 64), weight)
-    path = path.replace("bytes", "int16" if weight.kernel == "cpu-avx2" else "int8")
+    path = path.replace("bytes", "int16" if weight.kernel in ("cpu-avx512", "cpu-avx2") else "int8")
     assert take_last_product() == f"{weight.kernel.removeprefix('cpu-')} {path}"
 
 

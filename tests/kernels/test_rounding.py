@@ -59,7 +59,7 @@ def assert_promise(weight, sizes, case):
 @pytest.mark.parametrize("width", [16, 32, 64, 333, 768, 8192])
 @pytest.mark.parametrize("format", ["int4", "int8"])
 def test_any_number_of_large_channels(native, width, format):
-    tiled = "int16" if (native, format) == ("avx2", "int8") else "int8"
+    tiled = "int16" if native in ("avx512", "avx2") and format == "int8" else "int8"
     patterns = PATTERNS if width < 8192 else ["nine apart", "all but one per group"]
     for pattern in patterns:
         for factor in (3, 10, 30, 10_000) if width < 8192 else (10_000,):

@@ -12,7 +12,7 @@
 
 namespace tsquant {
 
-extern const Backend backend_avx512, backend_avx2, backend_neon, backend_portable;
+extern const Backend backend_avx512_vnni, backend_avx512_bw, backend_avx2, backend_neon, backend_portable;
 
 namespace {
 
@@ -23,11 +23,12 @@ bool has_avx2() {
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
-bool has_avx512_vnni() {
+bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-         __builtin_cpu_supports("avx512vnni");
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+
+bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 #elif defined(__aarch64__)
 bool has_dot_product() {
 #if defined(__linux__)
@@ -53,9 +54,10 @@ bool is_zen4() {
 
 const BackendChoice kChoices[] = {
 #if defined(__x86_64__)
-    {"avx512-bf16", &backend_avx512, true,
+    {"avx512-bf16", &backend_avx512_vnni, true,
      has_avx512_vnni() && __builtin_cpu_supports("avx512bf16")},
-    {"avx512-vnni", &backend_avx512, false, has_avx512_vnni()},
+    {"avx512-vnni", &backend_avx512_vnni, false, has_avx512_vnni()},
+    {"avx512", &backend_avx512_bw, false, has_avx512()},
     {"avx2", &backend_avx2, false, has_avx2()},
 #elif defined(__aarch64__)
     {"neon", &backend_neon, false, has_dot_product()},
