@@ -65,17 +65,5 @@ UNREADABLE_EXPORTS = {"hrm_text": "Transformers splits its weights, and cannot s
 # These cannot generate in float.
 NO_GENERATION = _by_name({})
 
-# `optimize_` runs a block of each of these eagerly, and its warning gives this cause.
-NOT_COMPILED = _by_name(
-    {
-        "it takes a KVSharingDict": "gemma4_text gemma4_unified_text",
-        "its first input is not [batch, tokens, width]": (
-            "bert camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl"
-        ),
-        "it declares no repeated blocks": "cpmant ctrl modernbert-decoder openai-gpt xlm xlnet",
-        "it takes a dict": "deepseek_v4",
-        "it uses `get_seq_length` of the cache": "llama4",
-        "it uses `get_recurrent_state` of the cache": "qwen3_5 qwen3_5_moe qwen4 qwen4_moe",
-        "its attributes or the kind of its inputs change with every call": "recurrent_gemma",
-    }
-)
+# After `optimize_`, a part of each of these runs eagerly, and the first warning gives this cause.
+PARTLY_EAGER = _by_name({})

@@ -7,7 +7,7 @@ listed way, so the lists cannot grow stale.
 import ast
 import warnings
 from contextlib import contextmanager
-from unittest import mock
+from functools import partial
 
 import exceptions
 import pytest
@@ -19,9 +19,8 @@ from shrinking import tiny_config
 from transformers.models.auto import modeling_auto
 
 import tsquant
-from tsquant.integrations.transformers.optimizing.programs import Program
 from tsquant.integrations.transformers.streaming import quantize_checkpoint
-from tsquant.runtime import compiling
+from tsquant.runtime.scope import tallying
 
 pytestmark = pytest.mark.sweep
 
@@ -190,31 +189,41 @@ def test_export(tmp_path, name):
     assert_near(exported(**inputs).logits, float_twin(model)(**inputs).logits, 1e-3)
 
 
-def generated_logits(model, ids, mask):
+def generated_logits(model, input_ids, **_):
+    """From a padded batch, so that masks are made."""
+    mask = torch.ones_like(input_ids)
+    mask[0, :3] = 0
     steps = {"min_new_tokens": 5, "max_new_tokens": 5, "num_beams": 1, "do_sample": False}
     logged = {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
-    return torch.stack(model.generate(ids, attention_mask=mask, **steps, **logged).logits)
+    if model.config.is_encoder_decoder:
+        logged["decoder_start_token_id"] = 1
+    return torch.stack(model.generate(input_ids, attention_mask=mask, **steps, **logged).logits)
 
 
-@each_of(running_fused(FAMILIES["CausalLM"]), exceptions.NO_GENERATION)
+@each_of(running_fused(ARCHITECTURES), exceptions.NO_GENERATION)
 @torch.no_grad()
-def test_optimizing_changes_no_result(tmp_path, monkeypatch, name):
-    """The traced graphs run as they are, since Inductor would take an hour over all of them."""
-    _, model, inputs = float_model(name, "CausalLM", tmp_path)
-    prompts = inputs["input_ids"], torch.tensor([[0] * 3 + [1] * 5, [1] * 8])
-    with transformers_alone("generate with the float model"):
-        generated_logits(model, *prompts)
+def test_optimizing_changes_no_result(tmp_path, name):
+    """The second inputs have other values and sizes than those that are recorded."""
+    _, model, inputs = float_model(name, family := ARCHITECTURES[name], tmp_path)
+    generates = family in ("CausalLM", "Seq2SeqLM")
+    run = partial(generated_logits, model) if generates else lambda **x: model(**x).logits
+    others = {
+        key: torch.randn(3, *x.shape[1:])
+        if x.is_floating_point()
+        else torch.randint(3, 90, (3, 11))
+        for key, x in inputs.items()
+    }
+    with transformers_alone("run the float model"):
+        run(**inputs)
     tsquant.quantize_(model, "int4", activations="float")
-    expected = generated_logits(model, *prompts)
-    monkeypatch.setattr(compiling, "_build", lambda module, *_: lambda inputs: module(*inputs))
-    with (
-        warnings.catch_warnings(record=True) as caught,
-        mock.patch.object(Program, "result", autospec=True, side_effect=Program.result) as compiled,
-    ):
+    expected = [run(**each) for each in (inputs, others)]
+    with warnings.catch_warnings(record=True) as caught, tallying() as tally:
         warnings.simplefilter("always")
         tsquant.optimize_(model)
-        for _ in range(2):
-            assert_near(generated_logits(model, *prompts), expected, 1e-3)
+        for each, wanted in zip((inputs, others), expected, strict=True):
+            assert_near(run(**each), wanted, 1e-3)
     causes = warnings_of_tsquant(caught)
-    assert bool(causes) == (name in exceptions.NOT_COMPILED), causes
-    assert causes or compiled.called
+    print("TALLY", name, tally, causes)
+    assert tally.native_ops
+    assert bool(causes) == (name in exceptions.PARTLY_EAGER), causes
+    assert all(exceptions.PARTLY_EAGER[name] in each for each in causes[:1]), causes

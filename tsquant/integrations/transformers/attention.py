@@ -1,6 +1,5 @@
 """Registers the CPU attention kernel with Transformers as `attn_implementation="tsquant"`."""
 
-import copy
 import inspect
 from collections.abc import Iterable
 from contextlib import suppress
@@ -112,16 +111,6 @@ def attend(
         is_causal = getattr(module, "is_causal", True)
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     return kernel.attention(query, key, value, attention_mask, scale, bool(is_causal)), None
-
-
-def use_in(twin: nn.Module) -> nn.Module:
-    """Switches a block's copy to this attention. The model's own config still says "sdpa"."""
-    if not any(map(_why_unsafe, map(type, twin.modules()))):
-        for fields in map(vars, twin.modules()):
-            if getattr(fields.get("config"), "_attn_implementation", None) == "sdpa":
-                fields["config"] = copy.copy(fields["config"])
-                fields["config"]._attn_implementation_internal = NAME
-    return twin
 
 
 AttentionInterface.register(NAME, attend)

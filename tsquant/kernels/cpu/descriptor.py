@@ -11,7 +11,8 @@ from tsquant.formats.format import Element, ScaleType
 from tsquant.formats.scales import STORAGE_DTYPES
 
 _FIELD_BITS = 5
-_BITS, _GROUP_SIZE, _SCALE_TYPE, _ZERO_POINT, _OUTER_SCALE = range(1, 6)  # Positions of fields.
+# The positions of the descriptor's fields.
+_ELEMENT, _BITS, _GROUP_SIZE, _SCALE_TYPE, _ZERO_POINT, _OUTER_SCALE, _, _ACTIVATIONS = range(8)
 PANEL_ROWS = 16
 TABLE_LEVELS = 16
 _CHUNK_COLUMNS = 32
@@ -74,13 +75,18 @@ def padded_columns(columns: int) -> int:
     return -(-columns // _CHUNK_COLUMNS) * _CHUNK_COLUMNS
 
 
+def needs_energies(descriptor: int) -> bool:
+    """Returns whether products may round their input, for which they need column energies."""
+    activations = get_args(Activations)[_field(descriptor, _ACTIVATIONS)]
+    return activations == "auto" and get_args(Element)[_field(descriptor, _ELEMENT)] != "e4m3"
+
+
 def stores_energies(format: Format, rows: int) -> bool:
     """Returns whether a weight stores its columns' energies (sums of squares).
 
     Energies decide how finely activations are rounded. If not stored, each call measures them.
     """
-    may_round = format.activations == "auto" and format.element != "e4m3"
-    return may_round and rows * format.bits >= _LEAST_BITS_WITH_ENERGIES
+    return needs_energies(describe(format, 0)) and rows * format.bits >= _LEAST_BITS_WITH_ENERGIES
 
 
 def packed_nbytes(format: Format, shape: Sequence[int]) -> int:

@@ -1,6 +1,7 @@
 """Implements the `Kernel` interface with the native ops. native/kernels.h defines the terms."""
 
-from collections.abc import Callable, Collection, Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -100,20 +101,6 @@ class CpuKernel(Kernel):
         op, panels, arguments = ops.linear, weight.parts["panels"], self._weight_arguments(weight)
         return lambda input, bias: op(input, panels, bias, *arguments)
 
-    def operands(self, weight: Packed, spare_parts: Collection[str]) -> list[Tensor | None]:
-        """Returns the weight's arguments for `ops.linears`, which takes the format as a tensor.
-
-        One compiled graph can then serve all formats. A missing part is None, except that missing
-        energies and missing `spare_parts` are empty tensors.
-        """
-        descriptor = torch.tensor([describe(weight.format, self._backend)], device="cpu")
-        levels = weight.parts.get("levels", _floats([0] * TABLE_LEVELS))
-        format = torch.cat([descriptor.view(torch.int32), levels.view(torch.int32)])
-        parts = {name: _floats([]) for name in spare_parts} | weight.parts
-        energies = parts.get("energies", parts["panels"].new_empty(0))
-        column_maps = map(parts.get, COLUMN_PARTS)
-        return [parts["panels"], format.view(torch.float32), *column_maps, energies]
-
     def attention(
         self,
         query: Tensor,
@@ -123,8 +110,15 @@ class CpuKernel(Kernel):
         scale: float,
         is_causal: bool,
     ) -> Tensor:
-        """Computes grouped-query SDPA, with a result of shape `[batch, tokens, heads, width]`."""
+        """Computes grouped-query SDPA, with a result of shape `[batch, tokens, heads, width]`.
+
+        A boolean mask hides keys, and one of the queries' dtype is added to the scores.
+        """
         return ops.attention(query, key, value, mask, scale, is_causal, self._backend)
+
+    def replay(self, words: "array[int]", begin: int, end: int, table: "array[int]") -> None:
+        """Runs the steps in `words[begin:end]`, which native/replay.h describes."""
+        library.replay(self._backend, words.buffer_info()[0], begin, end, table.buffer_info()[0])
 
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
         panels = experts.parts["panels"]

@@ -29,6 +29,9 @@ def _load() -> ctypes.CDLL:
     library.tsquant_take_last_product.restype = ctypes.c_char_p
     library.tsquant_take_last_attention.restype = ctypes.c_char_p
     library.tsquant_prefer_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_int64)
+    address, number = ctypes.c_void_p, ctypes.c_int64
+    library.tsquant_replay.argtypes = (ctypes.c_int, address, number, number, address)
+    library.tsquant_replay.restype = number
     torch_library = Path(torch.__file__).parent / "lib" / _TORCH_FILE_NAME
     if failure := library.tsquant_register(os.fsencode(torch_library)):
         raise OSError(os.fsdecode(failure))
@@ -60,6 +63,17 @@ def prefer_huge_pages(fresh: torch.Tensor) -> None:
     # A subclass here is a fake tensor, which has no memory.
     if _library is not None and type(fresh) is torch.Tensor:
         _library.tsquant_prefer_huge_pages(fresh.data_ptr(), fresh.nbytes)
+
+
+def replay(backend: int, words: int, begin: int, end: int, table: int) -> None:
+    """Runs encoded steps. The library returns early from long ones, so that Ctrl-C gets through."""
+    assert _library is not None
+    while 0 <= begin < end:
+        begin = _library.tsquant_replay(backend, words, begin, end, table)
+    if begin == -1:
+        raise MemoryError("tsquant: there is no memory left for a kernel's scratch space")
+    if begin < 0:
+        raise RuntimeError("tsquant: torch could not run its threads")
 
 
 def take_last_product() -> str | None:

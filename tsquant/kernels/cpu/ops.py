@@ -18,10 +18,6 @@ SCHEMAS: list[str] = []
 _library = torch.library.Library("tsquant", "FRAGMENT")
 _LAYOUT = "Tensor? levels, int descriptor, int rows, int columns"
 _WEIGHT = f"Tensor? column_scale, Tensor? permutation, {_LAYOUT}, Tensor? energies=None"
-_PROJECTION = (
-    "Tensor packed{0}, Tensor format{0}, Tensor? column_scale{0}, Tensor? permutation{0}, "
-    "Tensor? energies{0}, Tensor? bias{0}, int rows{0}"
-)
 
 
 def _op(schema: str, *tags: torch.Tag) -> Callable[[Callable[..., Any]], Any]:
@@ -34,23 +30,6 @@ def _op(schema: str, *tags: torch.Tag) -> Callable[[Callable[..., Any]], Any]:
         return getattr(torch.ops.tsquant, name).default
 
     return define
-
-
-def _linears_schema(count: int) -> str:
-    weights = ", ".join(map(_PROJECTION.format, range(count)))
-    results = ", ".join(["Tensor"] * count)
-    return f"cpu_linears{count}(Tensor input, int columns, {weights}) -> ({results})"
-
-
-def _linears_fake(input: Tensor, columns: int, *projections: Any) -> Tensor | tuple[Tensor, ...]:
-    # Each weight has the seven arguments of _PROJECTION, of which the last is its row count.
-    outputs = tuple(input.new_empty(*input.shape[:-1], rows) for rows in projections[6::7])
-    return outputs if len(outputs) > 1 else outputs[0]
-
-
-# `linears[n - 1]` multiplies one input by n weights. There is an op for each n because Inductor's
-# C++ wrapper would go through Python to call an op that takes a list.
-linears = [_op(_linears_schema(count))(_linears_fake) for count in (1, 2, 3)]
 
 
 @_op(

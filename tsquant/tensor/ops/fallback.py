@@ -16,7 +16,7 @@ _CANNOT_WRITE = (
 )
 
 
-def _written_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def written_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     written: list[Any] = []
     for index, parameter in enumerate(op._schema.arguments):
         if parameter.alias_info and parameter.alias_info.is_write:
@@ -79,7 +79,7 @@ class ReadOnlyCopy(Tensor):
     def __torch_dispatch__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if any(isinstance(tensor, cls) for tensor in _written_tensors(func, args, kwargs or {})):
+        if any(isinstance(tensor, cls) for tensor in written_tensors(func, args, kwargs or {})):
             raise RuntimeError(_CANNOT_WRITE.format(func))
         if (result := _decompose(func, args, kwargs or {})) is not NotImplemented:
             return result
@@ -141,7 +141,7 @@ def _decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _run_on_floats(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (result := _decompose(op, args, kwargs)) is not NotImplemented:
         return result
-    written = [t for t in _written_tensors(op, args, kwargs) if isinstance(t, QuantizedTensor)]
+    written = [t for t in written_tensors(op, args, kwargs) if isinstance(t, QuantizedTensor)]
     if written and torch.Tag.inplace_view in op.tags:
         raise RuntimeError(
             f"{op} cannot change the shape or storage of a quantized weight in place"

@@ -1,7 +1,8 @@
-"""Turns compiled generation on and off.
+"""Turns `optimize_` on and off.
 
-The submodules rely on private names of torch and Transformers, so only `optimize` imports them.
-The other functions find them in `sys.modules`, and have nothing to do if they are absent.
+The runtime and the submodules rely on private names of torch and Transformers, so only `optimize`
+imports them. The other functions find them in `sys.modules`, and have nothing to do if they are
+absent.
 """
 
 import sys
@@ -12,81 +13,98 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from tsquant.errors import warn
+from tsquant.kernels import attention_kernel, cpu
 from tsquant.tensor.distributed.dtensor import refuse_shards
 
 
-def _outermost(module: nn.Module, kind: type, names: set[str]) -> Iterator[Any]:
-    if isinstance(module, kind) or type(module).__name__ in names:
+def _outermost_models(module: nn.Module) -> Iterator[PreTrainedModel]:
+    if isinstance(module, PreTrainedModel):
         yield module
     else:
         for child in module.children():
-            yield from _outermost(child, kind, names)
+            yield from _outermost_models(child)
 
 
-def _optimize(model: PreTrainedModel) -> None:
+def _optimize_for_gpu(root: nn.Module, models: list[PreTrainedModel]) -> None:
     from tsquant.integrations.transformers.optimizing import static
 
-    name = type(model).__name__
-    if not model.can_generate() or model.config.is_encoder_decoder:
-        warn(f"{name} runs without compilation, because it is not a causal language model.")
-        return
-    if static.is_on_gpu(model):
-        for block in _compiled_blocks(model):
-            del block._compiled_call_impl
-        static.use_static_cache(model)
-        return
-    from transformers.modeling_layers import GradientCheckpointingLayer
+    _forget_cpu_path(root)
+    for model in models:
+        if model.can_generate() and not model.config.is_encoder_decoder:
+            static.use_static_cache(model)
+        else:
+            name = type(model).__name__
+            warn(f"{name} runs without compilation, because it is not a causal language model.")
 
-    from tsquant.integrations.transformers.optimizing.blocks import CompiledBlock, Programs
 
-    static.forget_static_cache(model)
-    names, programs = set(model._no_split_modules or ()), Programs(model)
-    children = model.get_decoder().children()
-    blocks = [b for child in children for b in _outermost(child, GradientCheckpointingLayer, names)]
-    if not blocks:
-        warn(f"{name} runs without compilation, because it declares no repeated blocks.")
-    for block in blocks:
-        if not isinstance(block._compiled_call_impl, CompiledBlock):
-            block._compiled_call_impl = CompiledBlock(block, programs)
+def _optimize_for_cpu(root: nn.Module, kernel: cpu.CpuKernel) -> None:
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+    from transformers.utils import output_capturing
+
+    from tsquant.runtime.replayer import Library, install
+
+    library = Library(
+        # These hooks collect `output_hidden_states` and the like, within one call of the model.
+        is_idle_hook=lambda hook: getattr(hook, "__module__", None) == output_capturing.__name__,
+        is_observing=lambda: bool(output_capturing._active_collector.get()),
+        registries=[
+            table
+            for each in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
+            for table in (each._global_mapping, each._local_mapping)
+        ],
+    )
+    _forget_gpu_path(root)
+    install(root, kernel, library)
 
 
 def optimize(root: nn.Module) -> None:
-    """Sets up compiled generation for each Transformers model within `root`."""
-    if not (models := list(_outermost(root, PreTrainedModel, set()))):
-        raise TypeError(
-            f"optimize_ takes a Transformers model, and {type(root).__name__} holds none; "
-            "use torch.compile for other modules"
-        )
+    """Sets up native replay on a CPU, or CUDA graphs for `generate` on a GPU."""
     refuse_shards(root, "optimize_")
-    release_weights(root)
-    for model in models:
-        try:
-            _optimize(model)
-        except (ImportError, AttributeError) as error:
-            undo_optimization(model)
-            warn(
-                f"{type(model).__name__} runs without compilation, because this version of torch "
-                f"or Transformers lacks something that optimize_ needs: {error}"
-            )
+    name, models = type(root).__name__, list(_outermost_models(root))
+    try:
+        from tsquant.integrations.transformers.optimizing import static
+
+        if on_gpu := list(filter(static.is_on_gpu, models)):
+            _optimize_for_gpu(root, on_gpu)
+        elif kernel := attention_kernel() or next(iter(cpu.KERNELS), None):
+            _optimize_for_cpu(root, kernel)
+        else:
+            warn(f"{name} runs eagerly, because {cpu.UNAVAILABLE_BECAUSE}.")
+    except (ImportError, AttributeError) as error:
+        undo_optimization(root)
+        warn(
+            f"{name} runs eagerly, without compilation or replay, because this version of torch or "
+            f"Transformers lacks something that optimize_ needs: {error}"
+        )
 
 
-def _compiled_blocks(root: nn.Module) -> list[Any]:
-    if (blocks := sys.modules.get(f"{__name__}.blocks")) is None:
+def _replayed_modules(root: nn.Module) -> list[Any]:
+    if (replayer := sys.modules.get("tsquant.runtime.replayer")) is None:
         return []
-    kind = blocks.CompiledBlock
+    kind = replayer.Replayer
     return [m for m in root.modules() if isinstance(vars(m).get("_compiled_call_impl"), kind)]
+
+
+def _forget_cpu_path(root: nn.Module) -> None:
+    for module in _replayed_modules(root):
+        module._compiled_call_impl.release()
+        del module._compiled_call_impl
+
+
+def _forget_gpu_path(root: nn.Module) -> None:
+    if static := sys.modules.get(f"{__name__}.static"):
+        for module in root.modules():
+            static.forget_static_cache(module)
 
 
 def release_weights(root: nn.Module) -> None:
     """Drops cached references to weights, so that replaced ones are freed at once."""
-    for block in _compiled_blocks(root):
-        block._compiled_call_impl.release()
+    for module in _replayed_modules(root):
+        module._compiled_call_impl.release()
 
 
 def undo_optimization(root: nn.Module) -> None:
     """Removes all that `optimize` has added to the modules within `root`."""
-    for block in _compiled_blocks(root):
-        del block._compiled_call_impl
-    if static := sys.modules.get(f"{__name__}.static"):
-        for module in root.modules():
-            static.forget_static_cache(module)
+    _forget_cpu_path(root)
+    _forget_gpu_path(root)

@@ -1,7 +1,7 @@
 // Lists the backends of this build, and finds out which of them this processor can run.
 #include <iterator>
 
-#include "backend.h"
+#include "kernels.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -12,7 +12,10 @@
 
 namespace tsquant {
 
-extern const Backend backend_avx512_vnni, backend_avx512_bw, backend_avx2, backend_neon, backend_portable;
+extern const Backend backend_avx512_vnni, backend_avx512_bw, backend_avx2, backend_neon,
+    backend_portable;
+extern const FloatBackend float_backend_avx512_bw, float_backend_avx2, float_backend_neon,
+    float_backend_portable;
 
 namespace {
 
@@ -54,15 +57,15 @@ bool is_zen4() {
 
 const BackendChoice kChoices[] = {
 #if defined(__x86_64__)
-    {"avx512-bf16", &backend_avx512_vnni, true,
+    {"avx512-bf16", &backend_avx512_vnni, &float_backend_avx512_bw, true,
      has_avx512_vnni() && __builtin_cpu_supports("avx512bf16")},
-    {"avx512-vnni", &backend_avx512_vnni, false, has_avx512_vnni()},
-    {"avx512", &backend_avx512_bw, false, has_avx512()},
-    {"avx2", &backend_avx2, false, has_avx2()},
+    {"avx512-vnni", &backend_avx512_vnni, &float_backend_avx512_bw, false, has_avx512_vnni()},
+    {"avx512", &backend_avx512_bw, &float_backend_avx512_bw, false, has_avx512()},
+    {"avx2", &backend_avx2, &float_backend_avx2, false, has_avx2()},
 #elif defined(__aarch64__)
-    {"neon", &backend_neon, false, has_dot_product()},
+    {"neon", &backend_neon, &float_backend_neon, false, has_dot_product()},
 #endif
-    {"portable", &backend_portable, false, true},
+    {"portable", &backend_portable, &float_backend_portable, false, true},
 };
 
 constexpr int kChoiceCount = std::size(kChoices);

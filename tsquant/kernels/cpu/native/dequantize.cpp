@@ -16,7 +16,7 @@ void dequantize(const ThreadPool& pool, const Layout& layout, const uint8_t* pac
                 const Matrix& output) {
   const Backend& backend = *usable_backend(layout.backend).backend;
   const int64_t workers = workers_for(pool, layout.panels, layout.rows * layout.columns, kGrain);
-  for_each_task(pool, layout.panels, workers, [&](int64_t panel, int64_t) {
+  for_each_task(pool, layout.panels, workers, [&](int64_t panel, Worker&) {
     const int64_t row = panel * kPanelRows;
     backend.decode_rows(layout, packed + panel * layout.panel_bytes, 0,
                         least(kPanelRows, layout.rows - row), output.from_row(row));
@@ -32,7 +32,7 @@ void lookup(const ThreadPool& pool, const Layout& layout, const uint8_t* packed,
                               std::to_string(layout.rows) + " rows");
   const Backend& backend = *usable_backend(layout.backend).backend;
   const int64_t workers = workers_for(pool, count, count * layout.columns, kGrain);
-  for_each_task(pool, count, workers, [&](int64_t i, int64_t) {
+  for_each_task(pool, count, workers, [&](int64_t i, Worker&) {
     backend.decode_rows(layout, packed + indices[i] / kPanelRows * layout.panel_bytes,
                         indices[i] % kPanelRows, 1, output.from_row(i));
   });

@@ -19,14 +19,39 @@
 // energies    The sums of squares of the weight's columns, which decide where digits are added.
 // streamed    The GEMV path, for a few input rows (token generation). It decodes in registers.
 // tiled       The GEMM path (prefill). It decodes a tile once, into L1, for many strips.
+// loop        Elementwise operations and reductions that run fused, one row at a time. replay.h
+//             runs loops, products and attention as the steps of one parallel region.
 // vocabulary  The SIMD wrappers of one instruction set, in simd/. A backend is compute/ built with
 //             one vocabulary, and backends.cpp chooses among them at run time.
 #pragma once
 
 #include "backend.h"
+#include "float_backend.h"
 #include "threads.h"
 
 namespace tsquant {
+
+struct BackendChoice {
+  const char* name;
+  const Backend* backend;
+  const FloatBackend* floats;
+  bool has_bf16_dot;
+  bool is_supported;  // True if this processor can run it.
+};
+
+// Returns a backend of this build, or null past the end. The fastest is first, the portable last.
+const BackendChoice* backend_choice(int index);
+
+// Returns the first supported backend from `index` on, so that exported graphs run on older CPUs.
+const BackendChoice& usable_backend(int index);
+
+// How this thread's latest calls were computed, for tests and benchmarks.
+struct LatestCalls {
+  const char *product_backend = nullptr, *attention_backend = nullptr;
+  Plan product_plan;
+  bool attention_was_tiled;
+};
+inline thread_local LatestCalls latest;
 
 // The stored components of one matrix, each contiguous. Absent ones are null.
 struct Components {
@@ -46,11 +71,15 @@ void unpack(const ThreadPool&, const Layout&, const uint8_t* packed, const Compo
 void measure_energies(const Layout&, const uint8_t* packed, uint8_t* energies);
 
 // Computes `count` products and returns the plan that they ran by. They must share one format and
-// one shape of input, so that the threads wake once for all of them.
+// one shape of input, so that their tiles form one list of tasks.
 Plan linear(const ThreadPool&, const Product* products, int count = 1);
 
 // Computes scaled dot-product attention. Returns true if it was tiled, and false if streamed.
 bool attention(const ThreadPool&, int backend, const Attention&);
+
+// These two take part in the same work within a parallel region, and do not wait for its end.
+void linear(Worker&, const Product* products, int count);
+void attention(Worker&, int backend, const Attention&);
 
 void dequantize(const ThreadPool&, const Layout&, const uint8_t* packed, const Matrix& output);
 

@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "ops.h"
+#include "replay.h"
 
 #define TSQ_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -31,6 +32,18 @@ TSQ_EXPORT bool tsquant_backend_is_supported(int index) {
 
 TSQ_EXPORT void tsquant_prefer_huge_pages(uint8_t* memory, int64_t bytes) {
   prefer_huge_pages(memory, bytes);
+}
+
+// Calls replay(). Returns -1 if memory ran out, and -2 if torch could not start its threads.
+TSQ_EXPORT int64_t tsquant_replay(int backend, const int32_t* words, int64_t begin, int64_t end,
+                                  const int64_t* table) {
+  try {
+    return replay(torch::thread_pool(), backend, words, begin, end, table);
+  } catch (const std::bad_alloc&) {
+    return -1;
+  } catch (const std::runtime_error&) {
+    return -2;
+  }
 }
 
 // Describes this thread's latest product and forgets it. Null if there has been none since.

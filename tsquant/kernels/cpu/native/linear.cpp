@@ -1,13 +1,14 @@
 // Cuts a matrix product into tasks and spreads them over the threads. See kernels.h for terms.
+#include <utility>
+
 #include "kernels.h"
 
 namespace tsquant {
 
 namespace {
 
-// Waking a thread pays only for at least this many multiply-adds, or input values to pack.
+// Waking a thread pays only for at least this many multiply-adds.
 constexpr int64_t kProductGrain = 1 << 16;
-constexpr int64_t kPrepareGrain = 1 << 13;
 constexpr int64_t kTasksPerWorker = 8;
 
 // The input rows that are packed and multiplied together.
@@ -19,19 +20,21 @@ struct RowBlock {
 struct Tiles {
   const Product* products;
   int product_count, tile_panels;
-  int64_t count = 0, outputs = 0;
+  int64_t count = 0;
 
   Tiles(const Product* products, int product_count, int tile_panels)
       : products(products), product_count(product_count), tile_panels(tile_panels) {
-    for (int i = 0; i < product_count; ++i) {
+    for (int i = 0; i < product_count; ++i)
       count += ceil_div(products[i].layout.panels, tile_panels);
-      outputs += products[i].layout.rows;
-    }
   }
 
   struct Place {
     const Product& product;
     int64_t product_index, first_panel;
+
+    const uint8_t* packed() const {
+      return product.packed + first_panel * product.layout.panel_bytes;
+    }
   };
 
   Place operator[](int64_t tile) const {
@@ -42,87 +45,120 @@ struct Tiles {
   }
 };
 
-// Packs a block of input rows into strips, once per product, as rounding depends on the weight.
-void prepare_block(const ThreadPool& pool, const Backend& backend, const Tiles& weights,
-                   const Plan& plan, const RowBlock& block, const Scratch& strips) {
-  const Layout& layout = weights.products->layout;
-  const int64_t tasks = weights.product_count * block.strips;
-  const int64_t workers =
-      workers_for(pool, tasks, weights.product_count * block.rows * layout.columns, kPrepareGrain);
-  const Scratch rows(workers,
-                     plan.strip_rows * scratch_floats_per_row(layout.chunks) * sizeof(float));
-  for_each_task(pool, tasks, workers, [&](int64_t task, int64_t worker) {
-    backend.prepare_strip(weights.products[task / block.strips], plan,
-                          block.first_row + task % block.strips * plan.strip_rows, strips[task],
-                          reinterpret_cast<float*>(rows[worker]));
-  });
-}
+// One worker's part in a list of products. Each packs the input for itself, because the rounding
+// depends on the weight.
+struct Job {
+  Worker& worker;
+  const Backend& backend;
+  const Plan plan;
+  const Tiles tiles;
 
-void multiply_block(const ThreadPool& pool, const Backend& backend, const Tiles& weights,
-                    const Plan& plan, const RowBlock& block, const Scratch& strips) {
-  const Layout& layout = weights.products->layout;
-  const int64_t tiles = weights.count;
-  // A narrow layer has too few tiles for all threads, so the input rows are split as well. Each
-  // split decodes the weight again, which is why a task keeps several strips.
-  const int64_t wanted_splits =
-      least(ceil_div(pool.size * kTasksPerWorker, tiles), block.strips / 8);
-  const int64_t task_strips =
-      ceil_div(block.strips, most(wanted_splits, ceil_div(block.strips, kMaxTaskStrips)));
-  const int64_t tasks = tiles * ceil_div(block.strips, task_strips);
-  const int64_t workers = workers_for(
-      pool, tasks, weights.outputs * layout.columns * least(block.rows, 64), kProductGrain);
+  int64_t strip_stride() const { return whole_lines(plan.strip_bytes); }
+  int64_t packing_bytes() const {
+    return plan.strip_rows * scratch_floats_per_row(tiles.products->layout.chunks) * sizeof(float);
+  }
+  const uint8_t* upcoming(int64_t task, int64_t next, int64_t tasks) const {
+    return tiles[(next < tasks ? next : task) % tiles.count].packed();
+  }
 
-  const Scratch scratch(workers, plan.task_scratch_bytes);
-  TaskQueue queue(tasks, workers);
-  on_workers(pool, workers, [&](int64_t worker) {
-    for (auto run = queue.claim(); !run.empty();) {
-      const int64_t index = run.begin++;
-      if (run.empty()) run = queue.claim();
-      const auto tile = weights[index % tiles];
-      const auto next = weights[(run.empty() ? index : run.begin) % tiles];
-      const int64_t first_strip = index / tiles * task_strips;
-      const int64_t first_row = first_strip * plan.strip_rows;
+  // Every worker packs a single row for itself, which is quicker than waiting for another's copy.
+  void multiply_row() const {
+    uint8_t* strip =
+        worker.scratch(strip_stride() + most(packing_bytes(), plan.task_scratch_bytes));
+    uint8_t* scratch = strip + strip_stride();
+    const Product* packed_for = nullptr;
+    worker.share(tiles.count, [&](int64_t task, int64_t next) {
+      const auto tile = tiles[task];
+      if (std::exchange(packed_for, &tile.product) != &tile.product)
+        backend.prepare_strip(tile.product, plan, 0, strip, reinterpret_cast<float*>(scratch));
       backend.multiply(
           tile.product, plan,
-          {tile.first_panel, block.first_row + first_row,
-           least(task_strips * plan.strip_rows, block.rows - first_row),
-           strips[tile.product_index * block.strips + first_strip], strips.stride(),
-           next.product.packed + next.first_panel * layout.panel_bytes, scratch[worker]});
+          {tile.first_panel, 0, 1, strip, 0, upcoming(task, next, tiles.count), scratch});
+    });
+  }
+
+  void pack_block(const RowBlock& block) const {
+    const int64_t strips = tiles.product_count * block.strips;
+    worker.reserve_shared(strips * strip_stride());
+    worker.share(strips, [&](int64_t task, int64_t) {
+      backend.prepare_strip(tiles.products[task / block.strips], plan,
+                            block.first_row + task % block.strips * plan.strip_rows,
+                            worker.shared_memory() + task * strip_stride(),
+                            reinterpret_cast<float*>(worker.scratch(packing_bytes())));
+    });
+    worker.wait();
+  }
+
+  void multiply_block(const RowBlock& block) const {
+    // A narrow layer has too few tiles for all threads, so the input rows are split as well. Each
+    // split decodes the weight again, which is why a task keeps several strips.
+    const int64_t wanted_splits = least(wanted_tasks_per_tile(), block.strips / 8);
+    const int64_t task_strips =
+        ceil_div(block.strips, most(wanted_splits, ceil_div(block.strips, kMaxTaskStrips)));
+    const int64_t tasks = tiles.count * ceil_div(block.strips, task_strips);
+    worker.share(tasks, [&](int64_t task, int64_t next) {
+      const auto tile = tiles[task % tiles.count];
+      const int64_t first_strip = task / tiles.count * task_strips;
+      const int64_t first_row = first_strip * plan.strip_rows;
+      const int64_t strip = tile.product_index * block.strips + first_strip;
+      backend.multiply(tile.product, plan,
+                       {tile.first_panel, block.first_row + first_row,
+                        least(task_strips * plan.strip_rows, block.rows - first_row),
+                        worker.shared_memory() + strip * strip_stride(), strip_stride(),
+                        upcoming(task, next, tasks), worker.scratch(plan.task_scratch_bytes)});
+    });
+  }
+
+  int64_t wanted_tasks_per_tile() const {
+    return ceil_div(worker.team_size() * kTasksPerWorker, tiles.count);
+  }
+
+  // Input rows are processed in blocks of equal size, so that their strips stay in cache and take
+  // bounded memory.
+  void multiply_rows(int64_t all_rows) const {
+    const int64_t all_strips = ceil_div(all_rows, plan.strip_rows);
+    const int64_t blocks = ceil_div(all_strips, kMaxTaskStrips * wanted_tasks_per_tile());
+    const int64_t block_rows = ceil_div(all_strips, blocks) * plan.strip_rows;
+    for (int64_t first_row = 0; first_row < all_rows; first_row += block_rows) {
+      const int64_t rows = least(block_rows, all_rows - first_row);
+      const RowBlock block{first_row, rows, ceil_div(rows, plan.strip_rows)};
+      pack_block(block);
+      multiply_block(block);
     }
-  });
+  }
+};
+
+Plan plan_of(const Product& product) {
+  const BackendChoice& choice = usable_backend(product.layout.backend);
+  return choice.backend->plan(product, choice.has_bf16_dot);
 }
 
 }  // namespace
 
 void measure_energies(const Layout& layout, const uint8_t* packed, uint8_t* energies) {
-  const Scratch sums(1, layout.padded_columns() * sizeof(float));
+  Scratch scratch;
+  uint8_t* sums = scratch.reserve(layout.padded_columns() * sizeof(float));
   usable_backend(layout.backend)
-      .backend->measure_energies(layout, packed, energies, reinterpret_cast<float*>(sums[0]));
+      .backend->measure_energies(layout, packed, energies, reinterpret_cast<float*>(sums));
+}
+
+void linear(Worker& worker, const Product* products, int count) {
+  const Product& product = products[0];
+  const Plan plan = latest.product_plan = plan_of(product);
+  latest.product_backend = usable_backend(product.layout.backend).name;
+  if (product.rows == 0) return;
+  const Job job{worker, *usable_backend(product.layout.backend).backend, plan,
+                Tiles(products, count, plan.tile_panels)};
+  product.rows == 1 ? job.multiply_row() : job.multiply_rows(product.rows);
 }
 
 Plan linear(const ThreadPool& pool, const Product* products, int count) {
-  const Product& product = products[0];
-  const BackendChoice& choice = usable_backend(product.layout.backend);
-  const Backend& backend = *choice.backend;
-  const Plan plan = backend.plan(product, choice.has_bf16_dot);
-  if (product.rows == 0) return plan;
-
-  // Input rows are processed in blocks of equal size, so that their strips stay in cache and take
-  // bounded memory.
-  const Tiles tiles(products, count, plan.tile_panels);
-  const int64_t all_strips = ceil_div(product.rows, plan.strip_rows);
-  const int64_t largest_block = kMaxTaskStrips * ceil_div(pool.size * kTasksPerWorker, tiles.count);
-  const int64_t block_strips = ceil_div(all_strips, ceil_div(all_strips, largest_block));
-  const int64_t block_rows = block_strips * plan.strip_rows;
-
-  const Scratch strips(count * block_strips, plan.strip_bytes);
-  for (int64_t first_row = 0; first_row < product.rows; first_row += block_rows) {
-    const int64_t rows = least(block_rows, product.rows - first_row);
-    const RowBlock block{first_row, rows, ceil_div(rows, plan.strip_rows)};
-    prepare_block(pool, backend, tiles, plan, block, strips);
-    multiply_block(pool, backend, tiles, plan, block, strips);
-  }
-  return plan;
+  int64_t work = 0;
+  for (int i = 0; i < count; ++i)
+    work += products[i].layout.rows * products[i].layout.columns * least(products[i].rows, 4096);
+  in_parallel(pool, workers_for(pool, pool.size, work, kProductGrain),
+              [&](Worker& worker) { linear(worker, products, count); });
+  return plan_of(products[0]);
 }
 
 }  // namespace tsquant

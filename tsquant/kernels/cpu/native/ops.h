@@ -15,14 +15,6 @@ using torch::Tensor;
 void register_product_ops();
 void register_weight_ops();
 
-// How this thread's latest calls were computed, for tests and benchmarks.
-struct LatestCalls {
-  const char *product_backend = nullptr, *attention_backend = nullptr;
-  Plan product_plan;
-  bool attention_was_tiled;
-};
-inline thread_local LatestCalls latest;
-
 inline const float* floats_in(Tensor& tensor) {
   return reinterpret_cast<const float*>(tensor.contiguous_data());
 }

@@ -119,7 +119,7 @@ template <bool kPacking>
 void move_panels(const ThreadPool& pool, const Layout& layout, uint8_t* packed,
                  const Components& stored) {
   const int64_t workers = workers_for(pool, layout.panels, layout.rows * layout.columns, 1 << 16);
-  for_each_task(pool, layout.panels, workers, [&](int64_t panel, int64_t) {
+  for_each_task(pool, layout.panels, workers, [&](int64_t panel, Worker&) {
     move_panel<kPacking>(layout, packed + panel * layout.panel_bytes, stored, panel * kPanelRows);
   });
 }

@@ -9,11 +9,6 @@ namespace tsquant {
 
 namespace {
 
-void run_products(const Product* products, int count) {
-  latest.product_plan = linear(torch::thread_pool(), products, count);
-  latest.product_backend = usable_backend(products->layout.backend).name;
-}
-
 // The two optional arguments that hold each matrix's ColumnMap. An empty tensor counts as absent.
 struct ColumnMaps {
   Tensor scales, permutations;
@@ -89,54 +84,8 @@ void linear_op(Slot* stack, uint64_t, uint64_t) {
   Energies energies(stack[9]);
   const auto [levels, layout] = LayoutArguments(stack + 5);
   const Product product = checked_product(input, layout, packed, bias, maps, energies, output);
-  run_products(&product, 1);
+  linear(torch::thread_pool(), &product);
   stack[0] = output.release();
-}
-
-// One weight of cpu_linears. Its `format` tensor holds the 64-bit descriptor and then 16 levels.
-struct Projection {
-  static constexpr int kSlots = 7;
-  Tensor packed, format;
-  ColumnMaps maps;
-  Energies energies;
-  Tensor bias, output{0};
-  int64_t rows, descriptor = 0;
-
-  explicit Projection(const Slot* slots)
-      : packed(slots[0]),
-        format(slots[1]),
-        maps(slots + 2),
-        energies(slots[4]),
-        bias(Tensor::from_optional(slots[5])),
-        rows(slots[6]) {}
-
-  Product product(Tensor& input, int64_t columns) {
-    check(format.dtype() == DType::kFloat32 && format.numel() == 18,
-          "a format must be 18 float32 values");
-    const float* values = floats_in(format);
-    std::memcpy(&descriptor, values, sizeof descriptor);
-    const bool has_levels = static_cast<Element>(descriptor & 31) == Element::kLevels;
-    const Layout layout =
-        parse_layout(descriptor, rows, columns, has_levels ? values + 2 : nullptr);
-    return checked_product(input, layout, packed, bias, maps, energies, output);
-  }
-};
-
-void linears_op(Slot* stack, uint64_t, uint64_t count) {
-  Tensor input(stack[0]);
-  std::vector<Projection> weights;
-  weights.reserve(count);
-  for (uint64_t i = 0; i < count; ++i) weights.emplace_back(stack + 2 + i * Projection::kSlots);
-  std::vector<Product> products;
-  products.reserve(count);
-  for (Projection& weight : weights) products.push_back(weight.product(input, stack[1]));
-
-  // Neighbouring weights of one format run together, so that the threads wake once for them.
-  for (uint64_t first = 0, end = 1; first < count; first = end++) {
-    while (end < count && weights[end].descriptor == weights[first].descriptor) ++end;
-    run_products(&products[first], end - first);
-  }
-  for (uint64_t i = 0; i < count; ++i) stack[i] = weights[i].output.release();
 }
 
 // Rows [ends[e - 1], ends[e]) of the input go to expert e. Rows past the last end give zeros.
@@ -173,7 +122,7 @@ void grouped_linear_op(Slot* stack, uint64_t, uint64_t) {
                           end[expert] - done,
                           maps.of(expert, experts, layout.columns),
                           energies.of(expert, experts, layout, weight)};
-    run_products(&product, 1);
+    linear(torch::thread_pool(), &product);
   }
   if (done < rows) std::memset(to.at(done, 0), 0, to.at(rows, 0) - to.at(done, 0));
   stack[0] = result.release();
@@ -207,9 +156,12 @@ void attention_op(Slot* stack, uint64_t, uint64_t) {
         "the sizes of queries, keys and values do not match");
   check(key_heads > 0 && heads % key_heads == 0,
         "each head of keys must serve equally many heads of queries");
+  const bool is_bias = mask && mask.dtype() == dtype;
   if (mask) {
-    check(mask.dtype() == DType::kBool && mask.rank() == 4 && mask.sizes()[3] == length,
-          "the mask must be boolean, with four axes and an entry for each key");
+    check(
+        (is_bias || mask.dtype() == DType::kBool) && mask.rank() == 4 && mask.sizes()[3] == length,
+        "the mask must be boolean or of the queries' dtype, with four axes and an entry for each "
+        "key");
     for (int axis = 0; axis < 3; ++axis)
       check(mask.sizes()[axis] == 1 || mask.sizes()[axis] == query.sizes()[axis],
             "the mask's sizes do not match the queries'");
@@ -218,12 +170,12 @@ void attention_op(Slot* stack, uint64_t, uint64_t) {
   const int64_t sizes[] = {batch, tokens, heads, value_width};
   Tensor output = Tensor::empty(sizes, 4, dtype);
   const int size = size_of(type);
-  latest.attention_was_tiled = attention(
-      torch::thread_pool(), backend,
-      {heads_in(query, size), heads_in(key, size), heads_in(value, size),
-       mask ? heads_in(mask, 1) : Heads{}, output.data(), type, batch, key_heads, heads / key_heads,
-       tokens, length, key_width, value_width, static_cast<float>(scale), is_causal});
-  latest.attention_backend = usable_backend(backend).name;
+
+  attention(torch::thread_pool(), backend,
+            {heads_in(query, size), heads_in(key, size), heads_in(value, size),
+             mask && !is_bias ? heads_in(mask, 1) : Heads{}, output.data(), type, batch, key_heads,
+             heads / key_heads, tokens, length, key_width, value_width, static_cast<float>(scale),
+             is_causal, is_bias ? heads_in(mask, size) : Heads{}});
   stack[0] = output.release();
 }
 
@@ -231,8 +183,6 @@ void attention_op(Slot* stack, uint64_t, uint64_t) {
 
 void register_product_ops() {
   torch::register_cpu_kernel("cpu_linear", linear_op);
-  for (const char* name : {"cpu_linears1", "cpu_linears2", "cpu_linears3"})
-    torch::register_cpu_kernel(name, linears_op);
   torch::register_cpu_kernel("cpu_grouped_linear", grouped_linear_op);
   torch::register_cpu_kernel("cpu_attention", attention_op);
 }

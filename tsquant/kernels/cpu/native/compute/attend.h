@@ -66,10 +66,14 @@ struct StreamedBlock {
            float* sums) const {
     Floats weights[kBlockVectors], peaks = splat(peak);
     const int64_t vectors = ceil_div(count, kLanes);
+    if (row.bias)
+      read_row(row.bias + first_key * kSize, kType, count, reinterpret_cast<float*>(weights),
+               vectors * kLanes);
     for (int64_t v = 0; v < vectors; ++v) {
       const int64_t first = v * kLanes;
-      const Floats all =
+      Floats all =
           first + kLanes <= count ? scores<true>(query, first) : scores<false>(query, first);
+      if (row.bias) all += weights[v];
       weights[v] = row.visible(first_key + first) ? all : splat(kHidden);
       peaks = larger(weights[v], peaks);
     }
@@ -186,6 +190,11 @@ void attend_tiled(const Attention& job, const AttentionTask& task, const QueryRo
                values + key * value_width, value_width);
     }
     combine(keys, key_width, 1, queries, job.key_width, nullptr, scores, count);
+    for (int64_t r = 0; r < task.rows && job.bias.data; ++r) {
+      float bias[kKeyBlock];
+      read_row(rows[r].bias + first * size_of(job.type), job.type, count, bias, kKeyBlock);
+      for (int64_t key = 0; key < count; ++key) scores[key][r] += bias[key];
+    }
     for (int64_t r = 0; r < task.rows && visible < task.rows * count; ++r)
       for (int64_t key = rows[r].mask ? 0 : most(0, rows[r].end - first); key < count; ++key)
         if (!rows[r].sees(first + key)) scores[key][r] = kHidden;

@@ -31,14 +31,11 @@ namespace {
 #include "multiply.h"
 #include "rows.h"
 #include "search.h"
-#include "softmax.h"
-#include "attend.h"
 // clang-format on
 
 }  // namespace
 
 extern const Backend TSQ_BACKEND{plan_product, prepare_strip,    multiply_task,
-                                 decode_rows,  measure_energies, search_panel,
-                                 attend,       kLanes,           kTileQueries};
+                                 decode_rows,  measure_energies, search_panel};
 
 }  // namespace tsquant

@@ -5,6 +5,15 @@ constexpr int kVectorBytes = 4 * kLanes;
 constexpr int kPanelVectors = kPanelRows / kLanes;
 constexpr int kChunkVectors = kChunkColumns / kLanes;
 
+enum Cache { kSecondLevel = 2, kFirstLevel = 3 };  // As `__builtin_prefetch` numbers them.
+
+template <Cache kCache, int kLines = 1>
+TSQ_INLINE void prefetch(uintptr_t address) {
+  unroll<kLines>([&](auto line) TSQ_LAMBDA {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line * kLineBytes), 0, kCache);
+  });
+}
+
 template <class Vector>
 TSQ_INLINE Floats to_floats(Vector integers) {
   return __builtin_convertvector((Ints)integers, Floats);
@@ -56,7 +65,8 @@ TSQ_INLINE void store_floats(void* to, FloatType type, Floats value) {
 }
 
 // Reads `count` values and fills up with zeros to `padded`, a multiple of kLanes.
-void read_row(const uint8_t* from, FloatType type, int64_t count, float* to, int64_t padded) {
+inline void read_row(const uint8_t* from, FloatType type, int64_t count, float* to,
+                     int64_t padded) {
   const int size = size_of(type);
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) store(to + i, load_floats(from + i * size, type));

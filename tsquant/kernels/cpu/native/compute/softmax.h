@@ -1,20 +1,9 @@
-// The parts that streamed and tiled attention (attend.h) share: query rows, masking and exp().
+// The parts that streamed and tiled attention (attend.h) share: query rows and masking.
 #pragma once
 
 constexpr float kHidden = -__builtin_inff();
 // The running maximum before any key. It is finite, so that a masked score minus it is not NaN.
 constexpr float kNoPeak = -__FLT_MAX__;
-
-// Returns e^x for x <= 0, accurate to about 2e-7. NaN stays NaN.
-TSQ_INLINE Floats exponential(Floats x) {
-  const Ints power = round_to_int(smaller(larger(x, splat(-87)), Floats{}) * 1.44269504f);
-  const Floats rest =
-      fma(to_floats(power), splat(2.12194440e-4f), fma(to_floats(power), splat(-0.693359375f), x));
-  Floats series = splat(1.0f / 720);
-  for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    series = fma(series, rest, splat(term));
-  return x < -87 ? Floats{} : series * (Floats)((Words)(power + 127) << 23);
-}
 
 TSQ_INLINE float largest_lane(Floats value) {
   // Flipping the magnitude of negative floats makes their bits order like integers.
@@ -24,7 +13,7 @@ TSQ_INLINE float largest_lane(Floats value) {
 }
 
 struct QueryRow {
-  const uint8_t *query, *mask;
+  const uint8_t *query, *mask, *bias;
   uint8_t* output;
   int64_t end;  // The row sees no key from this index on.
 
@@ -35,6 +24,7 @@ struct QueryRow {
     const int64_t place = (task.batch * job.tokens + token) * job.key_heads * job.group + head;
     query = job.queries.at(task.batch, head, token);
     mask = job.mask.data ? job.mask.at(task.batch, head, token) : nullptr;
+    bias = job.bias.data ? job.bias.at(task.batch, head, token) : nullptr;
     output = job.output + place * job.value_width * size_of(job.type);
     end = job.is_causal ? least(token + 1, job.length) : job.length;
   }

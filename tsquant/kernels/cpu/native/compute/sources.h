@@ -2,15 +2,6 @@
 // record, operand() for each step, and scale() and offset() to dequantize unscaled sums.
 #pragma once
 
-enum Cache { kSecondLevel = 2, kFirstLevel = 3 };  // As `__builtin_prefetch` numbers them.
-
-template <Cache kCache, int kLines = 1>
-TSQ_INLINE void prefetch(uintptr_t address) {
-  unroll<kLines>([&](auto line) TSQ_LAMBDA {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + line * kLineBytes), 0, kCache);
-  });
-}
-
 // Prefetches the next tile while the current one is being multiplied.
 struct Prefetcher {
   uintptr_t next, end;

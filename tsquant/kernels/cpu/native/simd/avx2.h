@@ -11,6 +11,7 @@ constexpr int byte_dot_width(int bits) { return bits <= 4 ? 4 : bits <= 7 ? 7 : 
 
 TSQ_INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
 TSQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+TSQ_INLINE Floats square_root(Floats value) { return _mm256_sqrt_ps(value); }
 TSQ_INLINE Ints round_to_int(Floats value) { return (Ints)_mm256_cvtps_epi32(value); }
 
 template <class Vector, class Combine>

@@ -6,6 +6,7 @@ constexpr int kLanes = 16;
 
 TSQ_INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
 TSQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+TSQ_INLINE Floats square_root(Floats value) { return _mm512_sqrt_ps(value); }
 TSQ_INLINE Ints round_to_int(Floats value) { return (Ints)_mm512_cvtps_epi32(value); }
 TSQ_INLINE int32_t sum_lanes(Ints value) { return _mm512_reduce_add_epi32((__m512i)value); }
 TSQ_INLINE float sum_lanes(Floats value) { return _mm512_reduce_add_ps(value); }

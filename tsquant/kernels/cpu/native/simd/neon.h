@@ -12,6 +12,7 @@ TSQ_INLINE Floats splat(float value) { return (Floats)vdupq_n_f32(value); }
 TSQ_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
+TSQ_INLINE Floats square_root(Floats value) { return (Floats)vsqrtq_f32((float32x4_t)value); }
 TSQ_INLINE Ints round_to_int(Floats value) { return (Ints)vcvtnq_s32_f32((float32x4_t)value); }
 TSQ_INLINE int32_t sum_lanes(Ints value) { return vaddvq_s32((int32x4_t)value); }
 TSQ_INLINE float sum_lanes(Floats value) { return vaddvq_f32((float32x4_t)value); }

@@ -14,6 +14,10 @@ constexpr int byte_dot_width(int) { return 8; }
 
 TSQ_INLINE Floats splat(float value) { return Floats{value, value, value, value}; }
 TSQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+TSQ_INLINE Floats square_root(Floats value) {
+  for (int i = 0; i < kLanes; ++i) value[i] = __builtin_sqrtf(value[i]);
+  return value;
+}
 // Rounds to the nearest integer, ties to even, for magnitudes below 2^22.
 TSQ_INLINE Ints round_to_int(Floats value) { return (Ints)(value + 0x1.8p23f) - 0x4b400000; }
 

@@ -1,0 +1,237 @@
+"""Splits a call's arguments into tensors and structure, and repeats what the call does to them.
+
+Any plain Python object counts as structure. So a KV cache needs no adapter: its tensors are inputs
+of the graph, and the attributes that `forward` sets on it are set again after each replay.
+"""
+
+import enum
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tsquant.runtime.graph import Unreplayable, rebuild_tuple
+
+_CONSTANTS = {type(None), type(...), bool, int, float, str, bytes, type, torch.dtype, torch.device}
+_TENSORS = {Tensor, nn.Parameter}
+_MOST_OBJECTS = 4096
+
+Members = dict[Any, Any] | list[Any]
+
+
+def _is_constant(value: Any) -> bool:
+    return type(value) in _CONSTANTS or isinstance(value, type | enum.Enum)
+
+
+@lru_cache(256)
+def _base(kind: type) -> Any:
+    """Returns the built-in type whose instance, with a `__dict__`, holds all of an object."""
+    builtin = next(
+        each
+        for each in kind.__mro__
+        if "__dict__" not in vars(each) and each.__module__ == "builtins"
+    )
+    base = OrderedDict if issubclass(kind, OrderedDict) else builtin
+    is_code = issubclass(kind, nn.Module | Tensor | FunctionType | MethodType | ModuleType)
+    has_slots = any(vars(each).get("__slots__") for each in kind.__mro__)
+    is_plain = base in (OrderedDict, dict, list) or (base is object and kind.__dictoffset__)
+    if is_code or has_slots or not is_plain or kind.__new__ is not base.__new__:
+        raise Unreplayable(f"its arguments or results hold a {kind.__name__}")
+    return base
+
+
+def _members(value: Any) -> tuple[Members, ...]:
+    if _base(kind := type(value)) is object:
+        return (vars(value),)
+    return (value, vars(value)) if kind.__dictoffset__ else (value,)
+
+
+def _items(members: Members) -> Iterable[tuple[Any, Any]]:
+    return enumerate(members) if isinstance(members, list) else _base(type(members)).items(members)
+
+
+def _empty(kind: type) -> Any:
+    return _base(kind).__new__(kind)
+
+
+def _assign(members: Members, items: list[tuple[Any, Any]], clears: bool) -> None:
+    """Sets members without calling a subclass's methods, as those ran during the recording."""
+    base = _base(type(members))
+    if clears:
+        base.clear(members)
+    if clears and base is list:
+        list.extend(members, [value for _, value in items])  # type: ignore[arg-type]
+    else:
+        for key, value in items:
+            base.__setitem__(members, key, value)
+
+
+class Arguments:
+    """One call. Calls of equal `form` and `numbers` differ only in their `leaves`."""
+
+    def __init__(self, args: Any, kwargs: dict[str, Any], counters: frozenset[str]) -> None:
+        """`counters` names the attributes, such as a cache's length, whose ints are leaves."""
+        self.args, self.kwargs = args, kwargs
+        self.leaves: list[Any] = []
+        self.objects: list[Any] = []
+        self._counters = counters
+        self._places: dict[Any, int] = {}  # By id, or for a counter by its owner's id and its name.
+        self._form: list[Any] = [len(args), *kwargs, torch.get_default_dtype()]
+        numbers, others = [], []
+        for value in (*args, *kwargs.values()):
+            if (kind := type(value)) is int or kind is float:
+                numbers.append(value)
+                value = kind
+            elif kind in _TENSORS:
+                self._form += value.dtype, *[size > 1 for size in value.shape]
+            others.append(value)
+        self._add(others, enumerate(others))
+        self.form, self.numbers = tuple(self._form), tuple(numbers)
+
+    def _add(self, owner: Any, items: Iterable[tuple[Any, Any]]) -> None:
+        form, places, leaves = self._form, self._places, self.leaves
+        for name, value in items:
+            form.append(kind := type(value))
+            if kind is int and name in self._counters and value > 1:
+                places[id(owner), name] = len(leaves)
+                leaves.append(value)
+                form.append(None)
+            elif kind in _CONSTANTS:
+                form.append(value)
+            elif id(value) in places:
+                form.append((places[id(value)],))
+            elif kind in _TENSORS:
+                places[id(value)] = len(leaves)
+                leaves.append(value)
+            elif isinstance(value, tuple):
+                form.append(len(value))
+                self._add(value, enumerate(value))
+            elif _is_constant(value):
+                form.append(value)
+            else:
+                self._add_object(value)
+
+    def _add_object(self, value: Any) -> None:
+        if len(self.objects) == _MOST_OBJECTS:
+            raise Unreplayable(f"its arguments hold more than {_MOST_OBJECTS} objects")
+        self._places[id(value)] = len(self.objects)
+        self.objects.append(value)
+        for members in _members(value):
+            if type(members) is dict:
+                self._form.append(tuple(members))
+                self._add(members, members.items())
+            else:
+                items = list(_items(members))
+                self._form.append(
+                    len(items) if isinstance(members, list) else next(zip(*items), ())
+                )
+                self._add(members, items)
+
+    def is_state(self) -> list[bool]:
+        """Returns for each leaf whether it is a member of an object, and not an argument itself."""
+        given = {id(value) for value in (*self.args, *self.kwargs.values())}
+        return [id(leaf) not in given for leaf in self.leaves]
+
+
+class StandIn:
+    """A copy of a call's arguments with other leaves, on which `forward` is recorded."""
+
+    def __init__(self, call: Arguments, leaf: Callable[[int], Any]) -> None:
+        self.leaves = [leaf(index) for index in range(len(call.leaves))]
+        self.objects = [_empty(type(each)) for each in call.objects]
+
+        def copied(value: Any, counter: Any = None) -> Any:
+            if counter in call._places:
+                return self.leaves[call._places[counter]]
+            if isinstance(value, tuple):
+                return rebuild_tuple(type(value), list(map(copied, value)))
+            if _is_constant(value):
+                return value
+            return (self.leaves if type(value) in _TENSORS else self.objects)[
+                call._places[id(value)]
+            ]
+
+        for original, copy in zip(call.objects, self.objects, strict=True):
+            for old, new in zip(_members(original), _members(copy), strict=True):
+                _assign(new, [(key, copied(x, (id(old), key))) for key, x in _items(old)], True)
+        self.args = copied(call.args)
+        self.kwargs = {name: copied(value) for name, value in call.kwargs.items()}
+        self.before = [[list(_items(each)) for each in _members(copy)] for copy in self.objects]
+
+
+class Effects:
+    """Builds a call's result, and changes its arguments, from the outputs of its program."""
+
+    def __init__(self, stand_in: StandIn, result: Any, output_of: Callable[[Any], Any]) -> None:
+        """`output_of` gives the graph's output for a tensor or a SymInt, or None to keep it."""
+        self.outputs: list[Any] = []
+        self.counters: set[str] = set()  # The names of the int attributes that the call changed.
+        # Everything is found in a pool, which starts as the call's leaves and objects. Each maker
+        # takes the pool and the outputs, and gives one more entry.
+        self._makers: list[Callable[[list[Any], list[Any]], Any]] = []
+        self._assignments: list[tuple[int, int, list[tuple[Any, int]], bool]] = []
+        given = [*stand_in.leaves, *stand_in.objects]
+        known = {id(value): index for index, value in enumerate(given)}
+
+        def made(value: Any, maker: Callable[[list[Any], list[Any]], Any]) -> int:
+            self._makers.append(maker)
+            known[id(value)] = len(given) + len(self._makers) - 1
+            return known[id(value)]
+
+        def index_of(value: Any) -> int:
+            if id(value) in known:
+                return known[id(value)]
+            kind = type(value)
+            if isinstance(value, tuple):
+                parts = list(map(index_of, value))
+                return made(value, lambda pool, _: rebuild_tuple(kind, [pool[i] for i in parts]))
+            is_traced = isinstance(value, Tensor | torch.SymInt)
+            if is_traced and (output := output_of(value)) is not None:
+                position = len(self.outputs)
+                self.outputs.append(output)
+                return made(value, lambda _, outputs: outputs[position])
+            if is_traced or _is_constant(value):
+                return made(value, lambda *_: value)
+            parts_of_object, index = _members(value), made(value, lambda *_: _empty(kind))
+            for part, members in enumerate(parts_of_object):
+                assign(index, part, list(_items(members)), clears=True)
+            return index
+
+        def assign(index: int, part: int, items: list[tuple[Any, Any]], clears: bool) -> None:
+            self._assignments.append((index, part, [(k, index_of(x)) for k, x in items], clears))
+
+        for copy, before in zip(stand_in.objects, stand_in.before, strict=True):
+            for part, (members, old_items) in enumerate(zip(_members(copy), before, strict=True)):
+                old, new = dict(old_items), dict(_items(members))
+                changed = [key for key in new if key not in old or new[key] is not old[key]]
+                self.counters |= {
+                    key
+                    for key in changed
+                    if type(key) is str and type(new[key]) in (int, torch.SymInt)
+                }
+                if list(old) != list(new):
+                    assign(known[id(copy)], part, list(new.items()), clears=True)
+                elif changed:
+                    assign(
+                        known[id(copy)], part, [(key, new[key]) for key in changed], clears=False
+                    )
+        self._result = index_of(result)
+        # These closures refer to each other, which would keep the placeholders alive.
+        given.clear()
+
+    def apply(self, call: Arguments, outputs: list[Any]) -> Any:
+        pool = call.leaves + call.objects
+        for make in self._makers:
+            pool.append(make(pool, outputs))
+        for index, part, items, clears in self._assignments:
+            members = _members(pool[index])[part]
+            if clears or type(members) is not dict:
+                _assign(members, [(key, pool[i]) for key, i in items], clears)
+            else:
+                for key, i in items:
+                    members[key] = pool[i]
+        return pool[self._result]

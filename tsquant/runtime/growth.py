@@ -1,0 +1,56 @@
+"""Lets a KV cache grow in place, although its code joins old and new tokens with `torch.cat`.
+
+The joined tensor is the front of a larger buffer. If the next call brings that very tensor, its
+tokens are written into the spare room. Any other tensor, such as a cropped, reordered or already
+extended one, is first copied to a new buffer, so no tensor ever sees its contents change.
+"""
+
+import weakref
+from operator import is_
+from typing import NamedTuple
+
+from torch import Tensor
+
+# Beam search replaces the tensors on every step, so a first buffer gets little spare room.
+_FIRST_SPARE, _LEAST_SPARE, _MOST_SPARE = 32, 128, 1024
+
+
+class Room(NamedTuple):
+    """The space behind some tensors of equal shape, which grow together."""
+
+    capacity: int  # The tokens in each buffer.
+    spare: int
+
+
+# The key is the id of the first tensor. Its entry goes when that tensor does.
+_rooms: dict[int, tuple[weakref.ref[Tensor], list[Tensor], Room]] = {}
+
+
+def example_capacity(length: int) -> int:
+    return length + _FIRST_SPARE
+
+
+def leave_room(tensors: list[Tensor], room: Room) -> None:
+    """Notes that the next call may write behind these tensors."""
+    key, forget = id(tensors[0]), _rooms.pop
+    _rooms[key] = weakref.ref(tensors[0], lambda _: forget(key, None)), tensors[1:], room
+
+
+def _copy_with_room(tensor: Tensor, capacity: int) -> Tensor:
+    batch, heads, length, width = tensor.shape
+    buffer = tensor.new_empty(batch, heads, capacity, width)
+    buffer[:, :, length:] = 0  # Saving the cache would otherwise write uninitialized memory.
+    return buffer[:, :, :length].copy_(tensor)
+
+
+def take_room(tensors: list[Tensor], tokens: int) -> tuple[list[Tensor], Room]:
+    """Returns the tensors, or copies of them, with room for `tokens` that only the caller has."""
+    _, others, room = _rooms.pop(id(tensors[0]), (None, [], None))
+    length, spare = tensors[0].shape[2] + tokens, _FIRST_SPARE
+    if room and len(others) == len(tensors) - 1 and all(map(is_, others, tensors[1:])):
+        # One token stays spare, because a view of a whole buffer would have to be contiguous.
+        if room.spare > tokens:
+            return tensors, room
+        spare = min(max(_LEAST_SPARE, length // 4), _MOST_SPARE)
+    room = Room(length + spare, tokens + spare)
+    return [_copy_with_room(tensor, room.capacity) for tensor in tensors], room
