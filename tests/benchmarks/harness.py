@@ -4,11 +4,14 @@ import multiprocessing
 import os
 import re
 import sys
+import tempfile
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,7 +20,9 @@ import torch
 from tsquant.kernels import KERNELS
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+ROUNDS, TURN_SECONDS = 3, 1
 _MISSED = " (**missed**)"
 _missed_measures = []
 
@@ -59,25 +64,76 @@ def exit_if_missed():
         sys.exit("\n".join(["These missed their targets:", *_missed_measures]))
 
 
+@contextmanager
+def folder_or_temporary(folder):
+    with tempfile.TemporaryDirectory() as temporary:
+        yield folder or Path(temporary)
+
+
+def kept(path, make):
+    """Returns `path`. If nothing is there yet, `make` writes a file or folder at a given path."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # An interrupted run must not leave something that the next one takes for a result.
+        with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
+            make(draft := Path(drafts) / path.name)
+            draft.rename(path)
+    return path
+
+
+def seconds_of(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _wait_until_idle():
+    """Waits up to 2 s for this process's thread pools, which spin for a while after their work."""
+    for _ in range(100):
+        start = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - start < 0.002:
+            return
+
+
+def turn(measure):
+    """Returns the median of `measure` over a second or more, and leaves the cores idle."""
+    end, samples = time.perf_counter() + TURN_SECONDS, [measure()]
+    while time.perf_counter() < end:
+        samples.append(measure())
+    _wait_until_idle()
+    return median(samples)
+
+
+def in_turns(measures, rounds=ROUNDS):
+    """Returns each measure's median. They take turns, so that the machine's drift affects all."""
+    _wait_until_idle()
+    samples = [{key: turn(measure) for key, measure in measures.items()} for _ in range(rounds)]
+    return {key: median(each[key] for each in samples) for key in measures}
+
+
+def own_process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def in_own_process(function, *arguments, **environment):
     """Peers change global settings, and memory figures need a clean heap."""
-    context = multiprocessing.get_context("spawn")
-    with mock.patch.dict(os.environ, environment), ProcessPoolExecutor(1, context) as pool:
+    with mock.patch.dict(os.environ, environment), own_process() as pool:
         return pool.submit(function, *arguments).result()
 
 
-def _anonymous_bytes():
+def anonymous_bytes():
     return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 @contextmanager
 def memory_growth():
     """Samples the anonymous resident memory, which leaves out mapped checkpoints."""
-    start, growth, stop = _anonymous_bytes(), SimpleNamespace(peak=0), threading.Event()
+    start, growth, stop = anonymous_bytes(), SimpleNamespace(peak=0), threading.Event()
 
     def sample():
         while not stop.wait(0.01):
-            growth.peak = max(growth.peak, _anonymous_bytes() - start)
+            growth.peak = max(growth.peak, anonymous_bytes() - start)
 
     thread = threading.Thread(target=sample)
     thread.start()

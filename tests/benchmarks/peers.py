@@ -1,16 +1,20 @@
-"""Other libraries' quantizations of a language model."""
+"""Other libraries' quantizations of a language model, and llama.cpp's speed."""
 
 import json
+import math
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import torch
+from harness import TURN_SECONDS
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 IMATRIX_CHUNKS = 32  # Of 512 tokens.
+LARGE_FILE_BYTES = 500e6
 
 
 def load_float(name):
@@ -69,29 +73,35 @@ def llama_cpp(name, source, text, recipes):
             yield _dequantized(name, path)
 
 
-def q4_0_throughout(name, source, folder):
-    plain, result = folder / "f16.gguf", folder / "q4_0.gguf"
+def q4_0_throughout(name, source, result):
+    plain, converter = result.with_suffix(".f16.gguf"), source / "convert_hf_to_gguf.py"
     weights = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-    _run(
-        sys.executable,
-        source / "convert_hf_to_gguf.py",
-        weights,
-        "--outtype",
-        "f16",
-        "--outfile",
-        plain,
-    )
+    _run(sys.executable, converter, weights, "--outtype", "f16", "--outfile", plain)
     _run(source / "build/bin/llama-quantize", "--pure", plain, result, "Q4_0")
     plain.unlink()
-    return result
 
 
-def llama_bench(source, path, prompt=0, steps=0, context=0):
-    """Tokens per second, with the better of llama.cpp's two kinds of attention."""
-    sizes = ("-p", prompt, "-n", steps, "-d", context, "-t", torch.get_num_threads())
-    options = ("-m", path, "-r", 1, "-fa", "0,1", "-o", "json")
-    results = json.loads(_run(source / "build/bin/llama-bench", *sizes, *options))
-    return max(result["avg_ts"] for result in results)
+class LlamaBench:
+    """A call returns llama.cpp's tokens per second.
+
+    The first call tries both kinds of attention. Later ones use the faster, and repeat a short
+    test so that it fills a turn.
+    """
+
+    def __init__(self, source, path, prompt=0, steps=0, context=0):
+        sizes = ("-p", prompt, "-n", steps, "-d", context, "-t", torch.get_num_threads())
+        self._command = [source / "build/bin/llama-bench", "-m", path, "-o", "json", *sizes]
+        if prompt and path.stat().st_size > LARGE_FILE_BYTES:
+            # The warm-up is a whole prefill, and beside one that long a cold start costs nothing.
+            self._command.append("--no-warmup")
+        self._options = ("-fa", "off,on", "-r", 1)
+
+    def __call__(self):
+        results = json.loads(_run(*self._command, *self._options))
+        best = max(results, key=lambda result: median(result["samples_ts"]))
+        repetitions = math.ceil(TURN_SECONDS * 1e9 / best["avg_ns"])
+        self._options = ("-fa", "on" if best["flash_attn"] else "off", "-r", repetitions)
+        return median(best["samples_ts"])
 
 
 def bitsandbytes_nf4(name):

@@ -1,11 +1,11 @@
 """The README's table of recipes: the size, quality and speed of each."""
 
-import tempfile
+from functools import partial
 from pathlib import Path
 
 import peers
-from generation import DECODE, PREFILL, in_turns, rates_of
-from harness import SMALL_MODEL, print_table
+from generation import DECODE, PREFILL, rates_of, save_quantized
+from harness import SMALL_MODEL, folder_or_temporary, in_turns, kept, print_table
 from models import load
 from quality import Yardstick
 
@@ -29,13 +29,7 @@ def source_of(name, folder):
     """Returns what `from_pretrained` loads for a recipe. It quantizes only if nothing is kept."""
     if name == FLOAT:
         return SMALL_MODEL
-    if not (folder / name).exists():
-        model = peers.load_float(SMALL_MODEL)
-        tsquant.quantize_(model, **RECIPES[name])
-        # An interrupted run must not leave a folder that the next one takes for a result.
-        model.save_pretrained(draft := folder / f"{name}.draft")
-        draft.rename(folder / name)
-    return folder / name
+    return kept(folder / name, partial(save_quantized, SMALL_MODEL, RECIPES[name]))
 
 
 def size_and_quality(name, folder, yardstick):
@@ -49,13 +43,13 @@ def size_and_quality(name, folder, yardstick):
 
 
 def speeds(names, folder):
-    """The models share one process, and so their compiled code, and are timed in turns."""
+    """The models share one process, and are timed in turns."""
     rates = {}
     for name in names:
         tsquant.optimize_(model := load(source_of(name, folder)))
         rates |= {(name, case): rates_of(model)[case] for case in (PREFILL, DECODE)}
     for rate in rates.values():
-        rate()  # The first call compiles.
+        rate()  # The first call records.
     medians = in_turns(rates)
     return {name: [f"{medians[name, case]:.0f}" for case in (PREFILL, DECODE)] for name in names}
 
@@ -66,8 +60,7 @@ def run(text: Path | None = None, keep: Path | None = None, speed: bool = True):
     Size and KL are measured only with --text, which is the test split of WikiText-2.
     """
     titles, rows = ["Recipe"], {name: [name] for name in (FLOAT, *RECIPES)}
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = keep or Path(temporary)
+    with folder_or_temporary(keep) as folder:
         if text:
             titles += ["Bits per weight", "MB", "KL"]
             yardstick = Yardstick(SMALL_MODEL, text)
