@@ -11,6 +11,7 @@ import lora
 import models
 import quality
 import recipes
+import speech
 import streaming
 import transfer
 import typer
@@ -25,6 +26,7 @@ BENCHMARKS = [
         models,
         generation,
         encoders,
+        speech,
         experts,
         lora,
         quality,
