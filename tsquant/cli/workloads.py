@@ -57,20 +57,17 @@ class _Clock(list[float]):
 def decode_seconds(
     model: Any, prompt_tokens: int = PROMPT_TOKENS, batch: int = 1, **options: Any
 ) -> float:
-    """Returns the mean time of a step of greedy `generate`, without the prefill."""
+    """Returns the mean time of a step of `generate`, by default greedy, without the prefill."""
     ids = _random_inputs(model, prompt_tokens)["input_ids"].repeat(batch, 1)
     count, clock = 1 + DECODE_TOKENS, _Clock()
+    defaults = {"do_sample": False, "num_beams": 1, "pad_token_id": 0}
     model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
-        # Use an id that no token has. `min_new_tokens` would scan the vocabulary on each step.
-        eos_token_id=torch.iinfo(torch.int32).max,
+        eos_token_id=torch.iinfo(torch.int32).max,  # No token has this id.
         max_new_tokens=count,
-        do_sample=False,
-        num_beams=1,
-        pad_token_id=0,
         streamer=clock,
-        **options,
+        **defaults | options,
     )
     return (clock[-1] - clock[1]) / (len(clock) - 2)
 
