@@ -14,6 +14,7 @@ TSQ_EXPORT const char* tsquant_register(const char* torch_library_path) {
     torch::connect(torch_library_path);
     register_weight_ops();
     register_product_ops();
+    register_sampling_ops();
     return nullptr;
   } catch (const std::exception& error) {
     failure = error.what();

@@ -13,6 +13,7 @@ using torch::Slot;
 using torch::Tensor;
 
 void register_product_ops();
+void register_sampling_ops();
 void register_weight_ops();
 
 // How this thread's latest calls were computed, for tests and benchmarks.
