@@ -117,6 +117,7 @@ def end_tokens(model):
     [
         {},
         {"max_new_tokens": 1},
+        {"max_new_tokens": 21, "min_new_tokens": 21},
         {"repetition_penalty": 1.7},
         {"repetition_penalty": 0.5, "no_repeat_ngram_size": 2, "suppress_tokens": range(40, 99)},
         {"begin_suppress_tokens": range(50), "forced_eos_token_id": 2, "renormalize_logits": True},

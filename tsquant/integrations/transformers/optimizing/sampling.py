@@ -15,6 +15,33 @@ from tsquant.kernels.cpu.ops import FLOAT_TYPES
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 
+class Sequences:
+    """The tokens so far. While nothing reads them, new ones wait in a list, which costs less."""
+
+    def __init__(self, ids: Tensor) -> None:
+        self.rows, self.length = ids.shape
+        self._ids = ids.long()
+        self._waiting: list[list[int]] = []
+        self._was_read = False
+
+    def append(self, column: Tensor) -> list[int]:
+        """Adds a token to each row, and returns these tokens."""
+        tokens = [token for (token,) in column.tolist()]
+        if self._was_read:
+            self._ids, self._was_read = torch.cat((self._ids, column), 1), False
+        else:
+            self._waiting.append(tokens)
+        self.length += 1
+        return tokens
+
+    def read(self) -> Tensor:
+        if self._waiting:
+            self._ids = torch.cat((self._ids, self._ids.new_tensor(self._waiting).T), 1)
+            self._waiting = []
+        self._was_read = True
+        return self._ids
+
+
 @dataclass
 class _Ban:
     """Tokens that may not come next while the sequence's length is in `range(start, stop)`."""
@@ -84,17 +111,19 @@ class _Fused:
             fields["history_starts"] = start.long()
         self.settings, self.last = self.settings._replace(**fields), _ORDER.index(kind)
 
-    def arguments(self, ids: Tensor) -> tuple[Any, ...]:
-        """Returns the settings for the token that follows `ids`, which grow from call to call."""
-        if self.bans and (length := ids.shape[1]) >= self.current_until:
+    def arguments(self, length: int, read: Callable[[], Tensor]) -> tuple[Any, ...]:
+        """Returns the settings for the next token. The length must not shrink between calls."""
+        if length >= self.current_until:
             active = [b.tokens.long().flatten() for b in self.bans if b.start <= length < b.stop]
             self.settings = self.settings._replace(banned=torch.cat(active) if active else None)
             edges = (edge for b in self.bans for edge in (b.start, b.stop) if edge > length)
             self.current_until = min(edges, default=math.inf)
-        return self.settings if self.settings.penalty == 1 else (ids, *self.settings[1:])
+        return self.settings if self.settings.penalty == 1 else (read(), *self.settings[1:])
 
     def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
-        return sampling.process_logits(_readable(logits), *self.arguments(ids))
+        return sampling.process_logits(
+            _readable(logits), *self.arguments(ids.shape[1], lambda: ids)
+        )
 
 
 def _is_known(processor: Any) -> bool:
@@ -112,9 +141,9 @@ class Sampler:
     """Processes the logits and chooses the tokens of one call of `generate`."""
 
     def __init__(
-        self, processors: Iterable[Processor], do_sample: bool, ids: Tensor, logits: Tensor
+        self, processors: Iterable[Processor], do_sample: bool, sequences: Sequences, logits: Tensor
     ) -> None:
-        rows = len(ids)
+        self._sequences, rows = sequences, sequences.rows
         # Other shapes, such as the doubled batch of guidance, are for some processor to undo.
         is_plain = logits.dim() == 3 and len(logits) == rows
         self._stages: list[Processor] = []
@@ -130,24 +159,25 @@ class Sampler:
         self._is_one_call = is_plain and self._stages in ([], [fused])
         self._last = fused or _Fused()
         self._before_last = self._stages[:-1] if fused else self._stages
-        self._uniforms = ids.new_empty(rows, dtype=torch.int64) if do_sample else None
+        self._uniforms = logits.new_empty(rows, dtype=torch.int64) if do_sample else None
 
     def _draw(self, scores: Tensor, settings: tuple[Any, ...]) -> Tensor:
         if self._uniforms is not None:
             self._uniforms.random_(sampling.UNIFORM_RANGE)
         return sampling.sample(_readable(scores), *settings, self._uniforms)
 
-    def choose(self, ids: Tensor, logits: Tensor) -> Tensor:
+    def choose(self, logits: Tensor) -> Tensor:
         """Returns the next tokens as a column, given the logits as the model returns them."""
+        sequences = self._sequences
         if not self._is_one_call:
             logits = last_logits(logits)
             for stage in self._before_last:
-                logits = stage(ids, logits)
-        return self._draw(logits, self._last.arguments(ids))
+                logits = stage(sequences.read(), logits)
+        return self._draw(logits, self._last.arguments(sequences.length, sequences.read))
 
-    def choose_with_scores(self, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def choose_with_scores(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the same tokens and the processed scores, given the result of `last_logits`."""
         scores = logits
         for stage in self._stages:
-            scores = stage(ids, scores)
+            scores = stage(self._sequences.read(), scores)
         return self._draw(scores, sampling.Settings()), scores

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
@@ -17,7 +18,7 @@ from transformers import (
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from tsquant.integrations.transformers.optimizing.sampling import Sampler, last_logits
+from tsquant.integrations.transformers.optimizing.sampling import Sampler, Sequences, last_logits
 from tsquant.kernels import cpu
 
 _LOOP_METHODS = ("_sample", "_has_unfinished_sequences")
@@ -32,6 +33,14 @@ def _has_stock(model: Any, names: tuple[str, ...]) -> bool:
 
 def _cache_name(holder: Any) -> str | None:
     return next((name for name in ALL_CACHE_NAMES if name in holder), None)
+
+
+def _positions_after(positions: Tensor) -> Iterator[Tensor]:
+    """Yields `positions + 1`, `positions + 2` and so on. They cost less when made in batches."""
+    while True:
+        batch = [positions + step for step in range(1, 17)]
+        positions = positions + len(batch)
+        yield from batch
 
 
 class _Inputs:
@@ -50,6 +59,7 @@ class _Inputs:
         self._inputs: dict[str, Any] | None = None
         self._cache_name: str | None = None
         self._is_regular = False
+        self._next_positions: Iterator[Tensor] | None = None
 
     def _will_be_regular(self, inputs: dict[str, Any]) -> bool:
         return (
@@ -72,18 +82,19 @@ class _Inputs:
         elif self._inputs and (name := self._cache_name) and name in outputs:
             self._inputs[name] = self.arguments[name] = outputs[name]
 
-    def after(self, ids: Tensor, tokens: Tensor) -> dict[str, Any]:
-        """Returns the inputs that follow `ids`, whose last column is `tokens`."""
+    def after(self, sequences: Sequences, tokens: Tensor) -> dict[str, Any]:
+        """Returns the inputs that follow the sequences, whose last column is `tokens`."""
         if self._is_regular and (inputs := self._inputs):
             inputs[self._ids] = tokens
             if (positions := inputs.get(self._positions)) is not None:
-                inputs[self._positions] = positions + 1
+                self._next_positions = self._next_positions or _positions_after(positions)
+                inputs[self._positions] = next(self._next_positions)
             if (mask := inputs.get(self._mask)) is not None:
                 inputs[self._mask] = torch.constant_pad_nd(mask, (0, 1), 1)
             return inputs
         length = 1 if self.arguments["use_cache"] else None
         inputs = self._model.prepare_inputs_for_generation(
-            ids, next_sequence_length=length, **self.arguments
+            sequences.read(), next_sequence_length=length, **self.arguments
         )
         if self._inputs is None:
             self._inputs, self._is_regular = inputs, self._will_be_regular(inputs)
@@ -98,7 +109,8 @@ def _pads(criteria: StoppingCriteriaList) -> bool:
 class _Stopper:
     """Tracks which sequences have finished. It checks lengths and end tokens without tensors."""
 
-    def __init__(self, criteria: StoppingCriteriaList, ids: Tensor, config: Any) -> None:
+    def __init__(self, criteria: StoppingCriteriaList, sequences: Sequences, config: Any) -> None:
+        self._sequences = sequences
         self._limits = [each for each in criteria if type(each) is MaxLengthCriteria]
         ends = [each for each in criteria if type(each) is EosTokenCriteria]
         self._others = [each for each in criteria if each not in self._limits + ends]
@@ -107,7 +119,7 @@ class _Stopper:
         lengths = [n for c in self._limits for n in (c.max_length, c.max_position_embeddings)]
         self._first_limit = min((n for n in lengths if n is not None), default=math.inf)
         self._pad = config._pad_token_tensor if _pads(criteria) else None
-        self._finished = [False] * len(ids)
+        self._finished = [False] * sequences.rows
         self._finished_column: Tensor | None = None
 
     def pad(self, tokens: Tensor) -> Tensor:
@@ -115,10 +127,11 @@ class _Stopper:
             return tokens
         return torch.where(self._finished_column, self._pad, tokens)
 
-    def is_done(self, ids: Tensor, tokens: Tensor, scores: tuple[Tensor, ...] | None) -> bool:
-        stops = [token in self._end_tokens for (token,) in tokens.tolist()]
-        is_near_limit = ids.shape[1] >= self._first_limit
+    def is_done(self, tokens: list[int], scores: tuple[Tensor, ...] | None) -> bool:
+        stops = [token in self._end_tokens for token in tokens]
+        is_near_limit = self._sequences.length >= self._first_limit
         for criterion in self._limits + self._others if is_near_limit else self._others:
+            ids = self._sequences.read()
             # A criterion may give one answer for the whole batch.
             answer = torch.as_tensor(criterion(ids, scores), device=ids.device)
             stops = [
@@ -126,7 +139,7 @@ class _Stopper:
             ]
         if any(stops):
             self._finished = [a or b for a, b in zip(self._finished, stops, strict=True)]
-            self._finished_column = ids.new_tensor(self._finished, dtype=torch.bool)[:, None]
+            self._finished_column = torch.tensor(self._finished, device="cpu")[:, None]
         return all(self._finished)
 
 
@@ -198,32 +211,32 @@ def run(
     **arguments: Any,
 ) -> Any:
     """Generates tokens, with the arguments and the result of Transformers' `_sample`."""
-    config, ids = generation_config, input_ids.long()
+    config, sequences = generation_config, Sequences(input_ids)
     outputs = model._prefill(
         input_ids, config, arguments, is_first_iteration=not config.is_assistant
     )
     inputs = _Inputs(model, arguments)
-    sampler = Sampler(logits_processor, config.do_sample, ids, outputs.logits)
-    stopper = _Stopper(stopping_criteria, ids, config)
+    sampler = Sampler(logits_processor, config.do_sample, sequences, outputs.logits)
+    stopper = _Stopper(stopping_criteria, sequences, config)
     records = _Records(config, model.config.is_encoder_decoder)
     while True:
         inputs.update(outputs)
         if "scores" in records.steps or "logits" in records.steps:
             logits = last_logits(outputs.logits)
-            tokens, scores = sampler.choose_with_scores(ids, logits)
+            tokens, scores = sampler.choose_with_scores(logits)
             records.add(outputs, scores=scores, logits=logits)
         else:
-            tokens = sampler.choose(ids, outputs.logits)
+            tokens = sampler.choose(outputs.logits)
             records.add(outputs)
         del outputs  # The prefill's logits may be large.
         tokens = stopper.pad(tokens)
-        ids = torch.cat((ids, tokens), 1)
-        is_done = stopper.is_done(ids, tokens, records.steps.get("scores"))
+        is_done = stopper.is_done(sequences.append(tokens), records.steps.get("scores"))
         if streamer is not None:
             streamer.put(tokens[:, 0].clone())
         if is_done:
             break
-        outputs = model(**inputs.after(ids, tokens), return_dict=True)
+        outputs = model(**inputs.after(sequences, tokens), return_dict=True)
     if streamer is not None:
         streamer.end()
+    ids = sequences.read()
     return records.result(ids, inputs.arguments) if config.return_dict_in_generate else ids
