@@ -8,7 +8,6 @@ import enum
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ def _base(kind: type) -> Any:
         if "__dict__" not in vars(each) and each.__module__ == "builtins"
     )
     base = OrderedDict if issubclass(kind, OrderedDict) else builtin
-    is_code = issubclass(kind, nn.Module | Tensor | FunctionType | MethodType | ModuleType)
+    is_code = issubclass(kind, nn.Module | Tensor | torch.SymFloat | torch.SymBool)
     has_slots = any(vars(each).get("__slots__") for each in kind.__mro__)
     is_plain = base in (OrderedDict, dict, list) or (base is object and kind.__dictoffset__)
     if is_code or has_slots or not is_plain or kind.__new__ is not base.__new__:
@@ -141,87 +140,79 @@ class StandIn:
     """A copy of a call's arguments with other leaves, on which `forward` is recorded."""
 
     def __init__(self, call: Arguments, leaf: Callable[[int], Any]) -> None:
+        self._places = call._places
         self.leaves = [leaf(index) for index in range(len(call.leaves))]
         self.objects = [_empty(type(each)) for each in call.objects]
-
-        def copied(value: Any, counter: Any = None) -> Any:
-            if counter in call._places:
-                return self.leaves[call._places[counter]]
-            if isinstance(value, tuple):
-                return rebuild_tuple(type(value), list(map(copied, value)))
-            if _is_constant(value):
-                return value
-            return (self.leaves if type(value) in _TENSORS else self.objects)[
-                call._places[id(value)]
-            ]
-
         for original, copy in zip(call.objects, self.objects, strict=True):
             for old, new in zip(_members(original), _members(copy), strict=True):
-                _assign(new, [(key, copied(x, (id(old), key))) for key, x in _items(old)], True)
-        self.args = copied(call.args)
-        self.kwargs = {name: copied(value) for name, value in call.kwargs.items()}
-        self.before = [[list(_items(each)) for each in _members(copy)] for copy in self.objects]
+                items = [(key, self._copy(x, (id(old), key))) for key, x in _items(old)]
+                _assign(new, items, clears=True)
+        self.args = self._copy(call.args)
+        self.kwargs = {name: self._copy(value) for name, value in call.kwargs.items()}
+        self.before = [[dict(_items(each)) for each in _members(copy)] for copy in self.objects]
+
+    def _copy(self, value: Any, place: Any = None) -> Any:
+        if place in self._places:
+            return self.leaves[self._places[place]]
+        if isinstance(value, tuple):
+            return rebuild_tuple(type(value), list(map(self._copy, value)))
+        if _is_constant(value):
+            return value
+        return (self.leaves if type(value) in _TENSORS else self.objects)[self._places[id(value)]]
 
 
 class Effects:
-    """Builds a call's result, and changes its arguments, from the outputs of its program."""
+    """Builds a call's result, and changes its arguments, from the outputs of its program.
+
+    All values are found in a pool. It starts as the call's leaves and objects, and each maker adds
+    an entry, given the pool and the outputs.
+    """
 
     def __init__(self, stand_in: StandIn, result: Any, output_of: Callable[[Any], Any]) -> None:
         """`output_of` gives the graph's output for a tensor or a SymInt, or None to keep it."""
         self.outputs: list[Any] = []
         self.counters: set[str] = set()  # The names of the int attributes that the call changed.
-        # Everything is found in a pool, which starts as the call's leaves and objects. Each maker
-        # takes the pool and the outputs, and gives one more entry.
         self._makers: list[Callable[[list[Any], list[Any]], Any]] = []
         self._assignments: list[tuple[int, int, list[tuple[Any, int]], bool]] = []
-        given = [*stand_in.leaves, *stand_in.objects]
-        known = {id(value): index for index, value in enumerate(given)}
-
-        def made(value: Any, maker: Callable[[list[Any], list[Any]], Any]) -> int:
-            self._makers.append(maker)
-            known[id(value)] = len(given) + len(self._makers) - 1
-            return known[id(value)]
-
-        def index_of(value: Any) -> int:
-            if id(value) in known:
-                return known[id(value)]
-            kind = type(value)
-            if isinstance(value, tuple):
-                parts = list(map(index_of, value))
-                return made(value, lambda pool, _: rebuild_tuple(kind, [pool[i] for i in parts]))
-            is_traced = isinstance(value, Tensor | torch.SymInt)
-            if is_traced and (output := output_of(value)) is not None:
-                position = len(self.outputs)
-                self.outputs.append(output)
-                return made(value, lambda _, outputs: outputs[position])
-            if is_traced or _is_constant(value):
-                return made(value, lambda *_: value)
-            parts_of_object, index = _members(value), made(value, lambda *_: _empty(kind))
-            for part, members in enumerate(parts_of_object):
-                assign(index, part, list(_items(members)), clears=True)
-            return index
-
-        def assign(index: int, part: int, items: list[tuple[Any, Any]], clears: bool) -> None:
-            self._assignments.append((index, part, [(k, index_of(x)) for k, x in items], clears))
-
+        self._output_of, self._given = output_of, len(stand_in.leaves + stand_in.objects)
+        self._pool = {id(value): i for i, value in enumerate(stand_in.leaves + stand_in.objects)}
         for copy, before in zip(stand_in.objects, stand_in.before, strict=True):
-            for part, (members, old_items) in enumerate(zip(_members(copy), before, strict=True)):
-                old, new = dict(old_items), dict(_items(members))
-                changed = [key for key in new if key not in old or new[key] is not old[key]]
-                self.counters |= {
-                    key
-                    for key in changed
-                    if type(key) is str and type(new[key]) in (int, torch.SymInt)
-                }
-                if list(old) != list(new):
-                    assign(known[id(copy)], part, list(new.items()), clears=True)
-                elif changed:
-                    assign(
-                        known[id(copy)], part, [(key, new[key]) for key in changed], clears=False
-                    )
-        self._result = index_of(result)
-        # These closures refer to each other, which would keep the placeholders alive.
-        given.clear()
+            for part, (members, old) in enumerate(zip(_members(copy), before, strict=True)):
+                new = dict(_items(members))
+                changed = {k: x for k, x in new.items() if k not in old or x is not old[k]}
+                numbers = (k for k, x in changed.items() if type(x) in (int, torch.SymInt))
+                self.counters.update(key for key in numbers if type(key) is str)
+                if (clears := list(old) != list(new)) or changed:
+                    self._note(self._pool[id(copy)], part, new if clears else changed, clears)
+        self._result = self._index_of(result)
+        del self._output_of, self._pool
+
+    def _note(self, index: int, part: int, members: dict[Any, Any], clears: bool) -> None:
+        items = [(key, self._index_of(value)) for key, value in members.items()]
+        self._assignments.append((index, part, items, clears))
+
+    def _add(self, value: Any, maker: Callable[[list[Any], list[Any]], Any]) -> int:
+        self._makers.append(maker)
+        return self._pool.setdefault(id(value), self._given + len(self._makers) - 1)
+
+    def _index_of(self, value: Any) -> int:
+        if id(value) in self._pool:
+            return self._pool[id(value)]
+        kind = type(value)
+        if isinstance(value, tuple):
+            parts = list(map(self._index_of, value))
+            return self._add(value, lambda pool, _: rebuild_tuple(kind, [pool[i] for i in parts]))
+        is_traced = isinstance(value, Tensor | torch.SymInt)
+        if is_traced and (output := self._output_of(value)) is not None:
+            position = len(self.outputs)
+            self.outputs.append(output)
+            return self._add(value, lambda _, outputs: outputs[position])
+        if is_traced or _is_constant(value):
+            return self._add(value, lambda *_: value)
+        index = self._add(value, lambda *_: _empty(kind))
+        for part, members in enumerate(_members(value)):
+            self._note(index, part, dict(_items(members)), clears=True)
+        return index
 
     def apply(self, call: Arguments, outputs: list[Any]) -> Any:
         pool = call.leaves + call.objects

@@ -94,7 +94,8 @@ class Program:
         ]
         self._outputs = list(map(self._maker, outputs))
         self._bind(binding, outputs, sizes)
-        del self._memory, self._bases, self._places, self._returned
+        self._table, self._scalars = self._encoder.table, self._encoder.scalars
+        del self._memory, self._encoder, self._bases, self._places, self._returned
 
     def _bind(self, binding: Binding, outputs: list[Any], sizes: Sizes) -> None:
         self._symbols = list(binding.symbols.values())
@@ -246,7 +247,7 @@ class Program:
     def _execute(self, tensors: list[Any], sizes: Any) -> list[Any]:
         if sizes is False:
             raise _Diverged
-        table = self._encoder.table[:]
+        table = self._table[:]
         for entry, size in self._symbolic:
             table[entry] = sizes[size]
         spans = [-(-sizes[size] // _LINE_BYTES) * _LINE_BYTES for _, size in self._slots]

@@ -266,7 +266,8 @@ def install(root: nn.Module, kernel: CpuKernel, library: Library) -> None:
         torch._C._is_any_autocast_enabled()
     shared = _Shared(kernel, library)
     for module in root.modules():
-        if isinstance(old := vars(module).get("_compiled_call_impl"), Replayer):
+        old = vars(module).get("_compiled_call_impl")
+        if isinstance(old, Replayer) and old._module() is module:
             old.try_again()
         elif (module is root or module._modules) and not isinstance(module, torch.jit.ScriptModule):
             module._compiled_call_impl = Replayer(module, shared)

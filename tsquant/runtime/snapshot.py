@@ -44,6 +44,10 @@ def _is_stable(function: FunctionType) -> bool:
     return package in ("torch", "tsquant") or package in sys.stdlib_module_names
 
 
+def _is_ours(value: Any) -> bool:
+    return type(value).__module__.startswith("tsquant.")
+
+
 def is_same(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and type(old) in _SCALARS and old == new)
 
@@ -81,7 +85,7 @@ class Snapshot:
         self._tensor_ids: set[int] = set()
         # These are the lists, sets and dicts that attributes and the model's own methods refer to.
         self.containers: list[Any] = []
-        self._is_idle, self._release, self._seen = is_idle, release, set[Any]()
+        self._is_idle, self._release, self._seen = is_idle, lambda _: release(), set[Any]()
         self._dicts: list[dict[Any, Any]] = [*_GLOBAL_HOOKS, *registries]
         self._cells: list[Any] = []
         self._modules: list[weakref.ref[nn.Module]] = []
@@ -104,7 +108,7 @@ class Snapshot:
         if not self._is_new(id(module)):
             return
         fields = vars(module)
-        self._modules.append(weakref.ref(module, lambda _: self._release()))
+        self._modules.append(weakref.ref(module, self._release))
         self._dicts += (
             fields,
             *(fields[name] for name in MODULE_DICTS if isinstance(fields[name], dict)),
@@ -142,7 +146,7 @@ class Snapshot:
             members = value.values() if isinstance(value, dict) else value
         elif isinstance(value, partial):
             members = value.func, value.args, value.keywords
-        elif type(getattr(value, "__dict__", None)) is dict:
+        elif type(getattr(value, "__dict__", None)) is dict and not _is_ours(value):
             members = [vars(value)]
         for member in list(members):
             self._add_value(member, path, depth + 1)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from tsquant.errors import warn
 from tsquant.kernels import attention_kernel, cpu
@@ -42,6 +42,7 @@ def _optimize_for_cpu(root: nn.Module, kernel: cpu.CpuKernel) -> None:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
     from transformers.utils import output_capturing
 
+    from tsquant.integrations.transformers.optimizing.generation import use_token_loop
     from tsquant.runtime.replayer import Library, install
 
     library = Library(
@@ -56,6 +57,9 @@ def _optimize_for_cpu(root: nn.Module, kernel: cpu.CpuKernel) -> None:
     )
     _forget_gpu_path(root)
     install(root, kernel, library)
+    for module in root.modules():
+        if isinstance(module, GenerationMixin):
+            use_token_loop(module, optimize)
 
 
 def optimize(root: nn.Module) -> None:
@@ -90,6 +94,9 @@ def _forget_cpu_path(root: nn.Module) -> None:
     for module in _replayed_modules(root):
         module._compiled_call_impl.release()
         del module._compiled_call_impl
+    if generation := sys.modules.get(f"{__name__}.generation"):
+        for module in root.modules():
+            generation.forget_token_loop(module)
 
 
 def _forget_gpu_path(root: nn.Module) -> None:

@@ -368,9 +368,8 @@ class Row {
 template <class Work>
 void for_each_row(const ThreadPool& pool, const Sampling& job, Work work) {
   const int64_t workers = workers_for(pool, job.rows, job.rows * job.vocabulary, 1 << 15);
-  const Scratch scratch(workers, Row::bytes_for(job.vocabulary));
-  for_each_task(pool, job.rows, workers, [&](int64_t index, int64_t worker) {
-    Row row(job, index, scratch[worker]);
+  for_each_task(pool, job.rows, workers, [&](int64_t index, Worker& worker) {
+    Row row(job, index, worker.scratch(Row::bytes_for(job.vocabulary)));
     work(row, index);
   });
 }
