@@ -14,6 +14,7 @@ TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 2e-3}
 
 def expected(query, key, value, mask, scale, is_causal):
     inputs = (each.double() for each in (query, key, value))
+    mask = mask.double() if mask is not None and mask.is_floating_point() else mask
     return F.scaled_dot_product_attention(
         *inputs, mask, is_causal=is_causal, scale=scale, enable_gqa=True
     ).transpose(1, 2)
@@ -31,7 +32,7 @@ def heads(tokens=1, length=70, dtype=torch.float32):
     st.integers(1, 200),
     st.tuples(*[st.sampled_from([5, 16, 24, 64, 80])] * 2),
     st.sampled_from(DTYPES),
-    st.sampled_from(["none", "causal", "random", "heads", "window"]),
+    st.sampled_from(["none", "causal", "random", "heads", "window", "bias"]),
 )
 def test_it_matches_torch(native, counts, tokens, length, widths, dtype, masking):
     batch, key_heads, group = counts
@@ -43,6 +44,7 @@ def test_it_matches_torch(native, counts, tokens, length, widths, dtype, masking
         "random": torch.rand(batch, 1, tokens, length) < 0.5,
         "heads": torch.rand(1, key_heads * group, 1, length) < 0.5,
         "window": (torch.arange(length) - 100).abs().lt(20).expand(batch, 1, tokens, length),
+        "bias": torch.rand(batch, 1, tokens, length).sub(0.2).relu().log().to(dtype),
     }.get(masking)
     arguments = (query, key, value, mask, 0.3, masking == "causal")
     actual, tolerance = native.attention(*arguments), TOLERANCES[dtype]

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from checks import assert_near
 from devices import DEVICE
+from replays import replayed
 from samples import LAYOUTS, VARIANTS
 
 import tsquant
@@ -12,7 +13,7 @@ from tsquant import QuantizedTensor
 from tsquant.algorithms import quantize_rtn
 from tsquant.formats import Format, StoredWeight
 from tsquant.kernels import FORCING_VARIABLE, KERNELS
-from tsquant.kernels.cpu import ops, take_last_product
+from tsquant.kernels.cpu import take_last_product
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="only the CPU kernel rounds")
 
@@ -149,13 +150,18 @@ def test_energies_follow_slices_and_writes(native):
 
 
 @pytest.mark.parametrize("rows", [1, 30])
-def test_merged_products_equal_separate_ones(native, rows):
+def test_joined_products_equal_separate_ones(native, rows):
     sizes = sizes_of("four per group", 64, 100)
     weights = [tsquant.quantize(torch.randn(128, 64) / each, "int4") for each in (1, sizes)]
+
+    class Both(torch.nn.Module):
+        def forward(self, input):
+            return [F.linear(input, weight) for weight in weights]
+
     input = torch.randn(rows, 64) * sizes
-    operands = [x for w in weights for x in (*w._kernel.operands(w._packed, ()), None, 128)]
-    for output, weight in zip(ops.linears[1](input, 64, *operands), weights, strict=True):
-        assert output.equal(F.linear(input, weight))
+    tsquant.optimize_(both := Both().eval())
+    with replayed():
+        torch.testing.assert_close(both(input), both.forward(input), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("odd_rows", ["pruned", "large"])

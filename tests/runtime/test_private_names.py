@@ -38,7 +38,7 @@ for owner, name in [
         tsquant.optimize_(model)
     setattr(owner, name, value)
     (message,) = (str(w.message) for w in caught if w.category is tsquant.TsQuantWarning)
-    assert name in message and "without compilation" in message, message
+    assert name in message and "runs eagerly" in message, message
     assert all(module._compiled_call_impl is None for module in model.modules())
     assert model.generate(ids, max_new_tokens=3).equal(expected)
 """

@@ -1,7 +1,7 @@
-"""Splits a call's arguments into tensors and structure, and repeats what the call does to them.
+"""Splits a call's arguments into tensors and structure.
 
 Any plain Python object counts as structure. So a KV cache needs no adapter: its tensors are inputs
-of the graph, and the attributes that `forward` sets on it are set again after each replay.
+of the graph, and the attributes that `forward` sets on it are set again by effects.py.
 """
 
 import enum
@@ -22,7 +22,7 @@ _MOST_OBJECTS = 4096
 Members = dict[Any, Any] | list[Any]
 
 
-def _is_constant(value: Any) -> bool:
+def is_constant(value: Any) -> bool:
     return type(value) in _CONSTANTS or isinstance(value, type | enum.Enum)
 
 
@@ -43,21 +43,21 @@ def _base(kind: type) -> Any:
     return base
 
 
-def _members(value: Any) -> tuple[Members, ...]:
+def members_of(value: Any) -> tuple[Members, ...]:
     if _base(kind := type(value)) is object:
         return (vars(value),)
     return (value, vars(value)) if kind.__dictoffset__ else (value,)
 
 
-def _items(members: Members) -> Iterable[tuple[Any, Any]]:
+def items_of(members: Members) -> Iterable[tuple[Any, Any]]:
     return enumerate(members) if isinstance(members, list) else _base(type(members)).items(members)
 
 
-def _empty(kind: type) -> Any:
+def empty_of(kind: type) -> Any:
     return _base(kind).__new__(kind)
 
 
-def _assign(members: Members, items: list[tuple[Any, Any]], clears: bool) -> None:
+def assign(members: Members, items: list[tuple[Any, Any]], clears: bool) -> None:
     """Sets members without calling a subclass's methods, as those ran during the recording."""
     base = _base(type(members))
     if clears:
@@ -77,6 +77,7 @@ class Arguments:
         self.args, self.kwargs = args, kwargs
         self.leaves: list[Any] = []
         self.objects: list[Any] = []
+        self.has_aliases = False  # It is set if a tensor or an object occurs twice.
         self._counters = counters
         self._places: dict[Any, int] = {}  # By id, or for a counter by its owner's id and its name.
         self._form: list[Any] = [len(args), *kwargs, torch.get_default_dtype()]
@@ -103,13 +104,14 @@ class Arguments:
                 form.append(value)
             elif id(value) in places:
                 form.append((places[id(value)],))
+                self.has_aliases = True
             elif kind in _TENSORS:
                 places[id(value)] = len(leaves)
                 leaves.append(value)
             elif isinstance(value, tuple):
                 form.append(len(value))
                 self._add(value, enumerate(value))
-            elif _is_constant(value):
+            elif is_constant(value):
                 form.append(value)
             else:
                 self._add_object(value)
@@ -119,12 +121,12 @@ class Arguments:
             raise Unreplayable(f"its arguments hold more than {_MOST_OBJECTS} objects")
         self._places[id(value)] = len(self.objects)
         self.objects.append(value)
-        for members in _members(value):
+        for members in members_of(value):
             if type(members) is dict:
                 self._form.append(tuple(members))
                 self._add(members, members.items())
             else:
-                items = list(_items(members))
+                items = list(items_of(members))
                 self._form.append(
                     len(items) if isinstance(members, list) else next(zip(*items), ())
                 )
@@ -142,87 +144,20 @@ class StandIn:
     def __init__(self, call: Arguments, leaf: Callable[[int], Any]) -> None:
         self._places = call._places
         self.leaves = [leaf(index) for index in range(len(call.leaves))]
-        self.objects = [_empty(type(each)) for each in call.objects]
+        self.objects = [empty_of(type(each)) for each in call.objects]
         for original, copy in zip(call.objects, self.objects, strict=True):
-            for old, new in zip(_members(original), _members(copy), strict=True):
-                items = [(key, self._copy(x, (id(old), key))) for key, x in _items(old)]
-                _assign(new, items, clears=True)
+            for old, new in zip(members_of(original), members_of(copy), strict=True):
+                items = [(key, self._copy(x, (id(old), key))) for key, x in items_of(old)]
+                assign(new, items, clears=True)
         self.args = self._copy(call.args)
         self.kwargs = {name: self._copy(value) for name, value in call.kwargs.items()}
-        self.before = [[dict(_items(each)) for each in _members(copy)] for copy in self.objects]
+        self.before = [[dict(items_of(each)) for each in members_of(copy)] for copy in self.objects]
 
     def _copy(self, value: Any, place: Any = None) -> Any:
         if place in self._places:
             return self.leaves[self._places[place]]
         if isinstance(value, tuple):
             return rebuild_tuple(type(value), list(map(self._copy, value)))
-        if _is_constant(value):
+        if is_constant(value):
             return value
         return (self.leaves if type(value) in _TENSORS else self.objects)[self._places[id(value)]]
-
-
-class Effects:
-    """Builds a call's result, and changes its arguments, from the outputs of its program.
-
-    All values are found in a pool. It starts as the call's leaves and objects, and each maker adds
-    an entry, given the pool and the outputs.
-    """
-
-    def __init__(self, stand_in: StandIn, result: Any, output_of: Callable[[Any], Any]) -> None:
-        """`output_of` gives the graph's output for a tensor or a SymInt, or None to keep it."""
-        self.outputs: list[Any] = []
-        self.counters: set[str] = set()  # The names of the int attributes that the call changed.
-        self._makers: list[Callable[[list[Any], list[Any]], Any]] = []
-        self._assignments: list[tuple[int, int, list[tuple[Any, int]], bool]] = []
-        self._output_of, self._given = output_of, len(stand_in.leaves + stand_in.objects)
-        self._pool = {id(value): i for i, value in enumerate(stand_in.leaves + stand_in.objects)}
-        for copy, before in zip(stand_in.objects, stand_in.before, strict=True):
-            for part, (members, old) in enumerate(zip(_members(copy), before, strict=True)):
-                new = dict(_items(members))
-                changed = {k: x for k, x in new.items() if k not in old or x is not old[k]}
-                numbers = (k for k, x in changed.items() if type(x) in (int, torch.SymInt))
-                self.counters.update(key for key in numbers if type(key) is str)
-                if (clears := list(old) != list(new)) or changed:
-                    self._note(self._pool[id(copy)], part, new if clears else changed, clears)
-        self._result = self._index_of(result)
-        del self._output_of, self._pool
-
-    def _note(self, index: int, part: int, members: dict[Any, Any], clears: bool) -> None:
-        items = [(key, self._index_of(value)) for key, value in members.items()]
-        self._assignments.append((index, part, items, clears))
-
-    def _add(self, value: Any, maker: Callable[[list[Any], list[Any]], Any]) -> int:
-        self._makers.append(maker)
-        return self._pool.setdefault(id(value), self._given + len(self._makers) - 1)
-
-    def _index_of(self, value: Any) -> int:
-        if id(value) in self._pool:
-            return self._pool[id(value)]
-        kind = type(value)
-        if isinstance(value, tuple):
-            parts = list(map(self._index_of, value))
-            return self._add(value, lambda pool, _: rebuild_tuple(kind, [pool[i] for i in parts]))
-        is_traced = isinstance(value, Tensor | torch.SymInt)
-        if is_traced and (output := self._output_of(value)) is not None:
-            position = len(self.outputs)
-            self.outputs.append(output)
-            return self._add(value, lambda _, outputs: outputs[position])
-        if is_traced or _is_constant(value):
-            return self._add(value, lambda *_: value)
-        index = self._add(value, lambda *_: _empty(kind))
-        for part, members in enumerate(_members(value)):
-            self._note(index, part, dict(_items(members)), clears=True)
-        return index
-
-    def apply(self, call: Arguments, outputs: list[Any]) -> Any:
-        pool = call.leaves + call.objects
-        for make in self._makers:
-            pool.append(make(pool, outputs))
-        for index, part, items, clears in self._assignments:
-            members = _members(pool[index])[part]
-            if clears or type(members) is not dict:
-                _assign(members, [(key, pool[i]) for key, i in items], clears)
-            else:
-                for key, i in items:
-                    members[key] = pool[i]
-        return pool[self._result]

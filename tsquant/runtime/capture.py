@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tsquant.runtime.arguments import Arguments, Effects, StandIn
+from tsquant.runtime.arguments import Arguments, StandIn
+from tsquant.runtime.effects import Effects
 from tsquant.runtime.graph import Kind, Unreplayable, Value
 from tsquant.runtime.program import Program
 from tsquant.runtime.recording import Placeholder, Recorder
+from tsquant.runtime.scope import TALLY
 from tsquant.runtime.sizes import size_of
 from tsquant.runtime.snapshot import Snapshot
 from tsquant.runtime.tracing import Tracer
@@ -27,6 +29,16 @@ class Recording:
     program: Program
     effects: Effects
     replays: int = 0
+
+    def run(self, leaves: list[Any], defers: bool = False) -> list[Any] | None:
+        """Runs the program, and counts the replay."""
+        if (outputs := self.program.run(leaves, defers)) is not None:
+            self.replays += 1
+            if tally := TALLY.get():
+                tally.replays += 1
+                tally.native_ops += self.program.native_ops
+                tally.torch_ops += self.program.torch_ops
+        return outputs
 
 
 def _record(module: nn.Module, call: Arguments, recorder: Recorder) -> Effects:

@@ -11,7 +11,7 @@ from tsquant.runtime.graph import Buffer, Node, Size, Value
 from tsquant.runtime.loops import OPERAND_TYPES, ROW_AXES, Access, Loop, Register, times
 from tsquant.runtime.planning import Stretch
 
-_LINEAR, _ATTENTION, _LOOP = range(3)
+_LINEAR, _ATTENTION, _LOOP, _LOOKUP = range(4)
 _REGISTER = len(OPERAND_TYPES)
 
 
@@ -56,6 +56,12 @@ class Encoder:
             for tensor in (*node.args[1:6], (*node.args, None)[9], node.results[0]):
                 words += self._address(tensor)
         return times(rows, columns, sum(node.args[7] for node in nodes)), words
+
+    def _lookup(self, node: Node) -> tuple[Size, list[int]]:
+        indices, packed, float_type, levels, *layout = node.args
+        count, tensors = times(*indices.layout.shape), (indices, packed, levels, node.results[0])
+        words = [word for tensor in tensors for word in self._address(tensor)]
+        return times(count, layout[2]), [*words, float_type, *self._numbers(count, *layout)]
 
     def _heads(self, value: Value | None) -> list[int]:
         if value is None:
@@ -115,6 +121,8 @@ class Encoder:
                 kind, (size, words) = _LOOP, self._loop(step.loop)
             elif step.nodes[0].op is ops.linear:
                 kind, (size, words) = _LINEAR, self._linear(step.nodes)
+            elif step.nodes[0].op is ops.lookup:
+                kind, (size, words) = _LOOKUP, self._lookup(step.nodes[0])
             else:
                 kind, (size, words) = _ATTENTION, self._attention(step.nodes[0])
             self.words.extend([kind, 4 + len(words), step.level > level, self.number(size), *words])

@@ -7,7 +7,7 @@ extended one, is first copied to a new buffer, so no tensor ever sees its conten
 
 import weakref
 from operator import is_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -43,8 +43,26 @@ def _copy_with_room(tensor: Tensor, capacity: int) -> Tensor:
     return buffer[:, :, :length].copy_(tensor)
 
 
-def take_room(tensors: list[Tensor], tokens: int) -> tuple[list[Tensor], Room]:
+class Tails:
+    """Stands for each of some grown tensors. Making their views would take long (see chain.py)."""
+
+    is_cpu = True
+
+    def __init__(self, buffers: list[Tensor], room: Room, shape: tuple[int, ...]) -> None:
+        self.buffers, self.room, self.shape, self.dtype = buffers, room, shape, buffers[0].dtype
+
+    def tensors(self) -> list[Tensor]:
+        tensors = [each.as_strided(self.shape, each.stride()) for each in self.buffers]
+        leave_room(tensors, self.room)
+        return tensors
+
+
+def take_room(tensors: list[Any], tokens: int) -> tuple[list[Tensor], Room]:
     """Returns the tensors, or copies of them, with room for `tokens` that only the caller has."""
+    if type(tails := tensors[0]) is Tails:
+        if tails.room.spare > tokens:
+            return tails.buffers, tails.room
+        tensors = tails.tensors()
     _, others, room = _rooms.pop(id(tensors[0]), (None, [], None))
     length, spare = tensors[0].shape[2] + tokens, _FIRST_SPARE
     if room and len(others) == len(tensors) - 1 and all(map(is_, others, tensors[1:])):

@@ -8,6 +8,8 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+import torch
+
 from tsquant.kernels.cpu import ops
 from tsquant.runtime.graph import Buffer, Kind, Node, Value, contiguous_strides
 from tsquant.runtime.loops import Loop, can_fuse, keep_in_registers, loop_of
@@ -20,7 +22,7 @@ _MOST_MOVED_VALUES = 1 << 16
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """Native work: a loop, an attention, or products that share their input."""
+    """Native work: a loop, an attention, a lookup, or products that share their input."""
 
     nodes: list[Node]
     loop: Loop | None
@@ -65,6 +67,8 @@ def _is_native_kernel(node: Node) -> bool:
         input, _, bias = node.args[:3]
         has_bias_of_its_type = bias is None or bias.layout.dtype == input.layout.dtype
         return has_bias_of_its_type and all(map(_is_contiguous, node.reads))
+    if node.op is ops.lookup:
+        return node.args[0].layout.dtype == torch.int64 and all(map(_is_contiguous, node.reads))
     if node.op is ops.attention:
         return all(len(x.layout.shape) == 4 and x.layout.strides[3] == 1 for x in node.reads)
     return False

@@ -16,7 +16,7 @@ from torch import Tensor
 from tsquant.kernels.cpu import CpuKernel, library
 from tsquant.runtime.encoding import Encoder
 from tsquant.runtime.graph import Buffer, Kind, Node, Size, Value, leaves_of
-from tsquant.runtime.growth import Room, leave_room, take_room
+from tsquant.runtime.growth import Room, Tails, leave_room, take_room
 from tsquant.runtime.memory import Memory, view_of
 from tsquant.runtime.planning import Stretch, plan
 from tsquant.runtime.rewrites import rewrite
@@ -57,6 +57,7 @@ class _Growth(NamedTuple):
     tensors: list[int]  # Where their buffers go among the call's tensors.
     tokens: int  # Where the number of new tokens is among the evaluated sizes.
     successors: list[int]  # The outputs that end where the buffers' contents do.
+    shape: int  # Where the grown shape is among the evaluated sizes.
 
 
 class Program:
@@ -92,7 +93,7 @@ class Program:
             (self._action(each, place), [self._place(x) for x in self._memory.last_used[place]])
             for place, each in enumerate(steps)
         ]
-        self._outputs = list(map(self._maker, outputs))
+        self._outputs = list(enumerate(map(self._maker, outputs)))
         self._bind(binding, outputs, sizes)
         self._table, self._scalars = self._encoder.table, self._encoder.scalars
         del self._memory, self._encoder, self._bases, self._places, self._returned
@@ -111,12 +112,22 @@ class Program:
         growths: dict[Any, _Growth] = {}
         for leaf, (buffer, capacity, tokens) in binding.grown.items():
             if buffer in self._places:
-                growth = growths.setdefault(capacity, _Growth([], [], self._size(tokens), []))
+                new = _Growth([], [], self._size(tokens), [], self._size(buffer.layout.shape))
+                growth = growths.setdefault((capacity), new)
                 growth.leaves.append(leaf)
                 growth.tensors.append(self._places[buffer])
                 ends = (i for i, output in enumerate(outputs) if _ends(output, buffer, sizes))
                 growth.successors.extend(list(ends)[:1])
         self._growths = list(growths.values())
+        # These leaves may be `Tails`, and `run` can give `Tails` for the outputs that succeed them.
+        self.whole_successors: dict[int, int] = {}
+        used = {leaf for leaf, _, _ in self._used_inputs}
+        for growth in self._growths:
+            whole = [index for index in growth.successors if outputs[index].is_whole]
+            if len(whole) == len(growth.leaves) and used.isdisjoint(growth.leaves):
+                self.whole_successors |= zip(growth.leaves, whole, strict=True)
+        deferred = set(self.whole_successors.values())
+        self._undeferred = [pair for pair in self._outputs if pair[0] not in deferred]
         self._symbolic = [(i, self._size(size)) for size, i in self._encoder.symbolic.items()]
         self._evaluate = sizes.compile([*binding.symbols, *growths], list(self._sizes))
 
@@ -206,8 +217,11 @@ class Program:
 
         return run_op
 
-    def run(self, leaves: Sequence[Any]) -> list[Any] | None:
-        """Returns the outputs. If a guard fails, it returns None and has changed nothing."""
+    def run(self, leaves: Sequence[Any], defers: bool = False) -> list[Any] | None:
+        """Returns the outputs. If a guard fails, it returns None and has changed nothing.
+
+        With `defers`, the outputs in `whole_successors` are `Tails`.
+        """
         try:
             symbols = [leaves[i] if x is None else leaves[i].shape[x] for i, x in self._symbols]
             sizes = self._evaluate(*symbols, *[_ANY_CAPACITY] * len(self._growths))
@@ -233,18 +247,27 @@ class Program:
         if taken:
             sizes = self._evaluate(*symbols, *[room.capacity for _, room in taken])
         try:
-            outputs = self._execute(tensors, sizes)
+            self._execute(tensors, sizes)
         except _Diverged:
-            for buffers, room in taken:
-                leave_room(buffers, room)
+            for growth, (buffers, room) in zip(self._growths, taken, strict=True):
+                if buffers[0] is leaves[growth.leaves[0]]:
+                    leave_room(buffers, room)
             return None
-        for growth, (_, room) in zip(self._growths, taken, strict=True):
-            if len(growth.successors) == len(growth.leaves):
-                left = Room(room.capacity, room.spare - sizes[growth.tokens])
-                leave_room([outputs[i] for i in growth.successors], left)
+
+        outputs: list[Any] = [None] * len(self._outputs)
+        for index, make in self._undeferred if defers else self._outputs:
+            outputs[index] = make(tensors, sizes)
+        for growth, (buffers, room) in zip(self._growths, taken, strict=True):
+            left = Room(room.capacity, room.spare - sizes[growth.tokens])
+            if defers and growth.leaves[0] in self.whole_successors:
+                tails = Tails(buffers, left, sizes[growth.shape])
+                for index in growth.successors:
+                    outputs[index] = tails
+            elif len(growth.successors) == len(growth.leaves):
+                leave_room([outputs[index] for index in growth.successors], left)
         return outputs
 
-    def _execute(self, tensors: list[Any], sizes: Any) -> list[Any]:
+    def _execute(self, tensors: list[Any], sizes: Any) -> None:
         if sizes is False:
             raise _Diverged
         table = self._table[:]
@@ -263,7 +286,6 @@ class Program:
             action(tensors, sizes, table)
             for place in finished:
                 tensors[place] = None
-        return [make(tensors, sizes) for make in self._outputs]
 
 
 def _name(op: Any) -> str:

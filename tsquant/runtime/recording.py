@@ -192,7 +192,7 @@ class Recorder(TorchFunctionMode):
         if kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
             symbols.append(value)
             return kind, value.node.expr
-        if isinstance(value, type) or getattr(kind, "__module__", "") == "numpy" and not value.ndim:
+        if isinstance(value, type) or (getattr(kind, "__module__", "") == "numpy" and not value.ndim):
             return kind, value
         raise Unreplayable(f"it passes a {kind.__name__} to torch")
 
@@ -339,7 +339,9 @@ class Recorder(TorchFunctionMode):
         """Records a `cat` as a write behind the old tokens, in a buffer that has spare room."""
         sizes, dtype = self._sizes, old.layout.dtype
         batch, heads, length, width = shape = tuple(map(sizes.simplest, joined.layout.shape))
-        capacity = sizes.symbol(("capacity", shape), example_capacity(sizes.example(length)))
+        capacity = sizes.symbol(
+            ("capacity", dtype, shape, old.layout.shape), example_capacity(sizes.example(length))
+        )
         strides = contiguous_strides((batch, heads, capacity, width))
         buffer = Buffer(Kind.GROWN, sizes.layout(dtype, shape, strides), leaf=old.buffer.leaf)
         self._binding.grown[buffer.leaf] = buffer, capacity, new.layout.shape[2]

@@ -132,7 +132,7 @@ class Replayer:
         module = self._module()
         if torch.compiler.is_compiling():
             return module._call_impl(*args, **kwargs)
-        if _is_observed() or _ALL_EAGER.get() or self._shared.library.is_observing():
+        if self._is_bypassed():
             return module._call_impl(*args, **kwargs)
         try:
             outcome = self._replay(module, args, kwargs)
@@ -141,6 +141,18 @@ class Replayer:
         return (
             self._run_eagerly(module, args, kwargs, outcome) if type(outcome) is _Eager else outcome
         )
+
+    def _is_bypassed(self) -> bool:
+        return _is_observed() or _ALL_EAGER.get() or self._shared.library.is_observing()
+
+    def likely_recording(self, kwargs: dict[str, Any]) -> tuple[Recording, Arguments] | None:
+        """Returns the recording that a call would try first, if the module was checked already."""
+        state = next(iter(self._states), None)
+        if state is None or state not in (CHECKED.get() or ()) or self._is_bypassed():
+            return None
+        call = Arguments((), kwargs, self._shared.counters)
+        recordings = state.forms.get(call.form, _Form()).recordings
+        return next(((each, call) for each in recordings if each.numbers == call.numbers), None)
 
     def _run_eagerly(self, module: nn.Module, args: Any, kwargs: Any, why: _Eager) -> Any:
         if tally := TALLY.get():
@@ -217,16 +229,10 @@ class Replayer:
 
     def _try(self, recording: Recording, call: Arguments, form: Any) -> Any:
         """Returns the result of the call, or NotImplemented if the recording does not fit it."""
-        program = recording.program
-        if recording.numbers != call.numbers or (outputs := program.run(call.leaves)) is None:
+        if recording.numbers != call.numbers or (outputs := recording.run(call.leaves)) is None:
             return NotImplemented
-        recording.replays += 1
         if form.recordings[0] is not recording:
             form.recordings = [recording, *(x for x in form.recordings if x is not recording)]
-        if tally := TALLY.get():
-            tally.replays += 1
-            tally.native_ops += program.native_ops
-            tally.torch_ops += program.torch_ops
         return recording.effects.apply(call, outputs)
 
     def _record(

@@ -37,7 +37,7 @@ def setting(variable: ContextVar[Setting], value: Setting) -> Iterator[Setting]:
 
 def checking_once() -> AbstractContextManager[object]:
     """Makes each optimized module check its weights and settings only on its first call."""
-    return setting(CHECKED, set())
+    return setting(CHECKED, CHECKED.get() or set())
 
 
 @contextmanager

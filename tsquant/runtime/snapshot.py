@@ -62,9 +62,22 @@ def _contents(members: dict[Any, Any]) -> list[Any]:
     return [weakref.ref(x) if isinstance(x, nn.Module) else x for item in items for x in item]
 
 
-def _places(tensors: list[Tensor]) -> list[Any]:
-    sizes = map(attrgetter("shape", "dtype"), tensors)
-    return [*map(Tensor.data_ptr, tensors), *map(Tensor.stride, tensors), *sizes]
+def _memory_check(tensors: list[Any]) -> Callable[[], bool]:
+    """Returns a function that says if the tensors still have the memory that they have now."""
+    quantized = [each for each in tensors if type(each) is QuantizedTensor]
+    parts = {id(part) for each in quantized for part in each._parts.values()}
+    dense = [each for each in tensors if type(each) in (Tensor, nn.Parameter)]
+    floats = [each for each in dense if id(each) not in parts]
+
+    def read_places() -> list[Any]:
+        sizes = map(attrgetter("shape", "dtype"), floats)
+        return [*map(Tensor.data_ptr, dense), *map(Tensor.stride, floats), *sizes]
+
+    def read_specs() -> Iterable[Any]:
+        return map(dict.get, map(vars, quantized), repeat("_spec"))
+
+    places, specs = read_places(), list(read_specs())
+    return lambda: all(map(is_, read_specs(), specs)) and read_places() == places
 
 
 class Snapshot:
@@ -92,12 +105,18 @@ class Snapshot:
         self._globals: dict[tuple[int, str], dict[str, Any]] = {}
         self._add_module(root, "")
         self._dicts += (each for each in self.containers if isinstance(each, dict))
+        # Most dicts of a module are empty, which is far quicker to check than a version.
+        self._empty, self._dicts = (
+            [x for x in self._dicts if not x],
+            list(filter(None, self._dicts)),
+        )
         self._collections = [each for each in self.containers if not isinstance(each, dict)]
         self._global_names = [name for _, name in self._globals]
         self._versions = list(map(dict_version, self._dicts))
         self._contents = list(map(_contents, self._dicts))
         self._references = self._read_references()
-        self._tensors: tuple[list[Tensor], list[Any], list[Any], list[Any]] = ([], [], [], [])
+        self._watched: dict[int, Tensor] = {}
+        self._has_same_memory = _memory_check([])
 
     def _is_new(self, key: Any) -> bool:
         is_new = key not in self._seen
@@ -197,19 +216,11 @@ class Snapshot:
 
     def watch(self, tensors: Iterable[Tensor]) -> None:
         """Also notices if one of these tensors gets other memory, as by assigning to `.data`."""
-        every = list({id(x): x for x in (*self._tensors[0], *self._tensors[2], *tensors)}.values())
-        quantized = [each for each in every if type(each) is QuantizedTensor]
-        plain = [each for each in every if type(each) in (Tensor, nn.Parameter)]
-        self._tensors = plain, _places(plain), quantized, [x._spec for x in quantized]
+        self._watched |= {id(each): each for each in tensors}
+        self._has_same_memory = _memory_check(list(self._watched.values()))
 
     def holds_only_tensors_of(self, other: "Snapshot") -> bool:
         return self._tensor_ids <= other._tensor_ids and self._has_same_memory()
-
-    def _has_same_memory(self) -> bool:
-        plain, places, quantized, specs = self._tensors
-        return _places(plain) == places and all(
-            map(is_, map(dict.get, map(vars, quantized), repeat("_spec")), specs)
-        )
 
     def _read_references(self) -> list[Any]:
         return [
@@ -221,7 +232,7 @@ class Snapshot:
         ]
 
     def is_current(self) -> bool:
-        if not are_same(self._read_references(), self._references):
+        if any(self._empty) or not are_same(self._read_references(), self._references):
             return False
         if (versions := list(map(dict_version, self._dicts))) != self._versions:
             # A dict that was written to may still hold what it did.

@@ -176,16 +176,18 @@ class _OpLog(TorchDispatchMode):
         results = leaves_of(result, object)
         if op._schema.returns and not any(isinstance(each, Tensor) for each in results):
             return result  # It only asks for a size or the like.
-        writes = [self.value_of(x) for x in written_tensors(op, args, kwargs) if x is not None]
-        if any(each.layout is not self._layout(self._tensor(each)) for each in writes):
+        written = leaves_of(written_tensors(op, args, kwargs), Tensor)
+        if any(self._is_resized(tensor) for tensor in written):
             raise Unreplayable(f"{op} resizes its output")
         args, kwargs = map_leaves(self._argument, (args, kwargs))
-        new = list(map(self._new, results))
+        new, writes = list(map(self._new, results)), list(map(self.value_of, written))
         self.nodes.append(Node(op, args, kwargs, new, writes, _is_fence(op, args)))
         return result
 
-    def _tensor(self, value: Value) -> Tensor:
-        return next(tensor for tensor, each in self._values.values() if each is value)
+    def _is_resized(self, tensor: Tensor) -> bool:
+        shapes = self.value_of(tensor).layout.shape, self._layout(tensor).shape
+        before, after = map_leaves(self._sizes.example, shapes)
+        return before != after
 
     def _view(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_):

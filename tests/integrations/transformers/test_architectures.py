@@ -193,7 +193,13 @@ def generated_logits(model, input_ids, **_):
     """From a padded batch, so that masks are made."""
     mask = torch.ones_like(input_ids)
     mask[0, :3] = 0
-    steps = {"min_new_tokens": 5, "max_new_tokens": 5, "num_beams": 1, "do_sample": False, "use_cache": True}
+    steps = {
+        "min_new_tokens": 5,
+        "max_new_tokens": 5,
+        "num_beams": 1,
+        "do_sample": False,
+        "use_cache": True,
+    }
     logged = {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
     if model.config.is_encoder_decoder:
         logged["decoder_start_token_id"] = 1

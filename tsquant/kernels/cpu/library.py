@@ -32,6 +32,7 @@ def _load() -> ctypes.CDLL:
     address, number = ctypes.c_void_p, ctypes.c_int64
     library.tsquant_replay.argtypes = (ctypes.c_int, address, number, number, address)
     library.tsquant_replay.restype = number
+    library.tsquant_replay_failure.restype = ctypes.c_char_p
     torch_library = Path(torch.__file__).parent / "lib" / _TORCH_FILE_NAME
     if failure := library.tsquant_register(os.fsencode(torch_library)):
         raise OSError(os.fsdecode(failure))
@@ -70,10 +71,9 @@ def replay(backend: int, words: int, begin: int, end: int, table: int) -> None:
     assert _library is not None
     while 0 <= begin < end:
         begin = _library.tsquant_replay(backend, words, begin, end, table)
-    if begin == -1:
-        raise MemoryError("tsquant: there is no memory left for a kernel's scratch space")
     if begin < 0:
-        raise RuntimeError("tsquant: torch could not run its threads")
+        kind = (IndexError, MemoryError, RuntimeError)[-1 - begin]
+        raise kind(_library.tsquant_replay_failure().decode())
 
 
 def take_last_product() -> str | None:

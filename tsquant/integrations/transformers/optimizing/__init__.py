@@ -78,7 +78,7 @@ def optimize(root: nn.Module) -> None:
     except (ImportError, AttributeError) as error:
         undo_optimization(root)
         warn(
-            f"{name} runs eagerly, without compilation or replay, because this version of torch or "
+            f"{name} runs eagerly, because this version of torch or "
             f"Transformers lacks something that optimize_ needs: {error}"
         )
 

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import fields
 from typing import Any
 
@@ -20,6 +21,7 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 
 from tsquant.integrations.transformers.optimizing.sampling import Sampler, Sequences, last_logits
 from tsquant.kernels import cpu
+from tsquant.runtime.chain import Chain
 
 _LOOP_METHODS = ("_sample", "_has_unfinished_sequences")
 _INPUT_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -58,7 +60,7 @@ class _Inputs:
         self._ids, self._positions, self._mask = (prefix + name for name in names)
         self._inputs: dict[str, Any] | None = None
         self._cache_name: str | None = None
-        self._is_regular = False
+        self.is_regular = False
         self._next_positions: Iterator[Tensor] | None = None
 
     def _will_be_regular(self, inputs: dict[str, Any]) -> bool:
@@ -74,7 +76,7 @@ class _Inputs:
 
     def update(self, outputs: Any) -> None:
         """Takes the cache from a step's outputs."""
-        if not self._is_regular:
+        if not self.is_regular:
             self._cache_name = _cache_name(outputs)
             self.arguments = self._model._update_model_kwargs_for_generation(
                 outputs, self.arguments, is_encoder_decoder=self._is_encoder_decoder
@@ -84,7 +86,7 @@ class _Inputs:
 
     def after(self, sequences: Sequences, tokens: Tensor) -> dict[str, Any]:
         """Returns the inputs that follow the sequences, whose last column is `tokens`."""
-        if self._is_regular and (inputs := self._inputs):
+        if self.is_regular and (inputs := self._inputs):
             inputs[self._ids] = tokens
             if (positions := inputs.get(self._positions)) is not None:
                 self._next_positions = self._next_positions or _positions_after(positions)
@@ -97,7 +99,7 @@ class _Inputs:
             sequences.read(), next_sequence_length=length, **self.arguments
         )
         if self._inputs is None:
-            self._inputs, self._is_regular = inputs, self._will_be_regular(inputs)
+            self._inputs, self.is_regular = inputs, self._will_be_regular(inputs)
         return inputs
 
 
@@ -114,6 +116,7 @@ class _Stopper:
         self._limits = [each for each in criteria if type(each) is MaxLengthCriteria]
         ends = [each for each in criteria if type(each) is EosTokenCriteria]
         self._others = [each for each in criteria if each not in self._limits + ends]
+        self.has_others = bool(self._others)
         self._end_tokens = {t for each in ends for t in each.eos_token_id.flatten().tolist()}
         # From this length on, a limit may stop the loop or warn that the model's context is full.
         lengths = [n for c in self._limits for n in (c.max_length, c.max_position_embeddings)]
@@ -212,6 +215,7 @@ def run(
 ) -> Any:
     """Generates tokens, with the arguments and the result of Transformers' `_sample`."""
     config, sequences = generation_config, Sequences(input_ids)
+    has_own_cache = any(getattr(x, "_is_user_defined", False) for x in arguments.values())
     outputs = model._prefill(
         input_ids, config, arguments, is_first_iteration=not config.is_assistant
     )
@@ -219,23 +223,28 @@ def run(
     sampler = Sampler(logits_processor, config.do_sample, sequences, outputs.logits)
     stopper = _Stopper(stopping_criteria, sequences, config)
     records = _Records(config, model.config.is_encoder_decoder)
-    while True:
-        inputs.update(outputs)
-        if "scores" in records.steps or "logits" in records.steps:
-            logits = last_logits(outputs.logits)
-            tokens, scores = sampler.choose_with_scores(logits)
-            records.add(outputs, scores=scores, logits=logits)
-        else:
-            tokens = sampler.choose(outputs.logits)
-            records.add(outputs)
-        del outputs  # The prefill's logits may be large.
-        tokens = stopper.pad(tokens)
-        is_done = stopper.is_done(sequences.append(tokens), records.steps.get("scores"))
-        if streamer is not None:
-            streamer.put(tokens[:, 0].clone())
-        if is_done:
-            break
-        outputs = model(**inputs.after(sequences, tokens), return_dict=True)
+    # The cache may lag behind if the caller does not have it, or none of the caller's code runs.
+    runs_callbacks = streamer is not None or stopper.has_others or sampler.has_others
+    is_private = not (runs_callbacks and has_own_cache)
+    with closing(Chain(model)) as chain:
+        while True:
+            inputs.update(outputs)
+            if "scores" in records.steps or "logits" in records.steps:
+                logits = last_logits(outputs.logits)
+                tokens, scores = sampler.choose_with_scores(logits)
+                records.add(outputs, scores=scores, logits=logits)
+            else:
+                tokens = sampler.choose(outputs.logits)
+                records.add(outputs)
+            del outputs  # The prefill's logits may be large.
+            tokens = stopper.pad(tokens)
+            is_done = stopper.is_done(sequences.append(tokens), records.steps.get("scores"))
+            if streamer is not None:
+                streamer.put(tokens[:, 0].clone())
+            if is_done:
+                break
+            call = chain if is_private and inputs.is_regular else model
+            outputs = call(**inputs.after(sequences, tokens), return_dict=True)
     if streamer is not None:
         streamer.end()
     ids = sequences.read()

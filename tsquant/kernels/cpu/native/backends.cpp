@@ -72,7 +72,7 @@ constexpr int kChoiceCount = std::size(kChoices);
 
 }  // namespace
 
-const bool kStreamsToSecondLevel = is_zen4() || getenv("L2");
+const bool kStreamsToSecondLevel = is_zen4();
 
 const BackendChoice* backend_choice(int index) {
   return index >= 0 && index < kChoiceCount ? &kChoices[index] : nullptr;

@@ -83,6 +83,10 @@ void attention(Worker&, int backend, const Attention&);
 
 void dequantize(const ThreadPool&, const Layout&, const uint8_t* packed, const Matrix& output);
 
+// Throws std::out_of_range unless an embedding of `rows` rows has this one.
+void check_row(int64_t index, int64_t rows);
+void look_up_row(const Layout&, const uint8_t* packed, int64_t index, const Matrix& output);
+
 // Dequantizes the rows that `indices` names. Throws std::out_of_range if one does not exist.
 void lookup(const ThreadPool&, const Layout&, const uint8_t* packed, const int64_t* indices,
             int64_t count, const Matrix& output);

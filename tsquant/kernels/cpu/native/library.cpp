@@ -35,17 +35,22 @@ TSQ_EXPORT void tsquant_prefer_huge_pages(uint8_t* memory, int64_t bytes) {
   prefer_huge_pages(memory, bytes);
 }
 
-// Calls replay(). Returns -1 if memory ran out, and -2 if torch could not start its threads.
+// Calls replay(). If that fails, it returns minus one of these, and keeps the message.
+enum Failure { kIndexError = 1, kMemoryError, kRuntimeError };
+thread_local std::string replay_failure;
+
 TSQ_EXPORT int64_t tsquant_replay(int backend, const int32_t* words, int64_t begin, int64_t end,
                                   const int64_t* table) {
   try {
     return replay(torch::thread_pool(), backend, words, begin, end, table);
-  } catch (const std::bad_alloc&) {
-    return -1;
-  } catch (const std::runtime_error&) {
-    return -2;
+  } catch (const std::exception& error) {
+    replay_failure = error.what();
+    if (dynamic_cast<const std::out_of_range*>(&error)) return -kIndexError;
+    return dynamic_cast<const std::bad_alloc*>(&error) ? -kMemoryError : -kRuntimeError;
   }
 }
+
+TSQ_EXPORT const char* tsquant_replay_failure() { return replay_failure.c_str(); }
 
 // Describes this thread's latest product and forgets it. Null if there has been none since.
 TSQ_EXPORT const char* tsquant_take_last_product() {

@@ -36,6 +36,11 @@ struct Resolver {
   }
 };
 
+struct MissingRow {
+  std::atomic<bool> is_noted{false};
+  int64_t index, rows;
+};
+
 void run_linear(Worker& worker, Resolver n, const LinearRecord& step) {
   Product products[kMaxJoinedProducts];
   const auto type = static_cast<FloatType>(step.type);
@@ -60,6 +65,20 @@ void run_attention(Worker& worker, Resolver n, int backend, const AttentionRecor
              n.at(step.output), static_cast<FloatType>(step.type), n[step.batch], n[step.key_heads],
              n[step.group], n[step.tokens], n[step.length], n[step.key_width], n[step.value_width],
              step.scale, step.is_causal != 0, n.heads(step.bias)});
+}
+
+// A row that does not exist is left unwritten, and noted in `missing`.
+void run_lookup(Worker& worker, Resolver n, const LookupRecord& step, MissingRow& missing) {
+  const Layout layout =
+      parse_layout(n[step.descriptor], n[step.rows], n[step.columns], n.at<float>(step.levels));
+  const Matrix output{n.at(step.output), static_cast<FloatType>(step.type), layout.columns};
+  worker.share(n[step.count], [&](int64_t i, int64_t) {
+    const int64_t index = n.at<int64_t>(step.indices)[i];
+    if (index >= 0 && index < layout.rows)
+      look_up_row(layout, n.at(step.packed), index, output.from_row(i));
+    else if (!missing.is_noted.exchange(true))
+      missing.index = index, missing.rows = layout.rows;
+  });
 }
 
 // Fills in `loop`, and returns its scratch memory.
@@ -107,7 +126,7 @@ void run_loop(Worker& worker, Resolver n, int backend, int64_t work, const LoopR
 }
 
 int64_t work_of(const Step& step, Resolver n) {
-  return n[step.size] * (step.kind == StepKind::kLoop ? kElementWork : 1);
+  return n[step.size] * (step.kind >= StepKind::kLoop ? kElementWork : 1);
 }
 
 }  // namespace
@@ -121,6 +140,7 @@ int64_t replay(const ThreadPool& pool, int backend, const int32_t* words, int64_
     work += work_of(*step_at(at), n);
 
   std::atomic<int64_t> stopped_at;
+  MissingRow missing;
   in_parallel(pool, workers_for(pool, pool.size, work, kRegionGrain), [&](Worker& worker) {
     int64_t at = begin;
     for (int64_t done = 0; at < end && done < kRegionWork; at += step_at(at)->length) {
@@ -132,11 +152,14 @@ int64_t replay(const ThreadPool& pool, int backend, const int32_t* words, int64_
         run_linear(worker, n, *after<LinearRecord>(step));
       else if (step->kind == StepKind::kAttention)
         run_attention(worker, n, backend, *after<AttentionRecord>(step));
+      else if (step->kind == StepKind::kLookup)
+        run_lookup(worker, n, *after<LookupRecord>(step), missing);
       else
         run_loop(worker, n, backend, work, *after<LoopRecord>(step));
     }
     stopped_at.store(at, std::memory_order_relaxed);
   });
+  if (missing.is_noted) check_row(missing.index, missing.rows);
   return stopped_at;
 }
 

@@ -16,14 +16,14 @@ struct Address {
   Number base, offset;
 };
 
-enum class StepKind : int32_t { kLinear, kAttention, kLoop };
+enum class StepKind : int32_t { kLinear, kAttention, kLoop, kLookup };
 
 // This header is followed by the record of its kind.
 struct Step {
   StepKind kind;
   int32_t length;  // The words up to the next step.
   int32_t waits;   // If set, all earlier steps must finish before this one starts.
-  Number size;     // The multiply-adds, or for a loop the elements that its instructions read.
+  Number size;     // The multiply-adds, or for the other kinds the elements that are computed.
 };
 
 // Products of one contiguous input with `count` weights of one format, whose records follow.
@@ -37,6 +37,13 @@ struct LinearRecord {
 struct WeightRecord {
   Number rows;
   Address packed, bias, column_scales, permutation, levels, energies, output;
+};
+
+// Dequantizes the rows of a weight that `count` int64 indices name.
+struct LookupRecord {
+  Address indices, packed, levels, output;
+  int32_t type;
+  Number count, descriptor, rows, columns;
 };
 
 struct HeadsRecord {
@@ -72,6 +79,7 @@ struct InstructionRecord {
 
 // Runs steps from word `begin` on, and returns the word at which it stopped. That is before `end`
 // if the steps are long. Products name their own backend, and the other steps use `backend`.
+// Throws std::out_of_range if a lookup names a row that does not exist.
 int64_t replay(const ThreadPool&, int backend, const int32_t* words, int64_t begin, int64_t end,
                const int64_t* table);
 
