@@ -86,7 +86,7 @@ def test_huge_scores_stay_finite_and_nan_shows(native, tokens):
         (0, torch.ones(6, 1, 64), "four axes"),
         (2, torch.ones(2, 2, 69, 64), "do not match"),
         (2, torch.ones(2, 2, 70, 64).half(), "one dtype"),
-        (3, torch.ones(1, 1, 1, 70), "must be boolean"),
+        (3, torch.ones(1, 1, 1, 70).half(), "must be boolean"),
         (3, torch.ones(1, 1, 1, 69).bool(), "an entry for each key"),
         (3, torch.ones(1, 2, 1, 70).bool(), "mask's sizes"),
     ],

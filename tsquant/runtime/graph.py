@@ -71,6 +71,13 @@ class Node:
     def __post_init__(self) -> None:
         self.reads = leaves_of((self.args, self.kwargs), Value)
 
+    def mapped(self, function: Callable[[Any], Any]) -> "Node":
+        """Returns a copy, with `function` applied to each argument and result."""
+        args, kwargs, results, writes = map_leaves(
+            function, (self.args, self.kwargs, self.results, self.writes)
+        )
+        return Node(self.op, args, kwargs, results, writes, self.is_fence)
+
     def changed_buffers(self) -> list[Buffer]:
         return [value.buffer for value in (*self.results, *self.writes) if value]
 

@@ -35,7 +35,7 @@ _READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "is_nonzero", 
 _READS_MEMORY = {
     *("data_ptr", "storage", "untyped_storage", "storage_offset", "as_strided", "as_strided_"),
     *("numpy", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__", "__repr__"),
-    *("__format__", "__set__", "__contains__", "requires_grad_"),
+    *("__format__", "__set__", "requires_grad_"),
 }
 _PLAIN_ARGUMENTS = {
     *(type(None), type(...), bool, int, complex, str, range),
@@ -192,7 +192,9 @@ class Recorder(TorchFunctionMode):
         if kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
             symbols.append(value)
             return kind, value.node.expr
-        if isinstance(value, type) or (getattr(kind, "__module__", "") == "numpy" and not value.ndim):
+        if isinstance(value, type) or (
+            getattr(kind, "__module__", "") == "numpy" and not value.ndim
+        ):
             return kind, value
         raise Unreplayable(f"it passes a {kind.__name__} to torch")
 
@@ -225,6 +227,9 @@ class Recorder(TorchFunctionMode):
         name = function.__name__
         if name in _READS_MEMORY:
             raise Unreplayable(f"it calls {name} of a tensor")
+        if name == "__contains__":
+            with self:
+                return bool((args[0] == args[1]).any())
         if name in _READS_VALUES:
             return function(self._peek(actuals[0]))
         if (template := self._tracer.templates.get(key)) is None:
@@ -309,8 +314,7 @@ class Recorder(TorchFunctionMode):
             return self._placeholder(place(value))
 
         for node in template.nodes:
-            fields = map_leaves(place, (node.args, node.kwargs, node.results, node.writes))
-            self._add(Node(node.op, *fields, node.is_fence))  # type: ignore[call-arg]
+            self._add(node.mapped(place))
         for index, value in template.reshaped.items():
             tensor = tensors[index]
             if not isinstance(tensor, Placeholder) or hasattr(tensor, "_leaf"):

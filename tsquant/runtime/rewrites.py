@@ -1,12 +1,15 @@
 """Rewrites a recorded graph so that more of it has a native form, and drops what is unused."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
 from tsquant.kernels.cpu import ops
 from tsquant.kernels.cpu.descriptor import needs_energies, padded_columns
-from tsquant.runtime.graph import Buffer, Kind, Node, Size, Value
+from tsquant.runtime.elementwise import term_of
+from tsquant.runtime.graph import Buffer, Kind, Node, Size, Value, contiguous_strides
 from tsquant.runtime.loops import loop_of, times
 from tsquant.runtime.sizes import Sizes, size_of
 
@@ -56,6 +59,37 @@ def _share_kv_heads(nodes: list[Node], sizes: Sizes) -> Iterator[Node]:
         yield node
 
 
+def _with_contiguous_rows(nodes: list[Node], outputs: list[Value], sizes: Sizes) -> list[Node]:
+    """Stores a transposed result row by row, if only elementwise ops and a norm read it.
+
+    torch gives a sum the strides of its first term. So one transposed tensor, such as the output of
+    a speech model's convolutions, would make the whole residual stream transposed.
+    """
+    readers: dict[Buffer, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for value in node.reads:
+            readers[value.buffer].append(node)
+    returned, moved = {value.buffer for value in outputs}, {}
+    for node in nodes:
+        result = node.results[0] if node.op is aten.add.Tensor else None
+        if not result or result.layout.strides[-1:] in ((), (1,)) or result.buffer in returned:
+            continue
+        users, old = readers[result.buffer], result.layout
+        uses = [value for user in users for value in user.reads if value.buffer is result.buffer]
+        if (
+            any(user.op is aten.native_layer_norm.default for user in users)
+            and all(term_of(user) and not user.writes for user in users)
+            and all((x.layout.shape, x.layout.strides) == (old.shape, old.strides) for x in uses)
+        ):
+            layout = sizes.layout(old.dtype, old.shape, contiguous_strides(old.shape))
+            moved[result.buffer] = Value(Buffer(Kind.TEMPORARY, layout), layout)
+
+    def move(value: Any) -> Any:
+        return moved.get(value.buffer, value) if type(value) is Value else value
+
+    return [node.mapped(move) for node in nodes] if moved else nodes
+
+
 def _cat_as_copies(node: Node, sizes: Sizes) -> list[Node]:
     """Returns a copy into the result for each piece, or the `cat` if torch has to do any of them."""
     (result,), pieces = node.results, node.args[0]
@@ -86,7 +120,7 @@ def _with_energies(node: Node, sizes: Sizes) -> list[Node]:
 
 
 def rewrite(nodes: list[Node], outputs: list[Value], sizes: Sizes) -> list[Node]:
-    rewritten = []
+    nodes, rewritten = _with_contiguous_rows(nodes, outputs, sizes), []
     for node in _without_dead_nodes(list(_share_kv_heads(nodes, sizes)), outputs):
         if node.op is aten.cat.default:
             rewritten += _cat_as_copies(node, sizes)

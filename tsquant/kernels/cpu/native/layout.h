@@ -25,7 +25,13 @@ enum class Activations { kAuto, kFloat, kInt8, kFp8 };
 
 enum class FloatType { kFloat32, kBFloat16, kFloat16 };
 
-TSQ_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+// Returns a / b for a >= 0 and b > 0. A 64-bit division takes older Xeons as long as a small tile.
+TSQ_INLINE constexpr int64_t floor_div(int64_t a, int64_t b) {
+  if (__builtin_constant_p(b)) return a / b;
+  if ((b & (b - 1)) == 0) return a >> __builtin_ctzll(b);
+  return (a | b) >> 32 ? a / b : static_cast<uint32_t>(a) / static_cast<uint32_t>(b);
+}
+TSQ_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return floor_div(a + b - 1, b); }
 TSQ_INLINE constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 TSQ_INLINE constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 TSQ_INLINE constexpr int size_of(FloatType type) { return type == FloatType::kFloat32 ? 4 : 2; }
@@ -57,7 +63,7 @@ struct Layout {
   // True if a group can end in the middle of a chunk, whose halves then have different scales.
   TSQ_INLINE bool splits_chunks() const { return group_size % kChunkColumns != 0; }
   TSQ_INLINE int64_t group_of(int64_t column) const {
-    return least(column / group_size, groups - 1);
+    return least(floor_div(column, group_size), groups - 1);
   }
 };
 

@@ -57,9 +57,6 @@ struct Job {
   int64_t packing_bytes() const {
     return plan.strip_rows * scratch_floats_per_row(tiles.products->layout.chunks) * sizeof(float);
   }
-  const uint8_t* upcoming(int64_t task, int64_t next, int64_t tasks) const {
-    return tiles[(next < tasks ? next : task) % tiles.count].packed();
-  }
 
   // Every worker packs a single row for itself, which is quicker than waiting for another's copy.
   void multiply_row() const {
@@ -71,9 +68,9 @@ struct Job {
       const auto tile = tiles[task];
       if (std::exchange(packed_for, &tile.product) != &tile.product)
         backend.prepare_strip(tile.product, plan, 0, strip, reinterpret_cast<float*>(scratch));
-      backend.multiply(
-          tile.product, plan,
-          {tile.first_panel, 0, 1, strip, 0, upcoming(task, next, tiles.count), scratch});
+      backend.multiply(tile.product, plan,
+                       {tile.first_panel, 0, 1, strip, 0,
+                        tiles[next < tiles.count ? next : task].packed(), scratch});
     });
   }
 
@@ -105,7 +102,8 @@ struct Job {
                        {tile.first_panel, block.first_row + first_row,
                         least(task_strips * plan.strip_rows, block.rows - first_row),
                         worker.shared_memory() + strip * strip_stride(), strip_stride(),
-                        upcoming(task, next, tasks), worker.scratch(plan.task_scratch_bytes)});
+                        tiles[(next < tasks ? next : task) % tiles.count].packed(),
+                        worker.scratch(plan.task_scratch_bytes)});
     });
   }
 

@@ -109,7 +109,7 @@ class Worker {
   Run claim() {
     int64_t begin = team_.claimed.load(std::memory_order_relaxed);
     while (begin < issued_) {
-      const int64_t end = begin + most(1, (issued_ - begin) / (2 * team_.size));
+      const int64_t end = begin + most(1, floor_div(issued_ - begin, 2 * team_.size));
       if (team_.claimed.compare_exchange_weak(begin, end, std::memory_order_relaxed))
         return {begin, end};
     }

@@ -64,12 +64,22 @@ TSQ_INLINE void store_floats(void* to, FloatType type, Floats value) {
   type == FloatType::kBFloat16 ? store_bfloat16(to, value) : store_float16(to, value);
 }
 
+// Calls body(type) with a constant, so that a loop within it does not branch on the type.
+template <class Body>
+TSQ_INLINE void with_type(FloatType type, Body body) {
+  if (type == FloatType::kFloat32) return body(FloatType::kFloat32);
+  type == FloatType::kBFloat16 ? body(FloatType::kBFloat16) : body(FloatType::kFloat16);
+}
+
 // Reads `count` values and fills up with zeros to `padded`, a multiple of kLanes.
 inline void read_row(const uint8_t* from, FloatType type, int64_t count, float* to,
                      int64_t padded) {
   const int size = size_of(type);
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(to + i, load_floats(from + i * size, type));
+  with_type(type, [&](FloatType known) TSQ_LAMBDA {
+    for (; i + kLanes <= count; i += kLanes)
+      store(to + i, load_floats(from + i * size_of(known), known));
+  });
   for (; i < padded; i += kLanes) {
     uint8_t tail[kVectorBytes] = {};
     if (i < count) __builtin_memcpy(tail, from + i * size, (count - i) * size);
@@ -81,8 +91,10 @@ inline void read_row(const uint8_t* from, FloatType type, int64_t count, float* 
 TSQ_INLINE void write_row(const float* from, int64_t count, uint8_t* to, FloatType type) {
   const int size = size_of(type);
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes)
-    store_floats(to + i * size, type, load<Floats>(from + i));
+  with_type(type, [&](FloatType known) TSQ_LAMBDA {
+    for (; i + kLanes <= count; i += kLanes)
+      store_floats(to + i * size_of(known), known, load<Floats>(from + i));
+  });
   if (i < count) {
     uint8_t tail[kVectorBytes];
     store_floats(tail, type, load<Floats>(from + i));

@@ -67,9 +67,9 @@ struct LevelDecoder {
     for (int i = 0; i < 16; i += kLanes) {
       const Floats level =
           load<Floats>(layout.levels + i) * static_cast<float>(layout.level_factor);
-      store_bytes(table + i, round_to_int(smaller(larger(level, splat(-128)), splat(127))));
+      const Ints entries = round_to_int(smaller(larger(level, splat(-128)), splat(127)));
+      store_bytes(table + i, kSignedBytes ? entries : entries ^ -128);
     }
-    for (uint8_t& entry : table) entry ^= kSignedBytes ? 0 : 128;
     return ByteTable(table);
   }
   TSQ_INLINE explicit LevelDecoder(const Layout& layout)

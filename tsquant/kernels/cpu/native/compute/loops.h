@@ -30,12 +30,21 @@ TSQ_INLINE bool is_direct(const Operand& operand, int64_t width) {
           width % kLanes == 0);
 }
 
+// Fetches the row that follows. It was last written by another core, or has left this one's cache.
+TSQ_INLINE void prefetch_next_row(const Operand& operand, const uint8_t* row, int64_t width) {
+  const int64_t stride = operand.row_strides[kRowAxes - 1];
+  if (stride == 0 || !is_float_row(operand)) return;
+  for (int64_t byte = 0; byte < width * operand.column_stride; byte += kLineBytes)
+    prefetch<kSecondLevel>(reinterpret_cast<uintptr_t>(row) + stride + byte);
+}
+
 TSQ_INLINE Source read_operand(const Operand& operand, const uint8_t* row, int64_t width,
                                float* spare) {
   if (operand.column_stride == 0) {
     store(spare, splat(read_value(row, operand.type)));
     return {spare, 0};
   }
+  prefetch_next_row(operand, row, width);
   if (is_direct(operand, width)) return {reinterpret_cast<const float*>(row), kLanes};
   const int64_t padded = ceil_div(width, kLanes) * kLanes;
   if (is_float_row(operand)) {
@@ -118,8 +127,9 @@ void run_rows(const Loop& loop, int64_t first_row, int64_t rows, float* scratch)
   const int64_t pitch = padded_floats(loop.widest);
   int64_t index[kRowAxes];
   for (int axis = kRowAxes - 1; axis >= 0; --axis) {
-    index[axis] = first_row % loop.sizes[axis];
-    first_row /= loop.sizes[axis];
+    const int64_t outer = floor_div(first_row, loop.sizes[axis]);
+    index[axis] = first_row - outer * loop.sizes[axis];
+    first_row = outer;
   }
   const auto row_of = [&](const Operand& operand) TSQ_LAMBDA {
     uint8_t* row = operand.data;
@@ -139,6 +149,7 @@ void run_rows(const Loop& loop, int64_t first_row, int64_t rows, float* scratch)
       const Operand& result = loop.operands[instruction.result];
       const int64_t width = instruction.operation >= Operation::kSum ? 1 : instruction.width;
       const bool writes_directly = is_direct(result, width);
+      prefetch_next_row(result, row_of(result), width);
       float* to = writes_directly ? reinterpret_cast<float*>(row_of(result)) : scratch + 3 * pitch;
       compute(instruction.operation, instruction.width, sources, to);
       if (!writes_directly)

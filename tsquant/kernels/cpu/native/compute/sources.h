@@ -40,10 +40,10 @@ struct PackedWeights {
       : layout(product.layout),
         decoder(layout),
         prefetcher(prefetcher),
-        bytes_per_chunk(kVectors / kPanelVectors * layout.panel_bytes / layout.chunks),
+        bytes_per_chunk(floor_div(kVectors / kPanelVectors * layout.panel_bytes, layout.chunks)),
         stream_bits(bytes_per_chunk * layout.chunks > 49152 ? 2 : 1),
         stream_bytes(bytes_per_chunk * ceil_div(layout.chunks, 1 << stream_bits)),
-        share((1 << kShareBits) / ceil_div(task.rows, plan.strip_rows)),
+        share(floor_div(1 << kShareBits, ceil_div(task.rows, plan.strip_rows))),
         to_second_level(kStreamsToSecondLevel) {
     for (int v = 0; v < kVectors; ++v) {
       columns[v] = ColumnVector::in_tile(product, task.first_panel, v);
