@@ -81,10 +81,11 @@ def build_native(session, *options):
 
 
 def check_backends(session, required, *options, emulator=()):
-    """Runs the C++ conformance program, which fails unless the `required` backend is among them."""
-    source = ROOT / "tests/kernels/conformance.cpp"
-    folder = build_native(session, f"-DTSQUANT_RUNNER={source}", *options)
-    session.run(*emulator, folder / "runner", required, external=True)
+    """Runs the C++ test programs, which fail unless the `required` backend is among those run."""
+    sources = sorted(ROOT.glob("tests/kernels/*.cpp"))
+    folder = build_native(session, f"-DTSQUANT_RUNNERS={';'.join(map(str, sources))}", *options)
+    for source in sources:
+        session.run(*emulator, folder / source.stem, required, external=True)
 
 
 @nox.session
@@ -144,8 +145,9 @@ def packaging(session):
 
 @nox.session
 def sanitizers(session):
-    """The C++ under AddressSanitizer and UBSan: alone, and then beneath the kernel tests."""
-    check_backends(session, "portable", "-DTSQUANT_SANITIZE=ON")
+    """The C++ under ThreadSanitizer, then under ASan and UBSan, also beneath the Python tests."""
+    for sanitizer in ("thread", "address,undefined"):
+        check_backends(session, "portable", f"-DTSQUANT_SANITIZE={sanitizer}")
 
     install_dependencies(session, *group("test"))
     # A copy, so that the checkout keeps its ordinary library.
@@ -153,7 +155,7 @@ def sanitizers(session):
     for name in ("tsquant", "tests"):
         shutil.copytree(ROOT / name, tree / name, dirs_exist_ok=True)
     shutil.copy(ROOT / "pyproject.toml", tree)
-    build = build_native(session, "-DTSQUANT_RUNNER=")
+    build = build_native(session, "-DTSQUANT_RUNNERS=")
     session.run("cmake", "--install", build, "--prefix", tree)
     runtimes = [
         session.run("g++", f"-print-file-name={name}", silent=True, external=True).strip()
@@ -165,6 +167,8 @@ def sanitizers(session):
             "tests/kernels",
             "--ignore=tests/kernels/triton",
             "tests/checkpoint/test_fuzz.py",
+            "tests/runtime/test_graphs.py",
+            "tests/runtime/test_generation.py",
         )
         session.run(*PYTEST, *selected, env=environment | {"PYTHONPATH": str(tree)})
 

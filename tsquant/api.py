@@ -222,21 +222,27 @@ def dequantize_(model: nn.Module) -> None:
 
 
 def optimize_(model: nn.Module) -> None:
-    """Speeds up `generate` of a Transformers model, on the device that the model is on now.
+    """Speeds up inference, on the device that the model is on now.
 
-    The first calls compile. What cannot be compiled runs eagerly, and a warning says why.
+    On a CPU, the first call of each kind records the ops of `forward`, and all calls replay them
+    natively. What cannot be replayed runs eagerly, and a warning says why. On a GPU, `generate` of
+    a causal language model decodes in CUDA graphs.
 
     Args:
-        model: A float or quantized causal language model, or a module that wraps one.
+        model: Any module, float or quantized. It is replayed in eval mode, with gradients off.
 
     Raises:
-        TypeError: `model` is not a Transformers model, and wraps none.
+        TypeError: `model` is not a module.
         ValueError: The model is sharded over several processes.
 
     Example:
-        >>> import transformers, tsquant
-        >>> config = transformers.LlamaConfig(vocab_size=96, hidden_size=64, num_hidden_layers=1)
-        >>> tsquant.optimize_(transformers.LlamaForCausalLM(config))
+        >>> import torch, tsquant
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> report = tsquant.quantize_(model)
+        >>> tsquant.optimize_(model)
+        >>> with torch.no_grad():
+        ...     model(torch.ones(3, 64)).shape
+        torch.Size([3, 64])
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a model, not {type(model).__name__}")

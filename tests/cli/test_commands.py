@@ -1,10 +1,12 @@
 import json
 import os
+import re
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from checks import quantized_names, run_python
 from converting import write_source
 from samples import logits, tiny_llama
@@ -62,12 +64,30 @@ def test_inspect(run):
 def test_bench(run, target, cases):
     result = json.loads(run("bench", target, "-f", "int4", "--rows", "1,3", "--json"))
     assert [entry["case"] for entry in result["timings"]] == cases
+    shares = [entry["native_share"] for entry in result["timings"] if "optimized" in entry["case"]]
+    assert all(0.9 < share <= 1 for share in shares)
     assert result["kernels"] == [tsquant.quantize(torch.ones(1, 1)).kernel]
     assert result["quantized_nbytes"] < result["float_nbytes"] / 3
     one_row = result["timings"][target == "float"]
     assert 0.8 * result["quantized_nbytes"] < one_row["bytes_read"] <= result["quantized_nbytes"]
     rate = one_row["bandwidth_share"] * result["read_bytes_per_second"]
     assert rate == pytest.approx(one_row["bytes_read"] / one_row["quantized_seconds"])
+
+
+def test_bench_names_the_ops_that_fall_back(run):
+    config = transformers.ViTConfig(
+        hidden_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        intermediate_size=64,
+        image_size=32,
+    )
+    transformers.ViTModel(config).save_pretrained("vit")
+    line = run("bench", "vit").partition("forward, optimized: ")[2]
+    assert re.fullmatch(
+        r"9\d\.\d% of the replayed ops are native; in torch: aten.convolution x1",
+        " ".join(line.split()),
+    )
 
 
 def test_bench_of_a_quantized_model(run):

@@ -17,7 +17,7 @@ tsquant.dequantize_(model)
 transformers.AutoModelForCausalLM.from_pretrained("saved", attn_implementation="tsquant")
 for command in ("quantize float out --bits 6", "inspect out"):
     assert not tsquant.cli.app(command.split(), standalone_mode=False)
-optional = ("runtime", "optimizing.", "calibration", "cli.metrics", "cli.workloads")
+optional = ("runtime.graph", "optimizing.", "calibration", "cli.metrics", "cli.workloads")
 ours = [name for name in sys.modules if name.startswith("tsquant.")]
 assert not [name for name in ours if any(part in name for part in optional)], ours
 

@@ -16,6 +16,7 @@ from tsquant.integrations.transformers import TsQuantConfig
 from tsquant.integrations.transformers.pretrained import load_pretrained
 from tsquant.model.conversion import has_quantized_weights
 from tsquant.model.tables import format_bytes, render_table
+from tsquant.runtime.scope import Tally
 
 _MAX_ELEMENTS = 1 << 30
 
@@ -50,13 +51,33 @@ def _float_and_quantized(model: nn.Module, config: TsQuantConfig) -> tuple[Any, 
     return other, model
 
 
+def _replay_fields(tally: Tally | None) -> dict[str, Any]:
+    """Returns how much of an optimized case ran natively, and what did not."""
+    if tally is None:
+        return {}
+    ops = tally.native_ops + tally.torch_ops.total()
+    return {
+        "native_share": tally.native_ops / ops if ops else 0.0,
+        "torch_ops": dict(tally.torch_ops.most_common()),
+        "eager_modules": dict(tally.eager_calls.most_common()),
+    }
+
+
+def _describe_replay(result: dict[str, Any]) -> str:
+    text = f"{result['case']}: {result['native_share']:.1%} of the replayed ops are native"
+    for title, key in ("in torch", "torch_ops"), ("eager", "eager_modules"):
+        if counts := result[key]:
+            text += f"; {title}: " + ", ".join(f"{name} x{n}" for name, n in counts.items())
+    return text
+
+
 @common.with_quantization_flags
 def bench(
     target: Annotated[str, Argument(help="A model's folder or Hub name, or OUTPUTSxINPUTS.")],
     flags: common.QuantizationFlags,
     dtype: common.DTypeFlag = common.DType.auto,
     rows: Annotated[str, Option(help="Input row counts to time a layer at.")] = "1,16,256",
-    optimize: Annotated[bool, Option(help="Also time a language model after optimize_.")] = True,
+    optimize: Annotated[bool, Option(help="Also time a model after optimize_.")] = True,
     as_json: common.JsonFlag = False,
 ) -> None:
     """Time a quantized model, or one linear layer, against the float one."""
@@ -74,10 +95,13 @@ def bench(
     float_name, threads = before.rows[0].dtype, torch.get_num_threads()
     results, table = [], []
     for timing in timings:
-        case, float_seconds, seconds, nbytes = timing
+        case, float_seconds, seconds, nbytes, tally = timing
         speedup = float_seconds / seconds
         share = nbytes / seconds / bandwidth if nbytes else None
-        results.append(timing._asdict() | {"speedup": speedup, "bandwidth_share": share})
+        measured = {name: value for name, value in timing._asdict().items() if name != "tally"}
+        results.append(
+            measured | {"speedup": speedup, "bandwidth_share": share} | _replay_fields(tally)
+        )
         milliseconds = [f"{1e3 * each:.3f}" for each in (float_seconds, seconds)]
         table.append([case, *milliseconds, f"{speedup:.2f}x", f"{share:.0%}" if share else ""])
     if as_json:
@@ -91,3 +115,6 @@ def bench(
         f"Memory {format_bytes(before.nbytes)} -> {format_bytes(after.nbytes)}; "
         f"kernel {', '.join(kernels)}; {threads} threads, which read {bandwidth / 1e9:.1f} GB/s"
     )
+    for result in results:
+        if "native_share" in result:
+            common.print_text(_describe_replay(result))

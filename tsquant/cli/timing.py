@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tsquant.runtime.scope import Tally
+
 Key = TypeVar("Key")
 
 ROTATION_BYTES = 512 << 20  # This is larger than any CPU cache.
@@ -23,6 +25,7 @@ class Timing(NamedTuple):
     float_seconds: float
     quantized_seconds: float
     bytes_read: int | None = None  # The weight bytes that a memory-bound case reads.
+    tally: Tally | None = None  # What one run of an optimized case did.
 
 
 def median_seconds(

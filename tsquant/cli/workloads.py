@@ -13,6 +13,7 @@ from tsquant.api import optimize_
 from tsquant.cli.timing import Timing, median_seconds
 from tsquant.integrations.transformers.traits import is_causal
 from tsquant.kernels.cpu import ops
+from tsquant.runtime.scope import Tally, tallying
 from tsquant.tensor import QuantizedTensor
 
 PREFILL_TOKENS = 256
@@ -97,17 +98,26 @@ def _time_decoding(model: Any) -> float:
     return median(decode_seconds(model) for _ in range(_ROUNDS))
 
 
+def _tally_of(call: Callable[[], object]) -> Tally:
+    with tallying() as tally:
+        call()
+    return tally
+
+
 def time_model(plain: Any, quantized: Any, optimize: bool) -> Iterator[Timing]:
     """Times a float and a quantized model, and with `optimize` the latter after `optimize_`."""
-    forward = _time_forward(plain)
-    yield Timing("prefill" if is_causal(plain) else "forward", forward, _time_forward(quantized))
-    if not is_causal(plain):
+    name, forward = "prefill" if is_causal(plain) else "forward", _time_forward(plain)
+    yield Timing(name, forward, _time_forward(quantized))
+    if is_causal(plain):
+        step, one_token = _time_decoding(plain), forward_call(quantized, 1)
+        with _WeightTraffic() as traffic:
+            one_token()
+        yield Timing("decode, per token", step, _time_decoding(quantized), traffic.nbytes)
+    if not optimize:
         return
-    step, one_token = _time_decoding(plain), forward_call(quantized, 1)
-    with _WeightTraffic() as traffic:
-        one_token()
-    yield Timing("decode, per token", step, _time_decoding(quantized), traffic.nbytes)
-    if optimize:
-        optimize_(quantized)
-        yield Timing("prefill, optimized", forward, _time_forward(quantized))
-        yield Timing("decode, optimized", step, _time_decoding(quantized), traffic.nbytes)
+    optimize_(quantized)
+    seconds, tally = _time_forward(quantized), _tally_of(forward_call(quantized))
+    yield Timing(f"{name}, optimized", forward, seconds, tally=tally)
+    if is_causal(plain):
+        seconds, tally = _time_decoding(quantized), _tally_of(lambda: decode_seconds(quantized))
+        yield Timing("decode, optimized", step, seconds, traffic.nbytes, tally)

@@ -4,12 +4,16 @@ A call passes through these files, in this order:
 
 replayer    stands in front of a module, and picks the program for each call.
 snapshot    notices any change to the module's weights, settings or code.
-arguments   splits a call into tensors and structure, and applies the call's effects on a KV cache.
+arguments   splits the call into tensors and structure.
+capture     records a call of a new kind, on a `twin` of the module.
 recording   runs `forward` on placeholders, and gives a `graph` of ATen ops with symbolic `sizes`.
 tracing     expands one torch function into those ops.
-planning    turns the graph into native `steps` and `loops`, with torch calls between them.
+planning    orders the ops, after some `rewrites`, into native stretches and torch calls.
+loops       fuses the `elementwise` ops.
 encoding    writes the native steps as kernels/cpu/native/replay.h reads them.
-program     lays out memory, and runs the plan.
+program     runs the plan, in the `memory` that it needs, and with `growth` for a KV cache.
+effects     builds the result, and updates the objects among the arguments.
 
-Only `scope` may be imported at start-up, because the others rely on private names of torch.
+`chain` is a shortcut through these for the steps of a token loop. Only `scope` may be imported at
+start-up, because the others rely on private names of torch.
 """

@@ -27,7 +27,7 @@ def is_constant(value: Any) -> bool:
 
 
 @lru_cache(256)
-def _base(kind: type) -> Any:
+def _base(kind: Any) -> Any:
     """Returns the built-in type whose instance, with a `__dict__`, holds all of an object."""
     builtin = next(
         each
@@ -44,7 +44,8 @@ def _base(kind: type) -> Any:
 
 
 def members_of(value: Any) -> tuple[Members, ...]:
-    if _base(kind := type(value)) is object:
+    kind: Any = type(value)
+    if _base(kind) is object:
         return (vars(value),)
     return (value, vars(value)) if kind.__dictoffset__ else (value,)
 
@@ -127,9 +128,7 @@ class Arguments:
                 self._add(members, members.items())
             else:
                 items = list(items_of(members))
-                self._form.append(
-                    len(items) if isinstance(members, list) else next(zip(*items), ())
-                )
+                self._form.append(tuple(key for key, _ in items))
                 self._add(members, items)
 
     def is_state(self) -> list[bool]:

@@ -16,7 +16,7 @@ from tsquant.runtime.loops import Loop, can_fuse, keep_in_registers, loop_of
 from tsquant.runtime.sizes import Sizes
 
 _MOST_JOINED_PRODUCTS = 4  # This follows kernels/cpu/native/replay.h.
-# A torch call may move ahead of a stretch, to keep that whole, if it makes no more values than this.
+# A torch call may move ahead of a stretch, to keep it whole, if it makes at most so many values.
 _MOST_MOVED_VALUES = 1 << 16
 
 

@@ -48,10 +48,10 @@ class Placeholder(Tensor):
 
     _value: Value | Wrapped | None  # An input has none until it is used.
     _leaf: int
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
         raise Unreplayable(
             f"it calls {op} where that cannot be recorded, as in TorchScript or vmap"
         )
@@ -116,7 +116,7 @@ class Recorder(TorchFunctionMode):
         return self._sizes.simplest(symbol)
 
     def _placeholder(self, value: Value | Wrapped | None) -> Placeholder:
-        placeholder = Tensor._make_wrapper_subclass(Placeholder, (), device="cpu")
+        placeholder = Tensor._make_wrapper_subclass(Placeholder, (), device=torch.device("cpu"))
         placeholder._value = value
         self._placeholders.append(weakref.ref(placeholder))
         return placeholder
@@ -192,9 +192,7 @@ class Recorder(TorchFunctionMode):
         if kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
             symbols.append(value)
             return kind, value.node.expr
-        if isinstance(value, type) or (
-            getattr(kind, "__module__", "") == "numpy" and not value.ndim
-        ):
+        if isinstance(value, type | numbers.Number):
             return kind, value
         raise Unreplayable(f"it passes a {kind.__name__} to torch")
 
@@ -237,7 +235,7 @@ class Recorder(TorchFunctionMode):
                 function, args, kwargs, actuals
             )
         if function is torch.cat and self._grows_state(args, kwargs, actuals, template):
-            return self._grow(*actuals, template.result)
+            return self._grow(actuals[0], actuals[1], template.result)
         return self._instantiate(template, tensors, actuals)
 
     def _is_constant(self, value: Value | Wrapped) -> bool:
@@ -290,7 +288,7 @@ class Recorder(TorchFunctionMode):
         """Adds a template's nodes to the graph, and returns its result with placeholders."""
         places: dict[Buffer, Value] = {}
         for formal, actual in zip(template.formals, actuals, strict=True):
-            if type(formal) is Value:
+            if isinstance(formal, Value):
                 places[formal.buffer] = actual
             else:
                 places |= {part.buffer: actual.parts[name] for name, part in formal.parts.items()}

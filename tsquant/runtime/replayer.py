@@ -58,7 +58,8 @@ class _Shared:
     kernel: CpuKernel
     library: Library
     counters: frozenset[str] = frozenset()
-    tracers: dict[Any, Tracer] = field(default_factory=dict)
+    # Each tracer is kept with the id of the module that last used it.
+    tracers: dict[Any, Any] = field(default_factory=dict)
     said: set[str] = field(default_factory=set)
 
     def tracer_for(self, module: nn.Module, call: Arguments) -> Tracer:
@@ -66,8 +67,9 @@ class _Shared:
         given = (*call.args, *call.kwargs.values())
         key = type(module), *(each.shape for each in given if isinstance(each, torch.Tensor))
         tracer, user = self.tracers.pop(key, (None, None))
+        # A module that comes back has failed a guard of that tracer, and would fail it again.
         if tracer is None or user == id(module) or _ALL_EAGER.get() is None:
-            tracer = Tracer(self.kernel)  # Its guards would rule out this call as well.
+            tracer = Tracer(self.kernel)
         self.tracers[key] = tracer, id(module)
         if len(self.tracers) > _MOST_TRACERS:
             del self.tracers[next(iter(self.tracers))]

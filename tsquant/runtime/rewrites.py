@@ -47,7 +47,7 @@ def _unrepeated(
 
 
 def _share_kv_heads(nodes: list[Node], sizes: Sizes) -> Iterator[Node]:
-    """Makes attention read grouped KV heads, where the model has copied them for each query head."""
+    """Makes attention read grouped KV heads, which the model has copied for each query head."""
     last_change: dict[Buffer, int] = {}
     for place, node in enumerate(nodes):
         last_change |= dict.fromkeys(node.changed_buffers(), place)
@@ -60,7 +60,7 @@ def _share_kv_heads(nodes: list[Node], sizes: Sizes) -> Iterator[Node]:
 
 
 def _with_contiguous_rows(nodes: list[Node], outputs: list[Value], sizes: Sizes) -> list[Node]:
-    """Stores a transposed result row by row, if only elementwise ops and a norm read it.
+    """Stores a transposed sum row by row, if only elementwise ops and a norm read it.
 
     torch gives a sum the strides of its first term. So one transposed tensor, such as the output of
     a speech model's convolutions, would make the whole residual stream transposed.
@@ -91,7 +91,7 @@ def _with_contiguous_rows(nodes: list[Node], outputs: list[Value], sizes: Sizes)
 
 
 def _cat_as_copies(node: Node, sizes: Sizes) -> list[Node]:
-    """Returns a copy into the result for each piece, or the `cat` if torch has to do any of them."""
+    """Returns a copy into the result for each piece, or the `cat` if one has no native form."""
     (result,), pieces = node.results, node.args[0]
     if result is None:
         return [node]

@@ -104,7 +104,8 @@ def _attention(
             mask = mask.expand(*query.shape[:3], key.shape[2])
         rows: Any = [x if x is None or x.stride(3) == 1 else x.contiguous() for x in (*heads, mask)]
         scale = int(query.shape[3]) ** -0.5 if scale is None else scale
-        return kernel.attention(*rows, scale, is_causal).transpose(1, 2)
+        query, key, value, mask = rows
+        return kernel.attention(query, key, value, mask, scale, is_causal).transpose(1, 2)
     return F.scaled_dot_product_attention(
         *heads, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )

@@ -19,7 +19,7 @@ class Twin:
             fields.update({name: fields[name].copy() for name in MODULE_DICTS})
             twin._modules.update({name: twins.get(x) for name, x in module._modules.items()})
             watched += fields, *(fields[name] for name in MODULE_DICTS)
-        self._before = [
+        self._before: list[tuple[Any, Any]] = [
             (each, dict(each) if isinstance(each, dict) else list(each)) for each in watched
         ]
 
