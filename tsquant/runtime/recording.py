@@ -4,6 +4,7 @@ Every torch function that the model calls arrives here, on this thread only. Siz
 If the model asks for a tensor's values, they are computed, and the graph gets a guard on them.
 """
 
+import numbers
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
