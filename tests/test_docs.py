@@ -88,7 +88,7 @@ def test_no_block_of_code_is_left_out():
 @pytest.mark.parametrize(
     "page",
     [
-        # That page compiles a real model.
+        # That page runs a real model.
         pytest.param(page, marks=pytest.mark.slow) if page == "run.md" else page
         for page in sorted(PAGES)
         if blocks(page, "python")

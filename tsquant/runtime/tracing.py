@@ -119,6 +119,11 @@ def _is_fence(op: Any, args: tuple[Any, ...]) -> bool:
     return is_foreign or torch.Tag.nondeterministic_seeded in op.tags or not op._schema.returns
 
 
+def _is_on_meta(args: Any, kwargs: dict[str, Any]) -> bool:
+    devices = kwargs.get("device"), *(each.device for each in leaves_of(args, Tensor))
+    return torch.device("meta") in devices
+
+
 class _OpLog(TorchDispatchMode):
     """Turns the ops that run on fake tensors into nodes."""
 
@@ -163,8 +168,8 @@ class _OpLog(TorchDispatchMode):
         if any(kind in WRAPPERS for kind in types):
             return NotImplemented  # The subclass then calls its kernel's ops, which arrive here.
         kwargs = kwargs or {}
-        if op.namespace == "prim":
-            return op(*args, **kwargs)  # It only asks for a device or a layout.
+        if op.namespace == "prim" or _is_on_meta(args, kwargs):
+            return op(*args, **kwargs)  # It only asks for a device, or works out a shape.
         # Within a subclass's handler, torch does not split composite ops such as `reshape`.
         if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
             with self:
