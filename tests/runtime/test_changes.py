@@ -1,9 +1,14 @@
 """No change to an optimized module is served stale, and none leaks memory."""
 
+import copy
+import functools
 import gc
+import pickle
 import weakref
+from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,11 +20,19 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import tsquant
 from tsquant.runtime.scope import tallying
 
-SHIFT = 0.0
+SHIFT, TABLE, OPTIONS = 0.0, {"shift": 0.0}, SimpleNamespace(shift=0.0)
 
 
 def helper(x):
-    return x + SHIFT
+    return torch.nn.functional.elu(x) + SHIFT + TABLE["shift"] + OPTIONS.shift
+
+
+@dataclass(slots=True)
+class Slotted:
+    shift: float = 0.0
+
+    def apply(self, x):
+        return x + self.shift
 
 
 class Block(nn.Module):
@@ -30,9 +43,11 @@ class Block(nn.Module):
         self.linear, self.norm, self.act = nn.Linear(64, 64), nn.LayerNorm(64), nn.ReLU()
         self.register_buffer("offset", torch.zeros(64))
         self.scale, self.terms, self.plain = 1.0, [0.0], torch.ones(64)
+        self.slotted, self.array = Slotted(), numpy.zeros(1)
         self.config = SimpleNamespace(options={"gain": 1.0})
 
     def finish(self, x):
+        x = self.slotted.apply(x) + float(self.array[0])
         return F.silu(x) * self.config.options["gain"] * self.factor
 
     def forward(self, x):
@@ -84,6 +99,12 @@ CHANGES = {
     "method": lambda _, patch: patch.setattr(Block, "finish", lambda self, x: x * 5),
     "torch's forward": lambda _, patch: patch.setattr(nn.ReLU, "forward", lambda self, x: x),
     "global": lambda _, patch: patch.setitem(globals(), "SHIFT", 1.0),
+    "global dict": lambda _, patch: patch.setitem(TABLE, "shift", 1.0),
+    "global object": lambda _, patch: patch.setattr(OPTIONS, "shift", 1.0),
+    "slot": lambda b, _: setattr(b.slotted, "shift", 1.0),
+    "array": lambda b, _: b.array.fill(1),
+    "object's method": lambda _, patch: patch.setattr(Slotted, "apply", lambda self, x: -x),
+    "nested function": lambda _, patch: patch.setattr(F, "elu", torch.tanh),
     "global function": lambda _, patch: patch.setitem(globals(), "helper", torch.tanh),
     "torch's function": lambda _, patch: patch.setattr(F, "silu", torch.tanh),
 }
@@ -172,6 +193,31 @@ def test_a_lazy_initialization_costs_one_eager_call():
         first = model(x := torch.randn(64))
     with replayed():
         assert_near(model(x), first, 1e-5)
+
+
+def test_a_global_cache_gets_real_tensors():
+    doubled = functools.cache(lambda weight: weight * 2)
+
+    class Caching(nn.LayerNorm):
+        def forward(self, x):
+            return x + doubled(self.weight)
+
+    model = optimized(nn.Linear(64, 64), Caching(64))
+    with torch.no_grad():
+        first = model(x := torch.randn(64))
+    assert doubled(model[1].weight).equal(torch.full((64,), 2.0))
+    with replayed():
+        assert_near(model(x), first, 1e-5)
+
+
+def test_copies_of_modules_that_keep_all_their_state_are_not_optimized():
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+    for module in (normed, lstm := nn.LSTM(8, 8)):
+        tsquant.optimize_(module.eval())
+        with replayed():
+            module(torch.ones(3, 8))
+        assert copy.deepcopy(module)._compiled_call_impl is None
+    assert pickle.loads(pickle.dumps(lstm))._compiled_call_impl is None
 
 
 def test_replaced_weights_and_deleted_modules_are_freed_at_once():

@@ -108,6 +108,16 @@ class TestOneModel:
         whole = torch.cat([token_ids(), ids[:, 3:4], ids[:, :1], ids[:, 2:3]], 1)
         assert_near(actual, eager(whole).logits[:, -1:], 1e-4)
 
+    def test_a_cache_whose_data_was_assigned(self, llamas):
+        results = []
+        for model in llamas:
+            cache = cache_of(model.generate(token_ids(), **LOGGED))
+            for layer in cache.layers:
+                layer.keys.data, layer.values.data = layer.keys[[1, 0]], layer.values[[1, 0]]
+            with torch.no_grad():
+                results.append(model(token_ids(2, 1), **passing(cache)).logits)
+        assert_near(*results, 1e-4)
+
     def test_an_unknown_token_is_named(self, llamas):
         with torch.no_grad(), pytest.raises(IndexError, match=r"index 96 .* 96 rows"):
             llamas[0](torch.full((2, 7), 96))
@@ -231,6 +241,22 @@ def test_an_adapter_can_be_switched_off_and_on():
             assert_near(logits(model), adapted, 1e-4)
             with model.disable_adapter():
                 assert_near(logits(model), plain, 1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=["greedy", "beams"])
+def test_a_processor_may_change_the_model_and_call_it(options):
+    def contrast_with(model):
+        def processor(ids, scores):
+            with mock.patch.object(model.model.layers[0].self_attn, "scaling", 3.0):
+                return 2 * scores - model(ids).logits[:, -1]
+
+        return {"logits_processor": [processor]}
+
+    models = pair(tiny_llama(num_hidden_layers=1, initializer_range=0.2))
+    outputs = [m.generate(token_ids(1), **STEPS, **options, **contrast_with(m)) for m in models]
+    assert torch.equal(*outputs)
+    with replayed():
+        assert_near(*(model(outputs[0]).logits for model in models), 1e-4)
 
 
 def test_shapes_that_depend_on_values_run_eagerly_and_say_why():

@@ -173,6 +173,47 @@ def test_each_operation_is_accurate_on_all_magnitudes(native, dtype, monkeypatch
         )
 
 
+def resized_constant(x):
+    return x + torch.arange(16.0, out=torch.empty(0))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        resized_constant,
+        lambda x: (x * 3).bfloat16().float(),
+        lambda x: x / x.shape[-1] ** 0.5,
+        lambda x: torch.Tensor([1, 2]),
+        lambda x: x + (0.0 in x),
+    ],
+    ids=["resized", "rounded", "root of a size", "legacy constructor", "contains"],
+)
+def test_unusual_code_gives_equal_and_fresh_results(function):
+    module, x = Function(function), torch.randn(4, 16)
+    with replayed():
+        module(x).add_(1)
+        assert module(x).equal(function(x))
+
+
+def test_torchs_own_layers():
+    layer = nn.TransformerEncoderLayer(64, 4, 64, batch_first=True).eval()
+    tsquant.quantize_(layer, activations="float")
+    lstm, norm = nn.LSTM(64, 64, batch_first=True).eval(), nn.BatchNorm1d(5).eval()
+
+    def function(x):
+        return lstm(layer(x))[0], norm(x.bfloat16())
+
+    module, x = Function(function), torch.randn(2, 5, 64)
+    with replayed():
+        torch.testing.assert_close(module(x), function(x), rtol=1e-3, atol=1e-4)
+
+
+def test_a_write_reaches_another_view_of_the_input():
+    module, x = Function(lambda a, b: a.add_(1) * b), torch.zeros(3, 3)
+    with torch.no_grad(), pytest.warns(tsquant.TsQuantWarning, match="strided input"):
+        assert module(x, x.T).equal(torch.ones(3, 3))
+
+
 def test_a_branch_on_sizes_or_values_is_guarded():
     def branching(x):
         x = x * 2 if x.shape[0] > 10 else x + 1
@@ -190,6 +231,8 @@ def test_a_python_loop_over_a_size_is_not_recorded_without_end():
     with torch.no_grad(), pytest.warns(tsquant.TsQuantWarning, match="change with the sizes"):  # noqa: PT031
         for rows in range(2, 10):
             assert module(torch.ones(rows, 16)).equal(torch.full((16,), 2.0 * rows))
+    with replayed(recordings=1):
+        module(torch.ones(9, 16))  # This size has now come twice in a row.
 
 
 def test_inputs_are_changed_in_place_and_results_are_fresh():
@@ -240,6 +283,7 @@ def test_a_mistake_in_the_input_raises_what_it_does_eagerly():
     [
         (lambda x: x[x > 0], "shapes depend on values"),
         (lambda x: torch.from_numpy(x.numpy() + 1), "calls numpy"),
+        (lambda x: torch.Tensor([0]).add_(x[0, 0]), "neither its own nor an argument"),
         (lambda x: torch.vmap(torch.sin)(x), ""),
         (lambda x: x * x.add_(1).sum().item(), "after it has changed some state"),
     ],

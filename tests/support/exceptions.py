@@ -65,5 +65,15 @@ UNREADABLE_EXPORTS = {"hrm_text": "Transformers splits its weights, and cannot s
 # These cannot generate in float.
 NO_GENERATION = _by_name({})
 
+# These generate without a cache, because theirs no longer fits the layers after shrinking.
+NO_CACHE = {"hrm_text", "jamba", "kimi_linear"}
+
 # After `optimize_`, a part of each of these runs eagerly, and the first warning gives this cause.
-PARTLY_EAGER = _by_name({})
+PARTLY_EAGER = _by_name(
+    {
+        "its ops change with the sizes or the values of every input": "cpmant jetmoe",
+        "each call changes": "funnel recurrent_gemma",
+        "its shapes depend on values": "led",
+        "it calls __set__ of a tensor": "nllb-moe switch_transformers",
+    }
+)

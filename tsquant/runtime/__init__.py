@@ -3,7 +3,7 @@
 A call passes through these files, in this order:
 
 replayer    stands in front of a module, and picks the program for each call.
-snapshot    notices any change to the module's weights, settings or code.
+snapshot    notices any change to the module's `dependencies`: its weights, settings and code.
 arguments   splits the call into tensors and structure.
 capture     records a call of a new kind, on a `twin` of the module.
 recording   runs `forward` on placeholders, and gives a `graph` of ATen ops with symbolic `sizes`.

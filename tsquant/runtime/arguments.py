@@ -5,7 +5,7 @@ of the graph, and the attributes that `forward` sets on it are set again by effe
 """
 
 import enum
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
@@ -35,7 +35,7 @@ def _base(kind: Any) -> Any:
         if "__dict__" not in vars(each) and each.__module__ == "builtins"
     )
     base = OrderedDict if issubclass(kind, OrderedDict) else builtin
-    is_code = issubclass(kind, nn.Module | Tensor | torch.SymFloat | torch.SymBool)
+    is_code = issubclass(kind, nn.Module | Tensor | torch.SymFloat | torch.SymBool | defaultdict)
     has_slots = any(vars(each).get("__slots__") for each in kind.__mro__)
     is_plain = base in (OrderedDict, dict, list) or (base is object and kind.__dictoffset__)
     if is_code or has_slots or not is_plain or kind.__new__ is not base.__new__:
@@ -87,6 +87,8 @@ class Arguments:
             if (kind := type(value)) is int or kind is float:
                 numbers.append(value)
                 value = kind
+            elif kind in _TENSORS and value.is_nested:
+                raise Unreplayable("it takes a nested tensor")
             elif kind in _TENSORS:
                 self._form += value.dtype, *[size > 1 for size in value.shape]
             others.append(value)

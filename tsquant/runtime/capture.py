@@ -1,26 +1,24 @@
 """Records one call of a module, and turns it into a program that can replay calls like it."""
 
-import gc
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tsquant.runtime.arguments import Arguments, StandIn
 from tsquant.runtime.effects import Effects
-from tsquant.runtime.graph import Kind, Unreplayable, Value
+from tsquant.runtime.graph import Unreplayable
 from tsquant.runtime.program import Program
-from tsquant.runtime.recording import Placeholder, Recorder
+from tsquant.runtime.recording import Recorder
 from tsquant.runtime.scope import TALLY
-from tsquant.runtime.sizes import size_of
 from tsquant.runtime.snapshot import Snapshot
 from tsquant.runtime.tracing import Tracer
 from tsquant.runtime.twin import Twin
 
 
-class SetsAttribute(Unreplayable):
-    """The call changes its module. A later call may not, as after a lazy initialization."""
+class HasSideEffects(Unreplayable):
+    """The call changes its module or a global. Later calls may not, as after a lazy set-up."""
 
 
 @dataclass(eq=False)
@@ -41,47 +39,35 @@ class Recording:
         return outputs
 
 
-def _record(module: nn.Module, call: Arguments, recorder: Recorder) -> Effects:
-    def output_of(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return size_of(value)
-        output = recorder.value_of(value)
-        if type(output) is Value and (
-            isinstance(value, Placeholder) or output.buffer.kind is Kind.CONSTANT
-        ):
-            output.buffer.is_read = True
-            return output
-        if isinstance(value, Placeholder):
-            raise Unreplayable("it returns a view of a quantized weight")
-        return None
-
-    stand_in = StandIn(call, recorder.stand_in)
+def _record(module: nn.Module, call: Arguments, recorder: Recorder) -> Effects | None:
+    """Runs `forward` on placeholders. If that fails, it returns None and the recorder says why."""
     try:
+        stand_in = StandIn(call, recorder.stand_in)
         with recorder:
             result = module(*stand_in.args, **stand_in.kwargs)
+        return None if recorder.failure else Effects(stand_in, result, recorder.output_of)
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-        raise recorder.failure or Unreplayable(f"it fails on symbolic sizes ({cause})") from error
-    if recorder.failure:
-        raise recorder.failure
-    return Effects(stand_in, result, output_of)
+        recorder.fail(error, "it fails on symbolic sizes")
+        return None
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def capture(module: nn.Module, call: Arguments, snapshot: Snapshot, tracer: Tracer) -> Recording:
     """Returns the recording of a call. It changes neither the module nor the arguments."""
-    twin, recorder = (
-        Twin(module, snapshot.containers),
-        Recorder(tracer, call.leaves, call.is_state()),
-    )
+    twin = Twin(module, snapshot.containers)
+    recorder = Recorder(tracer, call.leaves, call.is_state(), snapshot.tensor_ids)
     try:
         effects = _record(twin.root, call, recorder)
     finally:
         changed = twin.undo_changes()
+    if recorder.fill_kept_placeholders():
+        raise HasSideEffects("each call stores a tensor outside its arguments and its result")
     if changed:
-        raise SetsAttribute(f"each call changes {changed} in it")
-    if recorder.has_placeholders() and (gc.collect(), recorder.has_placeholders())[1]:
-        raise Unreplayable("it stores a tensor outside its arguments and its result")
-    snapshot.watch(recorder.weights)
+        raise HasSideEffects(f"each call changes {changed} in it")
+    if effects is None:
+        raise Unreplayable(recorder.failure)
+    snapshot.watch(recorder.weights, map(type, call.objects))
+    if not snapshot.is_current():
+        raise HasSideEffects("it changes during each call")
     return Recording(call.numbers, recorder.program(effects.outputs), effects)

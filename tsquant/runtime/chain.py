@@ -13,6 +13,7 @@ from tsquant.runtime.arguments import Arguments
 from tsquant.runtime.capture import Recording
 from tsquant.runtime.growth import Tails
 from tsquant.runtime.replayer import Replayer
+from tsquant.runtime.scope import CHECKED, setting
 
 
 class _Link:
@@ -58,28 +59,34 @@ class _Link:
 
 
 class Chain:
-    """Calls a module, optimized or not. It is meant for use inside `checking_once`."""
+    """Calls a module, optimized or not, and checks it for changes only at the first call."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
+        self._checked: set[object] = set()
         self._link: _Link | None = None
 
     def _new_link(self, kwargs: dict[str, Any]) -> _Link | None:
         replayer = self._module._compiled_call_impl
         if type(replayer) is not Replayer or type(self._module).__call__ is not nn.Module.__call__:
             return None
-        if (found := replayer.likely_recording(kwargs)) is None:
+        if (found := replayer.likely_recording(kwargs, self._checked)) is None:
             return None
         recording, call = found
         feedback = recording.effects.feedback
         return None if feedback is None or call.has_aliases else _Link(recording, call, feedback)
 
+    def call_unlinked(self, *args: Any, **kwargs: Any) -> Any:
+        """Makes an ordinary call, after which the objects among the arguments are up to date."""
+        self.close()
+        with setting(CHECKED, self._checked):
+            return self._module(*args, **kwargs)
+
     def __call__(self, **kwargs: Any) -> Any:
         self._link = self._link or self._new_link(kwargs)
         if self._link and (result := self._link.step(kwargs)) is not NotImplemented:
             return result
-        self.close()
-        return self._module(**kwargs)
+        return self.call_unlinked(**kwargs)
 
     def close(self) -> None:
         """Brings the objects among the arguments up to date. The chain can be used again."""

@@ -29,7 +29,8 @@ class Effects:
     """What a recorded call does besides computing tensors.
 
     Every value is an index into a pool. That holds the call's leaves and objects, then what the
-    makers give, and last the outputs in reverse, which so have negative indices.
+    makers give, and last the outputs in reverse, so that output 0 has index -1, output 1 has -2,
+    and so on.
     """
 
     def __init__(self, stand_in: StandIn, result: Any, output_of: Callable[[Any], Any]) -> None:

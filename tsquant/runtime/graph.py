@@ -86,7 +86,9 @@ class Node:
 
 
 def rebuild_tuple(kind: Any, items: list[Any]) -> Any:
-    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    """Returns a tuple or a list of this kind, without calling a Python subclass's constructor."""
+    is_native = kind is torch.Size or hasattr(kind, "n_fields") or issubclass(kind, list)
+    return kind(items) if is_native else tuple.__new__(kind, items)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:

@@ -2,7 +2,8 @@
 
 The joined tensor is the front of a larger buffer. If the next call brings that very tensor, its
 tokens are written into the spare room. Any other tensor, such as a cropped, reordered or already
-extended one, is first copied to a new buffer, so no tensor ever sees its contents change.
+extended one, is first copied to a new buffer, so an append never changes a tensor that exists.
+A tensor kept from an earlier step does share its memory with the later ones.
 """
 
 import weakref
@@ -23,17 +24,27 @@ class Room(NamedTuple):
 
 
 # The key is the id of the first tensor. Its entry goes when that tensor does.
-_rooms: dict[int, tuple[weakref.ref[Tensor], list[Tensor], Room]] = {}
+_rooms: dict[int, tuple[weakref.ref[Tensor], list[Tensor], list[Any], Room]] = {}
 
 
 def example_capacity(length: int) -> int:
     return length + _FIRST_SPARE
 
 
+def _places(tensors: list[Tensor]) -> list[Any]:
+    """Returns what an assignment to `.data` would change."""
+    return [tensors[0].shape, *map(Tensor.data_ptr, tensors), *map(Tensor.stride, tensors)]
+
+
 def leave_room(tensors: list[Tensor], room: Room) -> None:
     """Notes that the next call may write behind these tensors."""
     key, forget = id(tensors[0]), _rooms.pop
-    _rooms[key] = weakref.ref(tensors[0], lambda _: forget(key, None)), tensors[1:], room
+    _rooms[key] = (
+        weakref.ref(tensors[0], lambda _: forget(key, None)),
+        tensors[1:],
+        _places(tensors),
+        room,
+    )
 
 
 def _copy_with_room(tensor: Tensor, capacity: int) -> Tensor:
@@ -63,9 +74,9 @@ def take_room(tensors: list[Any], tokens: int) -> tuple[list[Tensor], Room]:
         if tails.room.spare > tokens:
             return tails.buffers, tails.room
         tensors = tails.tensors()
-    _, others, room = _rooms.pop(id(tensors[0]), (None, [], None))
+    _, others, places, room = _rooms.pop(id(tensors[0]), (None, [], [], None))
     length, spare = tensors[0].shape[2] + tokens, _FIRST_SPARE
-    if room and len(others) == len(tensors) - 1 and all(map(is_, others, tensors[1:])):
+    if room and places == _places(tensors) and all(map(is_, others, tensors[1:])):
         # One token stays spare, because a view of a whole buffer would have to be contiguous.
         if room.spare > tokens:
             return tensors, room

@@ -144,6 +144,12 @@ class _Planner:
         return step
 
 
+def _narrows(node: Node) -> bool:
+    """Returns whether a node asks for rounding, which a register of float32 would leave out."""
+    is_cast = node.op is torch.ops.aten._to_copy.default
+    return is_cast and node.kwargs.get("dtype") in (torch.bfloat16, torch.float16)
+
+
 def plan(nodes: list[Node], outputs: list[Value], sizes: Sizes) -> list[Node | Stretch]:
     """Returns torch calls and native stretches, in the order in which they run."""
     planner = _Planner(sizes)
@@ -157,6 +163,7 @@ def plan(nodes: list[Node], outputs: list[Value], sizes: Sizes) -> list[Node | S
         *(step.buffers() for step in steps),
         *(each.buffers() for each in planner.plan if isinstance(each, Node)),
         [value.buffer for value in outputs],
+        [buffer for node in nodes if _narrows(node) for buffer in node.changed_buffers()],
     ):
         for buffer in buffers:
             users[buffer] += 1

@@ -74,7 +74,7 @@ class Program:
         """Each of `outputs` is a `Value` or a symbolic size."""
         sizes.simplify_layouts()
         values = leaves_of(outputs, Value)
-        steps = plan(rewrite(nodes, values, sizes), values, sizes)
+        steps = plan(nodes := rewrite(nodes, values, sizes), values, sizes)
         self.native_ops = sum(len(x.nodes) for each in steps if type(each) is list for x in each)
         self.torch_ops = Counter(_name(each.op) for each in steps if type(each) is Node)
 
@@ -85,6 +85,8 @@ class Program:
         # A constant that is changed or returned must be a new tensor in each call.
         self._returned = {value.buffer for value in values}
         self._cloned: list[int] = []
+        # torch's fake kernels are often wrong about the results that are only for a backward pass.
+        self._needed = self._returned | {value.buffer for node in nodes for value in node.reads}
         self._memory, self._encoder = Memory(steps, values), Encoder(self._base_of)
         self._slots = [(self._encoder.new_entry(), self._size(x)) for x in self._memory.slot_sizes]
         self._bases: dict[Buffer, int] = {}
@@ -95,8 +97,9 @@ class Program:
         ]
         self._outputs = list(enumerate(map(self._maker, outputs)))
         self._bind(binding, outputs, sizes)
-        self._table, self._scalars = self._encoder.table, self._encoder.scalars
-        del self._memory, self._encoder, self._bases, self._places, self._returned
+        self._table = self._encoder.table
+        self._scalars = self._encoder.scalars  # The table holds only their addresses.
+        del self._needed, self._memory, self._encoder, self._bases, self._places, self._returned
 
     def _bind(self, binding: Binding, outputs: list[Any], sizes: Sizes) -> None:
         self._symbols = list(binding.symbols.values())
@@ -104,16 +107,13 @@ class Program:
         self._inputs = [
             (each.leaf, each.layout.dtype, self._size(each.layout.shape)) for each in binding.inputs
         ]
-        self._used_inputs = [
-            (each.leaf, self._places[each], each.is_written)
-            for each in binding.inputs
-            if each in self._places
-        ]
+        self._used_inputs = [(x.leaf, self._places[x]) for x in binding.inputs if x in self._places]
+        self._written = [each.leaf for each in binding.inputs if each.is_written]
         growths: dict[Any, _Growth] = {}
         for leaf, (buffer, capacity, tokens) in binding.grown.items():
             if buffer in self._places:
                 new = _Growth([], [], self._size(tokens), [], self._size(buffer.layout.shape))
-                growth = growths.setdefault((capacity), new)
+                growth = growths.setdefault(capacity, new)
                 growth.leaves.append(leaf)
                 growth.tensors.append(self._places[buffer])
                 ends = (i for i, output in enumerate(outputs) if _ends(output, buffer, sizes))
@@ -121,7 +121,7 @@ class Program:
         self._growths = list(growths.values())
         # These leaves may be `Tails`, and `run` can give `Tails` for the outputs that succeed them.
         self.whole_successors: dict[int, int] = {}
-        used = {leaf for leaf, _, _ in self._used_inputs}
+        used = {leaf for leaf, _ in self._used_inputs}
         for growth in self._growths:
             whole = [index for index in growth.successors if outputs[index].is_whole]
             if len(whole) == len(growth.leaves) and used.isdisjoint(growth.leaves):
@@ -203,7 +203,8 @@ class Program:
     def _torch_call(self, node: Node) -> Callable[..., None]:
         op, args = node.op, list(map(self._maker, node.args))
         kwargs = {name: self._maker(value) for name, value in node.kwargs.items()}
-        results = [(i, *self._result(x.buffer)) for i, x in enumerate(node.results) if x]
+        buffers = enumerate(value and value.buffer for value in node.results)
+        results = [(i, *self._result(x)) for i, x in buffers if x and x in self._needed]
 
         def run_op(tensors: list[Any], sizes: Any, table: Any) -> None:
             keywords = {name: make(tensors, sizes) for name, make in kwargs.items()}
@@ -234,11 +235,16 @@ class Program:
             if tensor.dtype is not dtype or tensor.shape != sizes[shape] or not tensor.is_cpu:
                 return None
         tensors = self._tensors.copy()
-        for leaf, place, is_written in self._used_inputs:
+        for leaf, place in self._used_inputs:
             tensor = leaves[leaf]
-            if tensor.layout is not torch.strided or (is_written and not tensor.is_contiguous()):
+            if tensor.layout is not torch.strided:
                 return None
             tensors[place] = tensor.resolve_conj().resolve_neg().contiguous()
+            # A copy would not pass on a write to this input, nor see one to its memory.
+            if tensors[place] is not tensor and any(
+                tensor.untyped_storage() is leaves[i].untyped_storage() for i in self._written
+            ):
+                return None
 
         taken = [take_room([leaves[i] for i in x.leaves], sizes[x.tokens]) for x in self._growths]
         for growth, (buffers, _) in zip(self._growths, taken, strict=True):
@@ -294,13 +300,10 @@ def _name(op: Any) -> str:
 
 def _ends(output: Any, buffer: Buffer, sizes: Sizes) -> bool:
     """Returns whether an output is the last tokens of a grown buffer, or all of them."""
-    if type(output) is not Value or output.buffer is not buffer or output.is_whole:
-        return type(output) is Value and output.buffer is buffer
+    if type(output) is not Value or output.buffer is not buffer:
+        return False
     own, whole = output.layout, buffer.layout
-    if own.strides != whole.strides or (*own.shape[:2], own.shape[3]) != (
-        *whole.shape[:2],
-        whole.shape[3],
-    ):
+    if own.strides != whole.strides or any(own.shape[i] != whole.shape[i] for i in (0, 1, 3)):
         return False
     skipped = (whole.shape[2] - own.shape[2]) * whole.shape[3] * whole.dtype.itemsize
     return sympy.expand(sizes.simplest(output.offset) - skipped) == 0

@@ -4,6 +4,7 @@ Every torch function that the model calls arrives here, on this thread only. Siz
 If the model asks for a tensor's values, they are computed, and the graph gets a guard on them.
 """
 
+import gc
 import numbers
 import weakref
 from collections.abc import Callable, Sequence
@@ -83,10 +84,14 @@ class _ConstantWatch(TorchDispatchMode):
 class Recorder(TorchFunctionMode):
     """Builds the graph of one call. `leaves` are the call's real tensors and counters."""
 
-    def __init__(self, tracer: Tracer, leaves: Sequence[Any], is_state: Sequence[bool]) -> None:
+    def __init__(
+        self, tracer: Tracer, leaves: Sequence[Any], is_state: Sequence[bool], known: set[int]
+    ) -> None:
+        """`known` has the ids of the tensors that the module holds."""
         super().__init__()
         self.weights: list[Tensor] = []  # These are all the tensors that it found, not made.
-        self.failure: Unreplayable | None = None  # It is kept, in case the model catches it.
+        self.failure: str | None = None  # The first is kept, in case the model catches it.
+        self._known, self._held = known, set[Buffer]()
         self._tracer, self._sizes = tracer, tracer.sizes
         self._leaves, self._is_state = leaves, is_state
         self._nodes: list[Node] = []
@@ -105,8 +110,42 @@ class Recorder(TorchFunctionMode):
         self._binding.counters[leaf] = self._symbol("counter", given, leaf, None)
         return self._sizes.symint(self._binding.counters[leaf])
 
-    def has_placeholders(self) -> bool:
-        return any(each() is not None for each in self._placeholders)
+    def fail(self, error: Exception, summary: str) -> None:
+        line = str(error).strip().partition("\n")[0][:200]
+        is_ours = isinstance(error, Unreplayable)
+        self.failure = self.failure or (
+            line if is_ours else f"{summary} ({type(error).__name__}: {line})"
+        )
+
+    def output_of(self, result: Any) -> Any:
+        """Returns the graph's output for a tensor or a SymInt, or None for a weight itself."""
+        if not isinstance(result, Tensor):
+            return size_of(result)
+        value = self.value_of(result)
+        if type(value) is Wrapped and isinstance(result, Placeholder):
+            raise Unreplayable("it returns a view of a quantized weight")
+        if type(value) is Wrapped or id(result) in self._known:
+            return None
+        if value.buffer.kind is Kind.WEIGHT and value.buffer not in self._held:
+            value.buffer.kind = Kind.CONSTANT  # It may be new in each call, so it is copied.
+        value.buffer.is_read = True
+        return value
+
+    def fill_kept_placeholders(self) -> bool:
+        """Turns placeholders that the model has kept, as in a global cache, into real tensors.
+
+        Returns whether there were any.
+        """
+        if any(each() is not None for each in self._placeholders):
+            gc.collect()
+        kept = [x for each in self._placeholders if (x := each()) is not None]
+        self._placeholders.clear()
+        plain = [each for each in kept if type(self.value_of(each)) is Value]
+        if plain and not self._has_effects:
+            outputs = self.program(list(map(self.output_of, plain))).run(self._leaves) or ()
+            for placeholder, output in zip(plain, outputs, strict=False):
+                torch.utils.swap_tensors(placeholder, output.clone())
+        return bool(kept)
 
     def program(self, outputs: list[Any]) -> Program:
         return Program(self._nodes, outputs, self._binding, self._sizes, self._tracer.kernel)
@@ -148,10 +187,13 @@ class Recorder(TorchFunctionMode):
 
     def _in_memory(self, tensor: Tensor, kind: Kind) -> Value:
         storage = self._require_plain(tensor).untyped_storage()
-        if storage._cdata not in self._buffers:
-            memory = tensor.detach().as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
+        old, count = self._buffers.get(storage._cdata), storage.nbytes() // tensor.itemsize
+        # A constant can still be resized, by `out=`, until the graph has read it.
+        if old is None or (old.kind is Kind.CONSTANT and not old.is_read):
+            memory = tensor.detach().as_strided((count,), (1,), 0)
             whole = self._sizes.layout(memory.dtype, memory.shape, (1,))
-            self._buffers[storage._cdata] = Buffer(kind, whole, memory)
+            buffer = self._buffers.setdefault(storage._cdata, Buffer(kind, whole))
+            buffer.layout, buffer.tensor = whole, memory
         layout = self._sizes.layout(tensor.dtype, tensor.shape, tensor.stride())
         offset = tensor.storage_offset() * tensor.itemsize
         return Value(self._buffers[storage._cdata], layout, offset)
@@ -168,6 +210,8 @@ class Recorder(TorchFunctionMode):
             value = wrapped(tensor, self._sizes, self.value_of)
         elif (value := self._in_memory(tensor, Kind.WEIGHT)).buffer.kind is Kind.CONSTANT:
             return value  # Its shape may yet change in place, so it is not remembered.
+        elif id(tensor) in self._known:
+            self._held.add(value.buffer)
         self._real[id(tensor)] = tensor, value
         self.weights.append(tensor)
         return value
@@ -200,13 +244,8 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             return self._call(func, args, kwargs or {})
-        except Unreplayable as failure:
-            self.failure = self.failure or Unreplayable(str(failure))
-            raise
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0][:200]
-            name = getattr(func, "__name__", func)
-            self.failure = self.failure or Unreplayable(f"{name} could not be traced ({cause})")
+            self.fail(error, f"{getattr(func, '__name__', func)} could not be traced")
             raise
 
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -214,8 +253,11 @@ class Recorder(TorchFunctionMode):
             return function(*args, **kwargs)
         tensors: list[Tensor] = []
         symbols: list[Any] = []
-        key = function, self._key(args, tensors, symbols), self._key(kwargs, tensors, symbols)
+        key: Any = function, self._key(args, tensors, symbols), self._key(kwargs, tensors, symbols)
         actuals = list(map(self.value_of, tensors))
+        # Some functions ask if two arguments are one tensor, as in self-attention.
+        ids = list(map(id, tensors))
+        key += tuple(map(ids.index, ids))
         if not symbols and all(map(self._is_constant, actuals)):
             try:
                 return self._fold(function, args, kwargs)
@@ -233,7 +275,7 @@ class Recorder(TorchFunctionMode):
             return function(self._peek(actuals[0]))
         if (template := self._tracer.templates.get(key)) is None:
             template = self._tracer.templates[key] = self._tracer.trace(
-                function, args, kwargs, actuals
+                function, args, kwargs, tensors, actuals
             )
         if function is torch.cat and self._grows_state(args, kwargs, actuals, template):
             return self._grow(actuals[0], actuals[1], template.result)
@@ -278,6 +320,9 @@ class Recorder(TorchFunctionMode):
         for buffer in (value.buffer for value in node.writes):
             if buffer.kind is Kind.GROWN or buffer.leaf in self._binding.grown:
                 raise Unreplayable("it changes a cache in place after adding to it")
+            # `torch.Tensor(...)` and `torch.from_numpy` are not seen here, and look like weights.
+            if buffer.kind is Kind.WEIGHT and buffer not in self._held:
+                raise Unreplayable("it writes to a tensor that is neither its own nor an argument")
             buffer.is_written = True
             node.is_fence |= buffer.kind in (Kind.INPUT, Kind.WEIGHT)
         self._has_effects |= node.is_fence

@@ -22,32 +22,31 @@ from torch.utils._device import DeviceContext
 from tsquant.errors import warn
 from tsquant.kernels.cpu import CpuKernel
 from tsquant.runtime.arguments import Arguments
-from tsquant.runtime.capture import Recording, SetsAttribute, capture
+from tsquant.runtime.capture import HasSideEffects, Recording, capture
 from tsquant.runtime.graph import Unreplayable
 from tsquant.runtime.scope import CHECKED, TALLY, setting
 from tsquant.runtime.snapshot import Snapshot
 from tsquant.runtime.tracing import Tracer
 
 # A recording takes about a second, so these limits stop a module from being recorded without end.
-_MOST_UNUSED = 4  # Recordings of one form, or states in a row, that have served only one call.
 _MOST_RECORDINGS, _MOST_FORMS, _MOST_STATES = 16, 64, 8
+_MOST_UNUSED = 4  # The recordings of one form that have served only one call.
+_MOST_SHORT_LIVED = 4  # The states in a row that have lasted for only one call.
 _MOST_NUMBERS = 2  # The values of an int or float argument, such as `logits_to_keep`.
 _MOST_CHANGING_CALLS = 3
 _MOST_TRACERS = 4
 
 _recording = threading.RLock()
 os.register_at_fork(after_in_child=_recording._at_fork_reinit)  # type: ignore[attr-defined]
-# This is set while an outer module runs eagerly. If it is true, the inner ones do so too.
-_ALL_EAGER: ContextVar[bool | None] = ContextVar("all_eager", default=None)
+_IS_EXPLAINED = ContextVar("is_explained", default=False)  # An outer module gives a warning.
+_ALL_EAGER = ContextVar("all_eager", default=False)  # An outer module rules out any replay.
 
 
 class Library(NamedTuple):
     """What a model library adds to the state that a replay must respect."""
 
     is_idle_hook: Callable[[Any], bool]  # Says if a hook is the library's own, and can be recorded.
-    is_observing: Callable[
-        [], bool
-    ]  # Says if such hooks now report to a caller outside the module.
+    is_observing: Callable[[], bool]  # Says if those hooks now report to an outer module.
     registries: Sequence[dict[Any, Any]]  # The tables in which models look up functions.
 
 
@@ -68,7 +67,7 @@ class _Shared:
         key = type(module), *(each.shape for each in given if isinstance(each, torch.Tensor))
         tracer, user = self.tracers.pop(key, (None, None))
         # A module that comes back has failed a guard of that tracer, and would fail it again.
-        if tracer is None or user == id(module) or _ALL_EAGER.get() is None:
+        if tracer is None or user == id(module) or not _IS_EXPLAINED.get():
             tracer = Tracer(self.kernel)
         self.tracers[key] = tracer, id(module)
         if len(self.tracers) > _MOST_TRACERS:
@@ -80,6 +79,7 @@ class _Shared:
 class _Form:
     recordings: list[Recording] = field(default_factory=list)  # The one last used comes first.
     obstacle: str | None = None  # Why no more are made.
+    refused: Any = None  # The sizes of the latest call that too many unused recordings kept eager.
 
 
 @dataclass(eq=False)
@@ -120,6 +120,10 @@ class Replayer:
         self._shared = shared
         self.release()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves copies and pickles unoptimized, even if a module's `__getstate__` keeps this."""
+        return type(None), ()
+
     def release(self) -> None:
         """Drops all recordings, and with them the references to weights."""
         self._states: list[_State] = []
@@ -147,31 +151,36 @@ class Replayer:
     def _is_bypassed(self) -> bool:
         return _is_observed() or _ALL_EAGER.get() or self._shared.library.is_observing()
 
-    def likely_recording(self, kwargs: dict[str, Any]) -> tuple[Recording, Arguments] | None:
+    def likely_recording(
+        self, kwargs: dict[str, Any], checked: set[object]
+    ) -> tuple[Recording, Arguments] | None:
         """Returns the recording that a call would try first, if the module was checked already."""
         state = next(iter(self._states), None)
-        if state is None or state not in (CHECKED.get() or ()) or self._is_bypassed():
+        if state is None or state not in checked or self._is_bypassed():
             return None
-        call = Arguments((), kwargs, self._shared.counters)
+        try:
+            call = Arguments((), kwargs, self._shared.counters)
+        except Unreplayable:
+            return None
         recordings = state.forms.get(call.form, _Form()).recordings
         return next(((each, call) for each in recordings if each.numbers == call.numbers), None)
 
     def _run_eagerly(self, module: nn.Module, args: Any, kwargs: Any, why: _Eager) -> Any:
         if tally := TALLY.get():
             tally.eager_calls[type(module).__name__] += 1
-        is_outermost = _ALL_EAGER.get() is None
         # The call may change modules, so they must all be checked again.
         (CHECKED.get() or set()).clear()
         with (
             setting(CHECKED, None),
-            setting(_ALL_EAGER, why.is_total if why.cause or why.is_total else _ALL_EAGER.get()),
+            setting(_IS_EXPLAINED, _IS_EXPLAINED.get() or bool(why.cause)),
+            setting(_ALL_EAGER, why.is_total),
         ):
             result = module._call_impl(*args, **kwargs)
         # Only now is it known that the cause was not a mistake in the arguments.
         if why.form:
             why.form.obstacle = why.cause
         message = f"{type(module).__name__} runs eagerly, because {why.cause}."
-        if why.cause and is_outermost and message not in self._shared.said:
+        if why.cause and not _IS_EXPLAINED.get() and message not in self._shared.said:
             self._shared.said.add(message)
             warn(f"{message} The modules inside it are still replayed where they can be.")
         return result
@@ -208,7 +217,13 @@ class Replayer:
         state = self._current_state(module)
         if state.snapshot.obstacle:
             return _Eager(state.snapshot.obstacle)
-        call = Arguments(args, kwargs, self._shared.counters)
+        try:
+            call = Arguments(args, kwargs, self._shared.counters)
+        except Unreplayable:
+            # A wrapper may take anything, such as a tokenizer's output, and pass on only tensors.
+            if any(child._modules for child in module.children()):
+                return _Eager()
+            raise
         form = state.forms.get(call.form)
         tried = form.recordings if form else []
         for recording in tried:
@@ -220,7 +235,11 @@ class Replayer:
             form = state.forms.setdefault(call.form, _Form())
             # Another thread may have recorded this call while this one waited.
             fresh = [each for each in form.recordings if each not in tried]
-            made = None if fresh else self._record(module, call, state, form)
+            # A recording outlives the loop that trusts this state, so the state is checked again.
+            checked = CHECKED.get() or set()
+            if is_stale := state in checked and not state.snapshot.is_current():
+                checked.discard(state)
+            made = None if fresh or is_stale else self._record(module, call, state, form)
         if isinstance(made, _Eager):
             return made
         if made is None:
@@ -245,13 +264,17 @@ class Replayer:
             return _Eager(form.obstacle)
         if len({call.numbers, *(each.numbers for each in known)}) > _MOST_NUMBERS:
             return _Eager()  # The modules inside seldom take that number, and do nearly all work.
-        if len(known) >= _MOST_RECORDINGS or sum(x.replays < 2 for x in known) >= _MOST_UNUSED:
+        # After too many unused recordings, only sizes that come twice in a row get another.
+        sizes = [getattr(leaf, "shape", leaf) for leaf in call.leaves]
+        is_wasteful = sum(x.replays < 2 for x in known) >= _MOST_UNUSED and sizes != form.refused
+        if len(known) >= _MOST_RECORDINGS or is_wasteful:
+            form.refused = sizes
             return _Eager("its ops change with the sizes or the values of every input")
-        if self._short_lived_states > _MOST_UNUSED:
+        if self._short_lived_states > _MOST_SHORT_LIVED:
             return _Eager("its attributes or weights change between all calls")
         try:
             recording = capture(module, call, state.snapshot, shared.tracer_for(module, call))
-        except SetsAttribute as cause:
+        except HasSideEffects as cause:
             self._changing_calls += 1
             if self._changing_calls < _MOST_CHANGING_CALLS:
                 return _Eager(is_total=True)

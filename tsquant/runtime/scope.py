@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -21,7 +21,8 @@ class Tally:
     eager_calls: Counter[str] = field(default_factory=Counter)  # By the class of the module.
 
 
-# Inside `checking_once`, this holds the snapshots that have been found current.
+# A loop of many calls, such as `generate`, sets this around each of them to one set of its own. The
+# set collects the states that have been found current, which later calls then do not check again.
 CHECKED: ContextVar[set[object] | None] = ContextVar("checked", default=None)
 TALLY: ContextVar[Tally | None] = ContextVar("tally", default=None)
 
@@ -33,11 +34,6 @@ def setting(variable: ContextVar[Setting], value: Setting) -> Iterator[Setting]:
         yield value
     finally:
         variable.reset(token)
-
-
-def checking_once() -> AbstractContextManager[object]:
-    """Makes each optimized module check its weights and settings only on its first call."""
-    return setting(CHECKED, CHECKED.get() or set())
 
 
 @contextmanager

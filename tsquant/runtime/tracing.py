@@ -229,8 +229,10 @@ class Tracer:
         log.note(fake, Value(Buffer(Kind.INPUT, layout), log._layout(fake)))
         return fake
 
-    def trace(self, function: Any, args: Any, kwargs: Any, actuals: list[Any]) -> Template:
-        """Returns the template of a call. `actuals` has the value of each tensor argument."""
+    def trace(
+        self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor], actuals: list[Any]
+    ) -> Template:
+        """Returns the template of a call. `actuals` has the value of each of its `tensors`."""
         log = _OpLog(self.sizes)
         described: dict[int, Any] = {}
 
@@ -239,19 +241,20 @@ class Tracer:
                 return described.get(id(value)) or wrapped(value, self.sizes, log.value_of)
             if isinstance(value, Tensor):
                 return log.value_of(value)
-            if isinstance(value, (*_PLAIN_RESULTS, torch.SymInt, torch.SymBool)):
+            if isinstance(value, (*_PLAIN_RESULTS, torch.SymInt, torch.SymFloat, torch.SymBool)):
                 return value
             if value is NotImplemented:
                 return value
             raise Unreplayable(f"it gets a {type(value).__name__} from {function.__name__}")
 
         with self._fakes, enable_python_dispatcher():
-            fakes = [self._fake(actual, log) for actual in actuals]
+            distinct = {id(x): actual for x, actual in zip(tensors, actuals, strict=True)}
+            made = {key: self._fake(actual, log) for key, actual in distinct.items()}
+            fakes = [made[id(each)] for each in tensors]
             formals = list(map(describe, fakes))
             described = dict(zip(map(id, fakes), formals, strict=True))
-            supply = iter(fakes)
             args, kwargs = map_leaves(
-                lambda each: next(supply) if isinstance(each, Tensor) else each, (args, kwargs)
+                lambda each: made[id(each)] if isinstance(each, Tensor) else each, (args, kwargs)
             )
             if function is F.scaled_dot_product_attention:
                 function, args = _attention, (self.kernel, *args)

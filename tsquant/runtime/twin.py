@@ -1,10 +1,12 @@
 """A copy of a module tree on which `forward` is recorded, so that no other thread is affected."""
 
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
-from tsquant.runtime.snapshot import MODULE_DICTS, are_same, is_same
+from tsquant.runtime.dependencies import MODULE_DICTS
+from tsquant.runtime.snapshot import are_same, is_same
 
 
 class Twin:
@@ -17,6 +19,9 @@ class Twin:
             fields = vars(twin)
             fields.update(vars(module), _compiled_call_impl=None)
             fields.update({name: fields[name].copy() for name in MODULE_DICTS})
+            for name, value in vars(module).items():
+                if type(value) is MethodType and isinstance(owner := value.__self__, nn.Module):
+                    fields[name] = MethodType(value.__func__, twins.get(owner, owner))
             twin._modules.update({name: twins.get(x) for name, x in module._modules.items()})
             watched += fields, *(fields[name] for name in MODULE_DICTS)
         self._before: list[tuple[Any, Any]] = [
@@ -38,6 +43,6 @@ class Twin:
                 name = None if are_same(list(now), before) else f"a {type(now).__name__}"
             if name:
                 now.clear()
-                now.extend(before) if isinstance(now, list) else now.update(before)
+                now.update(before) if isinstance(now, dict | set) else now.extend(before)
                 changed = changed or name
         return changed

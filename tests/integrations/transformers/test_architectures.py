@@ -198,7 +198,7 @@ def generated_logits(model, input_ids, **_):
         "max_new_tokens": 5,
         "num_beams": 1,
         "do_sample": False,
-        "use_cache": True,
+        "use_cache": model.config.model_type not in exceptions.NO_CACHE,
     }
     logged = {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
     if model.config.is_encoder_decoder:
@@ -226,10 +226,9 @@ def test_optimizing_changes_no_result(tmp_path, name):
     with warnings.catch_warnings(record=True) as caught, tallying() as tally:
         warnings.simplefilter("always")
         tsquant.optimize_(model)
-        for each, wanted in zip((inputs, others), expected, strict=True):
+        for each, wanted in zip((inputs, others) * 2, expected * 2, strict=True):
             assert_near(run(**each), wanted, 1e-3)
     causes = warnings_of_tsquant(caught)
-    print("TALLY", name, tally, causes)
     assert tally.native_ops
     assert bool(causes) == (name in exceptions.PARTLY_EAGER), causes
     assert all(exceptions.PARTLY_EAGER[name] in each for each in causes[:1]), causes

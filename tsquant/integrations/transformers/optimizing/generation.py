@@ -10,12 +10,12 @@ from functools import partial, update_wrapper
 from typing import Any
 
 from tsquant.integrations.transformers.optimizing import token_loop
-from tsquant.runtime.scope import checking_once
+from tsquant.runtime.chain import Chain
 
 
 def _stand_in_class(kind: type) -> type:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._original(*args, **kwargs)
+        return self._chain.call_unlinked(*args, **kwargs)
 
     def sample(self: Any, *args: Any, **kwargs: Any) -> Any:
         model = self._original
@@ -24,7 +24,7 @@ def _stand_in_class(kind: type) -> type:
 
     # Transformers reads the loop's signature, and tells some models apart by their class's name.
     members = {
-        "__slots__": ("_original",),
+        "__slots__": ("_original", "_chain"),
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         "__call__": call,
@@ -76,8 +76,8 @@ class _Generate:
             kind = self._kind = _stand_in_class(type(model))
         stand_in = _sharing(kind, vars(model))
         object.__setattr__(stand_in, "_original", model)
-        with checking_once():
-            return kind.generate(stand_in, *args, **kwargs)
+        object.__setattr__(stand_in, "_chain", Chain(model))
+        return kind.generate(stand_in, *args, **kwargs)
 
 
 def _is_replaceable(model: Any) -> bool:

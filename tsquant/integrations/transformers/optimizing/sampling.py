@@ -156,7 +156,6 @@ class Sampler:
             if fused is None or not fused.accepts(type(processor)):
                 self._stages.append(fused := _Fused())
             fused.add(processor, rows)
-        self.has_others = any(type(stage) is not _Fused for stage in self._stages)
         self._is_one_call = is_plain and self._stages in ([], [fused])
         self._last = fused or _Fused()
         self._before_last = self._stages[:-1] if fused else self._stages

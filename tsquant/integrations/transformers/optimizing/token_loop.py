@@ -116,7 +116,6 @@ class _Stopper:
         self._limits = [each for each in criteria if type(each) is MaxLengthCriteria]
         ends = [each for each in criteria if type(each) is EosTokenCriteria]
         self._others = [each for each in criteria if each not in self._limits + ends]
-        self.has_others = bool(self._others)
         self._end_tokens = {t for each in ends for t in each.eos_token_id.flatten().tolist()}
         # From this length on, a limit may stop the loop or warn that the model's context is full.
         lengths = [n for c in self._limits for n in (c.max_length, c.max_position_embeddings)]
@@ -223,9 +222,11 @@ def run(
     sampler = Sampler(logits_processor, config.do_sample, sequences, outputs.logits)
     stopper = _Stopper(stopping_criteria, sequences, config)
     records = _Records(config, model.config.is_encoder_decoder)
-    # The cache may lag behind if the caller does not have it, or none of the caller's code runs.
-    runs_callbacks = streamer is not None or stopper.has_others or sampler.has_others
-    is_private = not (runs_callbacks and has_own_cache)
+    # The caller's own processors and criteria may change the model, so it is checked after them.
+    kinds = map(type, (*logits_processor, *stopping_criteria))
+    is_trusted = all(kind.__module__.startswith("transformers.") for kind in kinds)
+    # The cache may lag behind, unless a streamer could look at it.
+    may_lag = streamer is None or not has_own_cache
     with closing(Chain(model)) as chain:
         while True:
             inputs.update(outputs)
@@ -243,8 +244,10 @@ def run(
                 streamer.put(tokens[:, 0].clone())
             if is_done:
                 break
-            call = chain if is_private and inputs.is_regular else model
-            outputs = call(**inputs.after(sequences, tokens), return_dict=True)
+            call = chain if may_lag and inputs.is_regular else chain.call_unlinked
+            outputs = (call if is_trusted else model)(
+                **inputs.after(sequences, tokens), return_dict=True
+            )
     if streamer is not None:
         streamer.end()
     ids = sequences.read()
