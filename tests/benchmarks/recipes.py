@@ -54,12 +54,14 @@ def speeds(names, folder):
     return {name: [f"{medians[name, case]:.0f}" for case in (PREFILL, DECODE)] for name in names}
 
 
-def run(text: Path | None = None, keep: Path | None = None, speed: bool = True):
+def run(text: Path | None = None, keep: Path | None = None, speed: bool = True, slow: bool = True):
     """Every recipe of the README. A later run takes the quantized models from the folder --keep.
 
-    Size and KL are measured only with --text, which is the test split of WikiText-2.
+    Size and KL are measured only with --text, which is the test split of WikiText-2. --no-slow
+    leaves out the recipes that calibrate.
     """
-    titles, rows = ["Recipe"], {name: [name] for name in (FLOAT, *RECIPES)}
+    names = [name for name, recipe in RECIPES.items() if slow or "calibration" not in recipe]
+    titles, rows = ["Recipe"], {name: [name] for name in (FLOAT, *names)}
     with folder_or_temporary(keep) as folder:
         if text:
             titles += ["Bits per weight", "MB", "KL"]

@@ -34,10 +34,13 @@ def llamas():
 
 
 class TestOneModel:
-    def test_a_step_is_wholly_native(self, llamas):
+    def test_a_step_is_native(self, llamas):
         with replayed(recordings=0) as tally:
             llamas[0].generate(token_ids(), **STEPS)
-        assert (tally.replays, tally.torch_ops) == (6, {})
+        assert tally.replays == 6
+        # An older Transformers checks the mask, and multiplies its rotary angles, once in a step.
+        once = {"aten._to_copy", "aten.sum", "aten.eq", "a guard on values", "aten.bmm"}
+        assert dict(tally.torch_ops) in ({}, dict.fromkeys(once, 6))
         assert take_last_attention().endswith("streamed")
         assert take_last_product().endswith("streamed")
 
@@ -87,6 +90,7 @@ class TestOneModel:
         assert llamas[0].generate(expected[:, :12], **steps(1), **passing(cache)).equal(expected)
 
     def test_a_cache_is_copied_only_when_its_room_runs_out(self, llamas):
+        llamas[0].generate(token_ids(), **STEPS)  # Its recordings are then the first to be tried.
         with mock.patch.object(growth, "_copy_with_room", wraps=growth._copy_with_room) as copies:
             llamas[0].generate(token_ids(), **steps(100))
         assert copies.call_count == 2 * 6
@@ -202,7 +206,7 @@ def test_other_attention(attention):
     model, eager = pair(tiny_llama(attn_implementation=attention, initializer_range=0.2))
     with replayed() as tally:
         assert_same_generation(model, eager, token_ids(1))
-    assert ("aten.bmm" in tally.torch_ops) == (attention == "eager")
+    assert (tally.torch_ops["aten.bmm"] > 6) == (attention == "eager")
 
 
 def test_hidden_states_are_replayed_once_their_hooks_exist():

@@ -284,6 +284,7 @@ def test_a_mistake_in_the_input_raises_what_it_does_eagerly():
         (lambda x: x[x > 0], "shapes depend on values"),
         (lambda x: torch.from_numpy(x.numpy() + 1), "calls numpy"),
         (lambda x: torch.Tensor([0]).add_(x[0, 0]), "neither its own nor an argument"),
+        (lambda x: sum(x.flatten()[:n].sum() for n in range(2, 40)), "loops over the slices"),
         (lambda x: torch.vmap(torch.sin)(x), ""),
         (lambda x: x * x.add_(1).sum().item(), "after it has changed some state"),
     ],

@@ -71,9 +71,11 @@ NO_CACHE = {"hrm_text", "jamba", "kimi_linear"}
 # After `optimize_`, a part of each of these runs eagerly, and the first warning gives this cause.
 PARTLY_EAGER = _by_name(
     {
-        "its ops change with the sizes or the values of every input": "cpmant jetmoe",
+        "its ops change with the sizes or the values of every input": "cpmant jamba jetmoe",
         "each call changes": "funnel recurrent_gemma",
-        "its shapes depend on values": "led",
+        "its shapes depend on values": "led longformer",
+        "it loops over the slices of a tensor": "kimi_linear",
+        "it calls requires_grad_ of a tensor": "mra",
         "it calls __set__ of a tensor": "nllb-moe switch_transformers",
     }
 )

@@ -66,7 +66,7 @@ def capture(module: nn.Module, call: Arguments, snapshot: Snapshot, tracer: Trac
     if changed:
         raise HasSideEffects(f"each call changes {changed} in it")
     if effects is None:
-        raise Unreplayable(recorder.failure)
+        raise Unreplayable(recorder.failure, recorder.failed_in)
     snapshot.watch(recorder.weights, map(type, call.objects))
     if not snapshot.is_current():
         raise HasSideEffects("it changes during each call")

@@ -1,6 +1,6 @@
 """The types of a recorded graph. A view is not an op here, but another `Value` of its buffer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -13,6 +13,10 @@ Size = Any  # An int, or a SymPy expression in the sizes of the call's inputs.
 
 class Unreplayable(Exception):
     """A call cannot be replayed. The message is the reason, as in "it has a forward hook"."""
+
+    def __init__(self, reason: str | None, within: Iterable[type] = ()) -> None:
+        super().__init__(reason)
+        self.within = frozenset(within)  # The classes of inner modules that share the reason.
 
 
 @dataclass(eq=False, slots=True)

@@ -5,8 +5,10 @@ If the model asks for a tensor's values, they are computed, and the graph gets a
 """
 
 import gc
+import inspect
 import numbers
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +34,7 @@ from tsquant.runtime.tracing import WRAPPERS, Template, Tracer, Wrapped, wrapped
 from tsquant.tensor.ops.fallback import written_tensors
 
 # A Python loop over tokens would give a graph that takes longer to record than it ever saves.
-_MOST_NODES = 50_000
+_MOST_NODES, _MOST_SLICES, _MOST_SLICE_SHAPES = 50_000, 80, 16
 _READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "is_nonzero", "item", "tolist"}
 _READS_MEMORY = {
     *("data_ptr", "storage", "untyped_storage", "storage_offset", "as_strided", "as_strided_"),
@@ -91,6 +93,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.weights: list[Tensor] = []  # These are all the tensors that it found, not made.
         self.failure: str | None = None  # The first is kept, in case the model catches it.
+        self.failed_in: set[type] = set()  # The classes of the modules that were running then.
         self._known, self._held = known, set[Buffer]()
         self._tracer, self._sizes = tracer, tracer.sizes
         self._leaves, self._is_state = leaves, is_state
@@ -99,6 +102,7 @@ class Recorder(TorchFunctionMode):
         self._buffers: dict[int, Buffer] = {}
         self._real: dict[int, tuple[Tensor, Value | Wrapped]] = {}
         self._placeholders: list[weakref.ref[Tensor]] = []
+        self._slices: dict[Any, list[Any]] = defaultdict(list)
         self._has_effects = False
 
     def stand_in(self, leaf: int) -> Any:
@@ -111,6 +115,11 @@ class Recorder(TorchFunctionMode):
         return self._sizes.symint(self._binding.counters[leaf])
 
     def fail(self, error: Exception, summary: str) -> None:
+        frame = inspect.currentframe()
+        while frame and not self.failure:
+            if frame.f_code is nn.Module._call_impl.__code__:
+                self.failed_in.add(type(frame.f_locals["self"]))
+            frame = frame.f_back
         line = str(error).strip().partition("\n")[0][:200]
         is_ours = isinstance(error, Unreplayable)
         self.failure = self.failure or (
@@ -277,9 +286,17 @@ class Recorder(TorchFunctionMode):
             template = self._tracer.templates[key] = self._tracer.trace(
                 function, args, kwargs, tensors, actuals
             )
+            if name == "__getitem__":
+                self._count_slice(actuals[0], template)
         if function is torch.cat and self._grows_state(args, kwargs, actuals, template):
             return self._grow(actuals[0], actuals[1], template.result)
         return self._instantiate(template, tensors, actuals)
+
+    def _count_slice(self, whole: Value | Wrapped, template: Template) -> None:
+        """Stops at a Python loop over the parts of a tensor, each turn of which is traced anew."""
+        (slices := self._slices[whole.layout]).append(getattr(template.result, "layout", None))
+        if len(slices) > _MOST_SLICES or len(set(slices)) > _MOST_SLICE_SHAPES:
+            raise Unreplayable("it loops over the slices of a tensor in Python")
 
     def _is_constant(self, value: Value | Wrapped) -> bool:
         if type(value) is not Value:

@@ -38,8 +38,6 @@ _MOST_TRACERS = 4
 
 _recording = threading.RLock()
 os.register_at_fork(after_in_child=_recording._at_fork_reinit)  # type: ignore[attr-defined]
-_IS_EXPLAINED = ContextVar("is_explained", default=False)  # An outer module gives a warning.
-_ALL_EAGER = ContextVar("all_eager", default=False)  # An outer module rules out any replay.
 
 
 class Library(NamedTuple):
@@ -67,7 +65,7 @@ class _Shared:
         key = type(module), *(each.shape for each in given if isinstance(each, torch.Tensor))
         tracer, user = self.tracers.pop(key, (None, None))
         # A module that comes back has failed a guard of that tracer, and would fail it again.
-        if tracer is None or user == id(module) or not _IS_EXPLAINED.get():
+        if tracer is None or user == id(module) or not _OUTER.get().cause:
             tracer = Tracer(self.kernel)
         self.tracers[key] = tracer, id(module)
         if len(self.tracers) > _MOST_TRACERS:
@@ -94,6 +92,11 @@ class _Eager(NamedTuple):
     cause: str | None = None  # If it is set, the user is warned.
     form: _Form | None = None  # The form that the cause holds for.
     is_total: bool = False  # If it is set, the modules inside are not replayed either.
+    within: frozenset[type] = frozenset()  # The classes of inner modules that share the cause.
+
+
+# This is the decision of the innermost module that is now running eagerly for a reason.
+_OUTER: ContextVar[_Eager] = ContextVar("outer", default=_Eager())  # noqa: B039
 
 
 def _is_observed() -> bool:
@@ -149,7 +152,7 @@ class Replayer:
         )
 
     def _is_bypassed(self) -> bool:
-        return _is_observed() or _ALL_EAGER.get() or self._shared.library.is_observing()
+        return _is_observed() or _OUTER.get().is_total or self._shared.library.is_observing()
 
     def likely_recording(
         self, kwargs: dict[str, Any], checked: set[object]
@@ -170,17 +173,14 @@ class Replayer:
             tally.eager_calls[type(module).__name__] += 1
         # The call may change modules, so they must all be checked again.
         (CHECKED.get() or set()).clear()
-        with (
-            setting(CHECKED, None),
-            setting(_IS_EXPLAINED, _IS_EXPLAINED.get() or bool(why.cause)),
-            setting(_ALL_EAGER, why.is_total),
-        ):
+        outer = _OUTER.get()
+        with setting(CHECKED, None), setting(_OUTER, why if why.cause or why.is_total else outer):
             result = module._call_impl(*args, **kwargs)
         # Only now is it known that the cause was not a mistake in the arguments.
         if why.form:
             why.form.obstacle = why.cause
         message = f"{type(module).__name__} runs eagerly, because {why.cause}."
-        if why.cause and not _IS_EXPLAINED.get() and message not in self._shared.said:
+        if why.cause and not outer.cause and message not in self._shared.said:
             self._shared.said.add(message)
             warn(f"{message} The modules inside it are still replayed where they can be.")
         return result
@@ -262,6 +262,8 @@ class Replayer:
         known, shared = form.recordings, self._shared
         if form.obstacle:
             return _Eager(form.obstacle)
+        if type(module) in (outer := _OUTER.get()).within:
+            return outer._replace(form=form)
         if len({call.numbers, *(each.numbers for each in known)}) > _MOST_NUMBERS:
             return _Eager()  # The modules inside seldom take that number, and do nearly all work.
         # After too many unused recordings, only sizes that come twice in a row get another.
@@ -276,12 +278,12 @@ class Replayer:
             recording = capture(module, call, state.snapshot, shared.tracer_for(module, call))
         except HasSideEffects as cause:
             self._changing_calls += 1
-            if self._changing_calls < _MOST_CHANGING_CALLS:
+            if self._changing_calls < _MOST_CHANGING_CALLS and not outer.cause:
                 return _Eager(is_total=True)
             self._obstacle = str(cause)
             return _Eager(self._obstacle)
         except Unreplayable as cause:
-            return _Eager(str(cause), form)
+            return _Eager(str(cause), form, within=cause.within)
         if tally := TALLY.get():
             tally.recordings += 1
         shared.counters |= recording.effects.counters
