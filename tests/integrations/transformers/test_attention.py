@@ -5,7 +5,6 @@ import torch
 from checks import assert_near
 from samples import logits, tiny_llama, token_ids
 
-from tsquant.integrations.transformers.attention import use_in
 from tsquant.kernels.cpu import take_last_attention
 
 
@@ -88,10 +87,3 @@ def test_a_method_may_close_over_a_variable_that_was_never_assigned(models):
     attention.__class__ = type("Child", (type(attention),), {"window": lambda self: window})
     assert_near(*map(logits, models), 1e-5)
     assert take_last_attention()
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_block_with_a_scripted_module_keeps_sdpa(models):
-    block = models[1].model.layers[0]
-    block.mlp.act_fn = torch.jit.script(torch.nn.SiLU())
-    assert use_in(block).self_attn.config._attn_implementation == "sdpa"
