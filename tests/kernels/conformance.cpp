@@ -313,23 +313,54 @@ Heads heads_of(Numbers& numbers, int64_t heads, int64_t tokens, int64_t width) {
   return {numbers.bytes.data(), heads * tokens * row, tokens * row, row};
 }
 
-bool attends(int backend, FloatType type, std::set<bool>& paths) {
+// Returns the quantized rows of keys or values, in memory of exactly their size.
+Numbers quantized(int backend, FloatMatrix& floats, int64_t heads, int64_t length, int64_t width,
+                  FloatType type, int bits) {
+  Numbers rows(heads * length * quantized_row_bytes(width, bits), 1);
+  quantize_heads(kPool, backend,
+                 {heads_of(floats, heads, length, width), rows.bytes.data(), type, 1, heads, length,
+                  width, bits});
+  return rows;
+}
+
+bool attends(int backend, FloatType type, std::set<int>& paths) {
   const auto random_width = [] { return pick(3) ? 16 * (1 + pick(5)) : 1 + pick(70); };
   const int64_t batch = 1 + pick(2), key_heads = 1 + pick(3), group = 1 + pick(4);
   const int64_t heads = key_heads * group, tokens = pick(2) ? 1 : 1 + pick(40);
-  const int64_t length = 1 + pick(150), key_width = random_width(), width = random_width();
+  const int64_t length = 1 + pick(pick(4) ? 150 : 900), key_width = random_width(),
+                width = random_width();
   FloatMatrix queries(batch * heads * tokens, key_width, type),
       keys(batch * key_heads * length, key_width, type),
       values(batch * key_heads * length, width, type), output(batch * tokens * heads, width, type);
   Numbers mask(batch * heads * tokens * length, 1);
   mask.fill([] { return pick(4) > 0; });
   const bool is_masked = pick(2), is_causal = !is_masked && pick(2);
-  paths.insert(attention(
-      kPool, backend,
-      {heads_of(queries, heads, tokens, key_width), heads_of(keys, key_heads, length, key_width),
-       heads_of(values, key_heads, length, width),
-       is_masked ? heads_of(mask, heads, tokens, length) : Heads{}, output.bytes.data(), type,
-       batch, key_heads, group, tokens, length, key_width, width, 0.25f, is_causal}));
+  Attention job{heads_of(queries, heads, tokens, key_width),
+                heads_of(keys, key_heads, length, key_width),
+                heads_of(values, key_heads, length, width),
+                is_masked ? heads_of(mask, heads, tokens, length) : Heads{},
+                output.bytes.data(),
+                type,
+                batch,
+                key_heads,
+                group,
+                tokens,
+                length,
+                key_width,
+                width,
+                0.25f,
+                is_causal};
+  const int cache = pick(3), key_bits = cache == 1 ? 8 : 5, value_bits = cache == 1 ? 8 : 4;
+  Numbers key_rows = quantized(backend, keys, batch * key_heads, length, key_width, type, key_bits),
+          value_rows =
+              quantized(backend, values, batch * key_heads, length, width, type, value_bits);
+  if (cache) {
+    job.keys = heads_of(key_rows, key_heads, length, quantized_row_bytes(key_width, key_bits));
+    job.values = heads_of(value_rows, key_heads, length, quantized_row_bytes(width, value_bits));
+    job.key_bits = key_bits, job.value_bits = value_bits;
+  }
+  const AttentionPlan plan = attention(kPool, backend, job);
+  paths.insert({plan.is_tiled + 2 * plan.is_quantized, 4 + plan.is_split});
 
   Distance distance;
   for (int64_t row = 0; row < batch * heads * tokens; ++row) {
@@ -349,7 +380,7 @@ bool attends(int backend, FloatType type, std::set<bool>& paths) {
     for (int64_t i = 0; i < width; ++i)
       distance.add(output.at(place, i), total ? sums[i] / total : 0, 0.5);
   }
-  return distance.is_within(2 * rounding_of(type));
+  return distance.is_within(2 * rounding_of(type) + (cache == 1 ? 0.01 : cache ? 0.15 : 0));
 }
 
 // A matrix that lies on the grid gets back the grid's own scale.
@@ -368,7 +399,7 @@ bool finds_scales(int backend) {
 
 const char* first_failure(int backend, int& trial) {
   std::set<std::pair<Math, bool>> paths;
-  std::set<bool> attention_paths;
+  std::set<int> attention_paths;
   for (trial = 0; trial < 1500; ++trial) {
     float levels[16];
     Weight weight(random_layout(backend, levels));
@@ -381,7 +412,7 @@ const char* first_failure(int backend, int& trial) {
     if (trial % 10 == 0 && !attends(backend, type, attention_paths)) return "attention";
     if (trial % 30 == 0 && !withstands_large_channels(backend)) return "large channels";
   }
-  if (paths.size() < 4 || attention_paths.size() < 2) return "reaching every path";
+  if (paths.size() < 4 || attention_paths.size() < 6) return "reaching every path";
   return finds_scales(backend) ? nullptr : "the scale search";
 }
 

@@ -19,6 +19,7 @@ using namespace tsquant;
 using Body = void (*)(int64_t, int64_t, void*);
 
 constexpr int64_t kWidth = 256, kHeads = 4, kHeadWidth = kWidth / kHeads, kBlocks = 4;
+constexpr int64_t kCacheTokens = 1100, kCacheRowBytes = quantized_row_bytes(kHeadWidth, 8);
 
 void together(int64_t count, Body body, void* context) {
   std::vector<std::thread> threads;
@@ -79,6 +80,9 @@ std::vector<float> run(const ThreadPool& pool, int backend, const Weight& weight
   std::vector<int64_t> tokens(rows);
   for (int64_t i = 0; i < rows; ++i) tokens[i] = i * 7 % kWidth;
 
+  // A long quantized cache, whose first rows each block overwrites. It is stored token by token.
+  std::vector<uint8_t> cache(kCacheTokens * kHeads * kCacheRowBytes);
+
   Steps n;
   const Address packed = n(weight.packed.data());
   const auto into = [&](std::vector<float>& output) {
@@ -109,10 +113,25 @@ std::vector<float> run(const ThreadPool& pool, int backend, const Weight& weight
     n.add(StepKind::kLinear, 2 * rows * kWidth * kWidth,
           LinearRecord{n(hidden.data()), 0, 2, n(weight.descriptor), n(rows), n(kWidth)},
           into(queries), into(keys));
-    n.add(StepKind::kAttention, 2 * rows * rows * kWidth,
+    const bool is_quantized = block % 2;
+    HeadsRecord stored = heads(keys);
+    if (is_quantized) {
+      n.add(StepKind::kQuantize, rows * kWidth,
+            QuantizeRecord{{n(keys.data()), {0, n(4 * kWidth), n(4 * kHeadWidth)}},
+                           n(cache.data()),
+                           n(1),
+                           n(rows),
+                           n(kHeads),
+                           n(kHeadWidth),
+                           0,
+                           8});
+      stored = {n(cache.data()), {0, n(kCacheRowBytes), n(kHeads * kCacheRowBytes)}};
+    }
+    const int64_t length = is_quantized ? kCacheTokens : rows;
+    n.add(StepKind::kAttention, 2 * rows * length * kWidth,
           AttentionRecord{heads(queries),
-                          heads(keys),
-                          heads(keys),
+                          stored,
+                          stored,
                           {},
                           {},
                           n(mixed.data()),
@@ -120,12 +139,16 @@ std::vector<float> run(const ThreadPool& pool, int backend, const Weight& weight
                           n(kHeads),
                           n(1),
                           n(rows),
-                          n(rows),
+                          n(length),
                           n(kHeadWidth),
                           n(kHeadWidth),
                           0,
-                          true,
-                          0.125f});
+                          !is_quantized,
+                          0.125f,
+                          0,
+                          {},
+                          8 * is_quantized,
+                          8 * is_quantized});
     n.add(StepKind::kLoop, 2 * rows * kWidth, LoopRecord{{n(1), n(1), n(1), n(rows)}, 1, 3, 2},
           operand(hidden), operand(mixed),
           OperandRecord{static_cast<int32_t>(OperandType::kRegister), {}, {0, 0, 0, 0, n(4)}},

@@ -1,23 +1,13 @@
 import pytest
 import torch
-import torch.nn.functional as F
+from attending import each_kernel, expected, masks
 from devices import DTYPES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tsquant.kernels import cpu
 from tsquant.kernels.cpu import ops, take_last_attention
 
-each_kernel = pytest.mark.parametrize("native", cpu.KERNELS, ids=lambda kernel: kernel.name)
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 2e-3}
-
-
-def expected(query, key, value, mask, scale, is_causal):
-    inputs = (each.double() for each in (query, key, value))
-    mask = mask.double() if mask is not None and mask.is_floating_point() else mask
-    return F.scaled_dot_product_attention(
-        *inputs, mask, is_causal=is_causal, scale=scale, enable_gqa=True
-    ).transpose(1, 2)
 
 
 def heads(tokens=1, length=70, dtype=torch.float32):
@@ -29,24 +19,20 @@ def heads(tokens=1, length=70, dtype=torch.float32):
 @given(
     st.tuples(st.integers(1, 2), st.integers(1, 3), st.integers(1, 4)),
     st.sampled_from([1, 1, 2, 5, 17, 70]),
-    st.integers(1, 200),
+    st.integers(1, 200) | st.integers(500, 900),
     st.tuples(*[st.sampled_from([5, 16, 24, 64, 80])] * 2),
     st.sampled_from(DTYPES),
     st.sampled_from(["none", "causal", "random", "heads", "window", "bias"]),
+    st.booleans(),
 )
-def test_it_matches_torch(native, counts, tokens, length, widths, dtype, masking):
+def test_it_matches_torch(native, counts, tokens, length, widths, dtype, masking, has_extras):
     batch, key_heads, group = counts
     query = torch.randn(batch, tokens, key_heads * group, widths[0]).to(dtype).transpose(1, 2)
     key, value = (
         torch.randn(batch, key_heads, length + 3, width).to(dtype)[:, :, 1:-2] for width in widths
     )
-    mask = {
-        "random": torch.rand(batch, 1, tokens, length) < 0.5,
-        "heads": torch.rand(1, key_heads * group, 1, length) < 0.5,
-        "window": (torch.arange(length) - 100).abs().lt(20).expand(batch, 1, tokens, length),
-        "bias": torch.rand(batch, 1, tokens, length).sub(0.2).relu().log().to(dtype),
-    }.get(masking)
-    arguments = (query, key, value, mask, 0.3, masking == "causal")
+    arguments = query, key, value, masks(query, length).get(masking), 0.3, masking == "causal"
+    arguments += (3 * torch.randn(key_heads * group).to(dtype), 4.0) if has_extras else ()
     actual, tolerance = native.attention(*arguments), TOLERANCES[dtype]
     assert actual.dtype == dtype
     torch.testing.assert_close(actual.double(), expected(*arguments), atol=tolerance, rtol=0)
@@ -76,6 +62,23 @@ def test_huge_scores_stay_finite_and_nan_shows(native, tokens):
     broken = native.attention(*arguments).isnan()
     assert broken[0, :, 3:].all()
     assert broken.sum() == tokens * 3 * 64
+
+
+@each_kernel
+@pytest.mark.parametrize(
+    ("tokens", "path"), [(1, "streamed split"), (12, "tiled split"), (40, "tiled")]
+)
+def test_a_long_cache_is_split_and_the_threads_change_no_bit(native, tokens, path):
+    query, key, value = heads(tokens, 2000)
+    rows, results = [native.quantize_heads(x, 8) for x in (key, value)], []
+    for threads in (1, 3, 7, torch.get_num_threads()):
+        torch.set_num_threads(threads)
+        quantized = native.attention(query, *rows, None, 0.1, False, None, 0, (8, 8), 64)
+        results.append(
+            torch.cat([quantized, native.attention(query, key, value, None, 0.1, False)])
+        )
+    assert f"cpu-{take_last_attention()}" == f"{native.name} {path}"
+    assert all(each.equal(results[0]) for each in results)
 
 
 @pytest.mark.parametrize(

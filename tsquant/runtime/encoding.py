@@ -11,7 +11,7 @@ from tsquant.runtime.graph import Buffer, Node, Size, Value
 from tsquant.runtime.loops import OPERAND_TYPES, ROW_AXES, Access, Loop, Register, times
 from tsquant.runtime.planning import Stretch
 
-_LINEAR, _ATTENTION, _LOOP, _LOOKUP = range(4)
+_LINEAR, _ATTENTION, _LOOP, _LOOKUP, _QUANTIZE = range(5)
 _REGISTER = len(OPERAND_TYPES)
 
 
@@ -72,9 +72,10 @@ class Encoder:
         return [*self._address(value), *self._numbers(*strides)]
 
     def _attention(self, node: Node) -> tuple[Size, list[int]]:
-        query, key, value, mask, scale, is_causal, _ = node.args
+        query, key, value, mask, scale, is_causal = node.args[:6]
+        sinks, softcap, key_bits, value_bits, _ = ops.attention_options(node.args[7:])
         batch, heads, tokens, key_width = query.layout.shape
-        _, key_heads, length, value_width = value.layout.shape
+        (_, key_heads, length, _), value_width = value.layout.shape, node.results[0].layout.shape[3]
         is_bias = mask and mask.layout.dtype == query.layout.dtype
         tensors = query, key, value, *((None, mask) if is_bias else (mask, None))
         words = [word for tensor in tensors for word in self._heads(tensor)]
@@ -82,8 +83,19 @@ class Encoder:
         words += self._numbers(batch, key_heads, heads // key_heads, tokens, length)
         words += self._numbers(key_width, value_width)
         words += ops.FLOAT_TYPES.index(query.layout.dtype), is_causal
-        words += struct.unpack("i", struct.pack("f", scale))
+        words += struct.unpack("2i", struct.pack("2f", scale, softcap))
+        words += *self._address(sinks), key_bits, value_bits
         return times(batch, heads, tokens, length, key_width + value_width), words
+
+    def _quantize(self, node: Node) -> tuple[Size, list[int]]:
+        heads, bits, _ = node.args
+        words = [*self._heads(heads), *self._address(node.results[0])]
+        words += (
+            *self._numbers(*heads.layout.shape),
+            ops.FLOAT_TYPES.index(heads.layout.dtype),
+            bits,
+        )
+        return times(*heads.layout.shape), words
 
     def _operand(self, operand: Any, registers: list[Register]) -> list[int]:
         padding = [0] * ROW_AXES
@@ -123,6 +135,8 @@ class Encoder:
                 kind, (size, words) = _LINEAR, self._linear(step.nodes)
             elif step.nodes[0].op is ops.lookup:
                 kind, (size, words) = _LOOKUP, self._lookup(step.nodes[0])
+            elif step.nodes[0].op is ops.quantize_heads:
+                kind, (size, words) = _QUANTIZE, self._quantize(step.nodes[0])
             else:
                 kind, (size, words) = _ATTENTION, self._attention(step.nodes[0])
             self.words.extend([kind, 4 + len(words), step.level > level, self.number(size), *words])

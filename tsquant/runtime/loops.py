@@ -164,6 +164,15 @@ def _lower(term: Term, result: Value, example: Callable[[Size], int]) -> Loop:
     return Loop(rows, instructions)
 
 
+def _has_words(*values: Any) -> bool:
+    return all(type(x) is Value and x.layout.dtype == torch.int32 for x in values)
+
+
+def _as_floats(value: Value) -> Value:
+    layout = Layout(torch.float32, value.layout.shape, value.layout.strides)
+    return Value(value.buffer, layout, value.offset)
+
+
 def loop_of(node: Node, example: Callable[[Size], int]) -> Loop | None:
     """Returns a loop that computes a node, or None if torch has to."""
     if node.is_fence or (term := term_of(node)) is None:
@@ -171,6 +180,9 @@ def loop_of(node: Node, example: Callable[[Size], int]) -> Loop | None:
     result, *others = node.writes or node.results
     if result is None or any(each and each.buffer.is_read for each in others):
         return None
+    if term.operation is Operation.COPY and _has_words(result, term.sources[0]):
+        # A copy of float32 keeps every bit, so it serves for these too, as in a quantized KV cache.
+        term, result = Term(Operation.COPY, _as_floats(term.sources[0])), _as_floats(result)
     try:
         return _lower(term, result, example)
     except _NoNativeForm:

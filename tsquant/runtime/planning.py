@@ -22,7 +22,7 @@ _MOST_MOVED_VALUES = 1 << 16
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """Native work: a loop, an attention, a lookup, or products that share their input."""
+    """Native work: a loop, one call of a kernel, or products that share their input."""
 
     nodes: list[Node]
     loop: Loop | None
@@ -69,8 +69,8 @@ def _is_native_kernel(node: Node) -> bool:
         return has_bias_of_its_type and all(map(_is_contiguous, node.reads))
     if node.op is ops.lookup:
         return node.args[0].layout.dtype == torch.int64 and all(map(_is_contiguous, node.reads))
-    if node.op is ops.attention:
-        return all(len(x.layout.shape) == 4 and x.layout.strides[3] == 1 for x in node.reads)
+    if node.op in (ops.attention, ops.quantize_heads):
+        return all(x.layout.strides[-1] == 1 for x in node.reads)
     return False
 
 

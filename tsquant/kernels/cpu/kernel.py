@@ -109,12 +109,23 @@ class CpuKernel(Kernel):
         mask: Tensor | None,
         scale: float,
         is_causal: bool,
+        sinks: Tensor | None = None,
+        softcap: float = 0.0,
+        bits: tuple[int, int] = (0, 0),
+        value_width: int = 0,
     ) -> Tensor:
         """Computes grouped-query SDPA, with a result of shape `[batch, tokens, heads, width]`.
 
-        A boolean mask hides keys, and one of the queries' dtype is added to the scores.
+        A boolean mask hides keys, and one of the queries' dtype is added to the scores. `sinks`
+        has one more score for each head. If keys and values come from `quantize_heads`, pass their
+        `bits`, and the width that the values had.
         """
-        return ops.attention(query, key, value, mask, scale, is_causal, self._backend)
+        options = sinks, softcap, *bits, value_width
+        return ops.attention(query, key, value, mask, scale, is_causal, self._backend, *options)
+
+    def quantize_heads(self, heads: Tensor, bits: int) -> Tensor:
+        """Quantizes keys or values, to the rows that native/compute/quantized_rows.h describes."""
+        return ops.quantize_heads(heads, bits, self._backend)
 
     def replay(self, words: "array[int]", begin: int, end: int, table: "array[int]") -> None:
         """Runs the steps in `words[begin:end]`, which native/replay.h describes."""

@@ -34,12 +34,25 @@ def _op(schema: str, *tags: torch.Tag) -> Callable[[Callable[..., Any]], Any]:
 
 @_op(
     "cpu_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale, "
-    "bool is_causal, int backend) -> Tensor",
+    "bool is_causal, int backend, Tensor? sinks=None, float softcap=0., int key_bits=0, "
+    "int value_bits=0, int value_width=0) -> Tensor",
     torch.Tag.flexible_layout,  # Stops Inductor from copying the KV cache to its traced strides.
 )
 def attention(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Tensor:
     batch, heads, tokens, _ = query.shape
-    return query.new_empty(batch, tokens, heads, value.shape[-1])
+    width = attention_options(arguments[4:])[-1] or value.shape[-1]
+    return query.new_empty(batch, tokens, heads, width)
+
+
+def attention_options(given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Returns the arguments from `sinks` on. The dispatcher drops defaults from their end."""
+    return *given, *(None, 0.0, 0, 0, 0)[len(given) :]
+
+
+@_op("cpu_quantize_heads(Tensor heads, int bits, int backend) -> Tensor")
+def quantize_heads(heads: Tensor, bits: int, backend: int) -> Tensor:
+    words = -(-int(heads.shape[-1]) // 32) * bits + 1
+    return heads.new_empty((*heads.shape[:-1], words), dtype=torch.int32)
 
 
 @_op(f"cpu_pack(Tensor codes, Tensor scales, Tensor zeros, Tensor outer, {_LAYOUT}) -> Tensor")

@@ -14,8 +14,8 @@ namespace tsquant {
 
 extern const Backend backend_avx512_vnni, backend_avx512_bw, backend_avx2, backend_neon,
     backend_portable;
-extern const FloatBackend float_backend_avx512_bw, float_backend_avx2, float_backend_neon,
-    float_backend_portable;
+extern const FloatBackend float_backend_avx512_vnni, float_backend_avx512_bw, float_backend_avx2,
+    float_backend_neon, float_backend_portable;
 
 namespace {
 
@@ -57,9 +57,9 @@ bool is_zen4() {
 
 const BackendChoice kChoices[] = {
 #if defined(__x86_64__)
-    {"avx512-bf16", &backend_avx512_vnni, &float_backend_avx512_bw, true,
+    {"avx512-bf16", &backend_avx512_vnni, &float_backend_avx512_vnni, true,
      has_avx512_vnni() && __builtin_cpu_supports("avx512bf16")},
-    {"avx512-vnni", &backend_avx512_vnni, &float_backend_avx512_bw, false, has_avx512_vnni()},
+    {"avx512-vnni", &backend_avx512_vnni, &float_backend_avx512_vnni, false, has_avx512_vnni()},
     {"avx512", &backend_avx512_bw, &float_backend_avx512_bw, false, has_avx512()},
     {"avx2", &backend_avx2, &float_backend_avx2, false, has_avx2()},
 #elif defined(__aarch64__)

@@ -19,6 +19,7 @@
 // energies    The sums of squares of the weight's columns, which decide where digits are added.
 // streamed    The GEMV path, for a few input rows (token generation). It decodes in registers.
 // tiled       The GEMM path (prefill). It decodes a tile once, into L1, for many strips.
+// segment     A run of keys. Attention for a few tokens splits a long cache into these, as tasks.
 // loop        Elementwise operations and reductions that run fused, one row at a time. replay.h
 //             runs loops, products and attention as the steps of one parallel region.
 // vocabulary  The SIMD wrappers of one instruction set, in simd/. A backend is compute/ built with
@@ -45,11 +46,15 @@ const BackendChoice* backend_choice(int index);
 // Returns the first supported backend from `index` on, so that exported graphs run on older CPUs.
 const BackendChoice& usable_backend(int index);
 
+struct AttentionPlan {
+  bool is_tiled, is_quantized, is_split;
+};
+
 // How this thread's latest calls were computed, for tests and benchmarks.
 struct LatestCalls {
   const char *product_backend = nullptr, *attention_backend = nullptr;
   Plan product_plan;
-  bool attention_was_tiled;
+  AttentionPlan attention_plan;
 };
 inline thread_local LatestCalls latest;
 
@@ -74,12 +79,16 @@ void measure_energies(const Layout&, const uint8_t* packed, uint8_t* energies);
 // one shape of input, so that their tiles form one list of tasks.
 Plan linear(const ThreadPool&, const Product* products, int count = 1);
 
-// Computes scaled dot-product attention. Returns true if it was tiled, and false if streamed.
-bool attention(const ThreadPool&, int backend, const Attention&);
+// Computes scaled dot-product attention. Returns the plan that it ran by.
+AttentionPlan attention(const ThreadPool&, int backend, const Attention&);
 
-// These two take part in the same work within a parallel region, and do not wait for its end.
+// Quantizes keys or values for a KV cache.
+void quantize_heads(const ThreadPool&, int backend, const Quantization&);
+
+// These take part in the same work within a parallel region, and do not wait for its end.
 void linear(Worker&, const Product* products, int count);
 void attention(Worker&, int backend, const Attention&);
+void quantize_heads(Worker&, int backend, const Quantization&);
 
 void dequantize(const ThreadPool&, const Layout&, const uint8_t* packed, const Matrix& output);
 

@@ -15,6 +15,7 @@ TSQ_EXPORT const char* tsquant_register(const char* torch_library_path) {
     torch::connect(torch_library_path);
     register_weight_ops();
     register_product_ops();
+    register_attention_ops();
     register_sampling_ops();
     return nullptr;
   } catch (const std::exception& error) {
@@ -68,8 +69,10 @@ TSQ_EXPORT const char* tsquant_take_last_product() {
 TSQ_EXPORT const char* tsquant_take_last_attention() {
   thread_local char text[64];
   if (!latest.attention_backend) return nullptr;
-  std::snprintf(text, sizeof text, "%s %s", latest.attention_backend,
-                latest.attention_was_tiled ? "tiled" : "streamed");
+  const auto [is_tiled, is_quantized, is_split] = latest.attention_plan;
+  std::snprintf(text, sizeof text, "%s %s%s%s", latest.attention_backend,
+                is_quantized ? "int16 " : "", is_tiled ? "tiled" : "streamed",
+                is_split ? " split" : "");
   latest.attention_backend = nullptr;
   return text;
 }

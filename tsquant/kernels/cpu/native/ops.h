@@ -12,6 +12,7 @@ using torch::DType;
 using torch::Slot;
 using torch::Tensor;
 
+void register_attention_ops();
 void register_product_ops();
 void register_sampling_ops();
 void register_weight_ops();

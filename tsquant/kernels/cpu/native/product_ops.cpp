@@ -1,4 +1,4 @@
-// The ops that run on every token: matrix products and attention. See kernels.h for terms.
+// The ops for products with a quantized weight. See kernels.h for terms.
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -128,63 +128,11 @@ void grouped_linear_op(Slot* stack, uint64_t, uint64_t) {
   stack[0] = result.release();
 }
 
-// Returns a tensor's data and byte strides. An axis of size 1 is broadcast.
-Heads heads_in(Tensor& tensor, int element_size) {
-  const uint8_t* data = tensor.row_data();
-  const auto stride = [&](int axis) {
-    return tensor.sizes()[axis] == 1 ? 0 : tensor.strides()[axis] * element_size;
-  };
-  return {data, stride(0), stride(1), stride(2)};
-}
-
-void attention_op(Slot* stack, uint64_t, uint64_t) {
-  Tensor query(stack[0]), key(stack[1]), value(stack[2]), mask = Tensor::from_optional(stack[3]);
-  double scale;
-  std::memcpy(&scale, stack + 4, sizeof scale);
-  const bool is_causal = stack[5] & 1;
-  const int backend = stack[6] & 31;
-  const DType dtype = query.dtype();
-  const FloatType type = float_type(dtype);
-  check(key.dtype() == dtype && value.dtype() == dtype && query.rank() == 4 && key.rank() == 4 &&
-            value.rank() == 4,
-        "queries, keys and values must have four axes and one dtype");
-  const int64_t batch = query.sizes()[0], heads = query.sizes()[1], tokens = query.sizes()[2];
-  const int64_t key_heads = key.sizes()[1], length = key.sizes()[2];
-  const int64_t key_width = key.sizes()[3], value_width = value.sizes()[3];
-  check(key.sizes()[0] == batch && std::equal(key.sizes(), key.sizes() + 3, value.sizes()) &&
-            query.sizes()[3] == key_width && key_width > 0 && value_width > 0,
-        "the sizes of queries, keys and values do not match");
-  check(key_heads > 0 && heads % key_heads == 0,
-        "each head of keys must serve equally many heads of queries");
-  const bool is_bias = mask && mask.dtype() == dtype;
-  if (mask) {
-    check(
-        (is_bias || mask.dtype() == DType::kBool) && mask.rank() == 4 && mask.sizes()[3] == length,
-        "the mask must be boolean or of the queries' dtype, with four axes and an entry for each "
-        "key");
-    for (int axis = 0; axis < 3; ++axis)
-      check(mask.sizes()[axis] == 1 || mask.sizes()[axis] == query.sizes()[axis],
-            "the mask's sizes do not match the queries'");
-  }
-
-  const int64_t sizes[] = {batch, tokens, heads, value_width};
-  Tensor output = Tensor::empty(sizes, 4, dtype);
-  const int size = size_of(type);
-
-  attention(torch::thread_pool(), backend,
-            {heads_in(query, size), heads_in(key, size), heads_in(value, size),
-             mask && !is_bias ? heads_in(mask, 1) : Heads{}, output.data(), type, batch, key_heads,
-             heads / key_heads, tokens, length, key_width, value_width, static_cast<float>(scale),
-             is_causal, is_bias ? heads_in(mask, size) : Heads{}});
-  stack[0] = output.release();
-}
-
 }  // namespace
 
 void register_product_ops() {
   torch::register_cpu_kernel("cpu_linear", linear_op);
   torch::register_cpu_kernel("cpu_grouped_linear", grouped_linear_op);
-  torch::register_cpu_kernel("cpu_attention", attention_op);
 }
 
 }  // namespace tsquant

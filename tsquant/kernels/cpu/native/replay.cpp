@@ -61,10 +61,19 @@ void run_linear(Worker& worker, Resolver n, const LinearRecord& step) {
 
 void run_attention(Worker& worker, Resolver n, int backend, const AttentionRecord& step) {
   attention(worker, backend,
-            {n.heads(step.queries), n.heads(step.keys), n.heads(step.values), n.heads(step.mask),
-             n.at(step.output), static_cast<FloatType>(step.type), n[step.batch], n[step.key_heads],
-             n[step.group], n[step.tokens], n[step.length], n[step.key_width], n[step.value_width],
-             step.scale, step.is_causal != 0, n.heads(step.bias)});
+            {n.heads(step.queries), n.heads(step.keys), n.heads(step.values),
+             n.heads(step.mask),    n.at(step.output),  static_cast<FloatType>(step.type),
+             n[step.batch],         n[step.key_heads],  n[step.group],
+             n[step.tokens],        n[step.length],     n[step.key_width],
+             n[step.value_width],   step.scale,         step.is_causal != 0,
+             n.heads(step.bias),    n.at(step.sinks),   step.softcap,
+             step.key_bits,         step.value_bits});
+}
+
+void run_quantize(Worker& worker, Resolver n, int backend, const QuantizeRecord& step) {
+  quantize_heads(worker, backend,
+                 {n.heads(step.input), n.at(step.output), static_cast<FloatType>(step.type),
+                  n[step.batch], n[step.heads], n[step.tokens], n[step.width], step.bits});
 }
 
 // A row that does not exist is left unwritten, and noted in `missing`.
@@ -154,6 +163,8 @@ int64_t replay(const ThreadPool& pool, int backend, const int32_t* words, int64_
         run_attention(worker, n, backend, *after<AttentionRecord>(step));
       else if (step->kind == StepKind::kLookup)
         run_lookup(worker, n, *after<LookupRecord>(step), missing);
+      else if (step->kind == StepKind::kQuantize)
+        run_quantize(worker, n, backend, *after<QuantizeRecord>(step));
       else
         run_loop(worker, n, backend, work, *after<LoopRecord>(step));
     }

@@ -16,7 +16,7 @@ struct Address {
   Number base, offset;
 };
 
-enum class StepKind : int32_t { kLinear, kAttention, kLoop, kLookup };
+enum class StepKind : int32_t { kLinear, kAttention, kLoop, kLookup, kQuantize };
 
 // This header is followed by the record of its kind.
 struct Step {
@@ -56,7 +56,16 @@ struct AttentionRecord {
   Address output;
   Number batch, key_heads, group, tokens, length, key_width, value_width;
   int32_t type, is_causal;
-  float scale;
+  float scale, softcap;
+  Address sinks;
+  int32_t key_bits, value_bits;
+};
+
+struct QuantizeRecord {
+  HeadsRecord input;
+  Address output;
+  Number batch, heads, tokens, width;
+  int32_t type, bits;
 };
 
 // The records of the operands follow, and then those of the instructions.

@@ -18,13 +18,13 @@ namespace {
 #include TSQ_VOCABULARY
 #include "convert.h"
 #include "functions.h"
-#include "softmax.h"
 #include "attend.h"
 #include "loops.h"
 // clang-format on
 
 }  // namespace
 
-extern const FloatBackend TSQ_BACKEND{attend, run_rows, kLanes, kTileQueries};
+extern const FloatBackend TSQ_BACKEND{attend,   join_segments, quantize_row,
+                                      run_rows, kLanes,        kTileQueries};
 
 }  // namespace tsquant

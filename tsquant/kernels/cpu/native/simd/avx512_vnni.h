@@ -20,6 +20,11 @@ struct ByteDot {
   TSQ_INLINE static Ints finish(Ints sum, int32_t) { return sum; }
 };
 
+TSQ_INLINE Ints short_dot(Ints sum, Words weights, Words inputs) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+  return sum;
+}
+
 // Adds the products of the two bfloat16 values in each lane.
 TSQ_INLINE Floats pair_dot(Floats sum, Words weights, Words inputs) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));

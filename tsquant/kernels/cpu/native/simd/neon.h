@@ -67,3 +67,8 @@ struct ByteDot {
   }
   TSQ_INLINE static Ints finish(Ints sum, int32_t) { return sum; }
 };
+
+TSQ_INLINE Ints short_dot(Ints sum, Words weights, Words inputs) {
+  const int16x8_t a = (int16x8_t)weights, b = (int16x8_t)inputs;
+  return sum + (Ints)vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}

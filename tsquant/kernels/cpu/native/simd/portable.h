@@ -115,3 +115,9 @@ struct ByteDot {
   }
   TSQ_INLINE static Ints finish(Ints sum, int32_t) { return sum; }
 };
+
+// Adds the products of the two int16 values in each lane.
+TSQ_INLINE Ints short_dot(Ints sum, Words weights, Words inputs) {
+  return sum + ((Ints)(weights << 16) >> 16) * ((Ints)(inputs << 16) >> 16) +
+         ((Ints)weights >> 16) * ((Ints)inputs >> 16);
+}
