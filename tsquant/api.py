@@ -221,7 +221,7 @@ def dequantize_(model: nn.Module) -> None:
     undo_optimization(model)
 
 
-def optimize_(model: nn.Module) -> None:
+def optimize_(model: nn.Module, *, kv_cache: str | None = None) -> None:
     """Speeds up inference, on the device that the model is on now.
 
     On a CPU, the first call of each kind records the ops of `forward`, and all calls replay them
@@ -230,10 +230,12 @@ def optimize_(model: nn.Module) -> None:
 
     Args:
         model: Any module, float or quantized. It is replayed in eval mode, with gradients off.
+        kv_cache: "int8" or "int4" quantizes the KV cache of a causal language model on a CPU, to
+            about a half or a third of its size in bfloat16. None means a float cache.
 
     Raises:
         TypeError: `model` is not a module.
-        ValueError: The model is sharded over several processes.
+        ValueError: The model is sharded over several processes, or cannot take `kv_cache`.
 
     Example:
         >>> import torch, tsquant
@@ -246,7 +248,7 @@ def optimize_(model: nn.Module) -> None:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a model, not {type(model).__name__}")
-    optimize(model)
+    optimize(model, kv_cache)
 
 
 def summary(model: nn.Module) -> Report:

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from checks import assert_near
+from decoders import decoder
 from samples import logits, tiny_llama, token_ids
 
 from tsquant.kernels.cpu import take_last_attention
@@ -33,6 +34,23 @@ def test_gradients_go_through_torch(models):
     for model in models:
         model(token_ids(), labels=token_ids()).loss.backward()
     assert_near(*(model.model.layers[0].self_attn.k_proj.weight.grad for model in models), 1e-6)
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+@pytest.mark.parametrize("padding", [0, 3])
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("gemma2", {"attn_logit_softcapping": 0.3}), ("gpt_oss", {"num_local_experts": 4})],
+)
+def test_sinks_and_soft_capping_match_the_models_own(kind, changes, padding, has_gradients):
+    model, outputs = decoder(kind, head_dim=16, **changes), []
+    mask = torch.arange(7) >= torch.tensor([[padding], [0]])
+    for name in ("eager", "tsquant"):
+        model.set_attn_implementation(name)
+        with torch.set_grad_enabled(has_gradients):
+            outputs.append(model(token_ids(), attention_mask=mask).logits[mask])
+    assert_near(*outputs, 1e-5)
+    assert (take_last_attention() is None) == has_gradients
 
 
 def test_it_compiles_as_one_graph(models):

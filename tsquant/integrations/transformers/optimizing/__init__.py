@@ -16,6 +16,8 @@ from tsquant.errors import warn
 from tsquant.kernels import attention_kernel, cpu
 from tsquant.tensor.distributed.dtensor import refuse_shards
 
+_KV_CACHES = ("int8", "int4")
+
 
 def _outermost_models(module: nn.Module) -> Iterator[PreTrainedModel]:
     if isinstance(module, PreTrainedModel):
@@ -43,11 +45,15 @@ def _optimize_for_cpu(root: nn.Module, kernel: cpu.CpuKernel) -> None:
     from transformers.utils import output_capturing
 
     from tsquant.integrations.transformers.optimizing.generation import use_token_loop
+    from tsquant.integrations.transformers.optimizing.kv_cache import CacheHook
     from tsquant.runtime.replayer import Library, install
 
     library = Library(
-        # These hooks collect `output_hidden_states` and the like, within one call of the model.
-        is_idle_hook=lambda hook: getattr(hook, "__module__", None) == output_capturing.__name__,
+        # Transformers' hooks collect `output_hidden_states` and the like, within one call.
+        is_idle_hook=lambda hook: (
+            type(hook) is CacheHook
+            or getattr(hook, "__module__", None) == output_capturing.__name__
+        ),
         is_observing=lambda: bool(output_capturing._active_collector.get()),
         registries=[
             table
@@ -59,12 +65,25 @@ def _optimize_for_cpu(root: nn.Module, kernel: cpu.CpuKernel) -> None:
     install(root, kernel, library)
     for module in root.modules():
         if isinstance(module, GenerationMixin):
-            use_token_loop(module, optimize)
+            use_token_loop(module, _speed_up)
 
 
-def optimize(root: nn.Module) -> None:
-    """Sets up native replay on a CPU, or CUDA graphs for `generate` on a GPU."""
+def optimize(root: nn.Module, kv_cache: str | None = None) -> None:
+    """Chooses the KV cache, and then speeds the model up."""
+    if kv_cache not in (None, *_KV_CACHES):
+        raise ValueError(f"kv_cache={kv_cache!r} is not one of 'int8', 'int4' and None")
     refuse_shards(root, "optimize_")
+    if kv_cache:
+        from tsquant.integrations.transformers.optimizing.kv_cache import use_quantized_cache
+
+        use_quantized_cache(root, list(_outermost_models(root)), kv_cache)
+    else:
+        _forget_quantized_cache(root)
+    _speed_up(root)
+
+
+def _speed_up(root: nn.Module) -> None:
+    """Sets up native replay on a CPU, or CUDA graphs for `generate` on a GPU."""
     name, models = type(root).__name__, list(_outermost_models(root))
     try:
         from tsquant.integrations.transformers.optimizing import static
@@ -76,7 +95,8 @@ def optimize(root: nn.Module) -> None:
         else:
             warn(f"{name} runs eagerly, because {cpu.UNAVAILABLE_BECAUSE}.")
     except (ImportError, AttributeError) as error:
-        undo_optimization(root)
+        _forget_cpu_path(root)
+        _forget_gpu_path(root)
         warn(
             f"{name} runs eagerly, because this version of torch or "
             f"Transformers lacks something that optimize_ needs: {error}"
@@ -105,6 +125,11 @@ def _forget_gpu_path(root: nn.Module) -> None:
             static.forget_static_cache(module)
 
 
+def _forget_quantized_cache(root: nn.Module) -> None:
+    if kv_cache := sys.modules.get(f"{__name__}.kv_cache"):
+        kv_cache.forget_quantized_cache(root)
+
+
 def release_weights(root: nn.Module) -> None:
     """Drops cached references to weights, so that replaced ones are freed at once."""
     for module in _replayed_modules(root):
@@ -113,5 +138,6 @@ def release_weights(root: nn.Module) -> None:
 
 def undo_optimization(root: nn.Module) -> None:
     """Removes all that `optimize` has added to the modules within `root`."""
+    _forget_quantized_cache(root)
     _forget_cpu_path(root)
     _forget_gpu_path(root)

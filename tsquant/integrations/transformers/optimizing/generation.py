@@ -10,17 +10,21 @@ from functools import partial, update_wrapper
 from typing import Any
 
 from tsquant.integrations.transformers.optimizing import token_loop
+from tsquant.integrations.transformers.optimizing.prefill import call_in_chunks
 from tsquant.runtime.chain import Chain
 
 
 def _stand_in_class(kind: type) -> type:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._chain.call_unlinked(*args, **kwargs)
+        if args:
+            return self._chain.call_unlinked(*args, **kwargs)
+        return call_in_chunks(self._chain.call_unlinked, self, kwargs)
 
     def sample(self: Any, *args: Any, **kwargs: Any) -> Any:
         model = self._original
-        is_known = token_loop.can_run(model, *args, **kwargs)
-        return (token_loop.run if is_known else type(model)._sample)(model, *args, **kwargs)
+        if token_loop.can_run(model, *args, **kwargs):
+            return token_loop.run(model, self._prefill, *args, **kwargs)
+        return type(model)._sample(model, *args, **kwargs)
 
     # Transformers reads the loop's signature, and tells some models apart by their class's name.
     members = {

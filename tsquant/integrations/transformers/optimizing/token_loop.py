@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import fields
 from typing import Any
@@ -204,6 +204,8 @@ def can_run(
 
 def run(
     model: Any,
+    prefill: Callable[..., Any],
+    /,
     input_ids: Tensor,
     logits_processor: LogitsProcessorList,
     stopping_criteria: StoppingCriteriaList,
@@ -215,9 +217,7 @@ def run(
     """Generates tokens, with the arguments and the result of Transformers' `_sample`."""
     config, sequences = generation_config, Sequences(input_ids)
     has_own_cache = any(getattr(x, "_is_user_defined", False) for x in arguments.values())
-    outputs = model._prefill(
-        input_ids, config, arguments, is_first_iteration=not config.is_assistant
-    )
+    outputs = prefill(input_ids, config, arguments, is_first_iteration=not config.is_assistant)
     inputs = _Inputs(model, arguments)
     sampler = Sampler(logits_processor, config.do_sample, sequences, outputs.logits)
     stopper = _Stopper(stopping_criteria, sequences, config)

@@ -1,0 +1,62 @@
+"""Feeds a long prompt to a language model in chunks, so that working memory stays small.
+
+In one call, the activations grow with the prompt's length, and a mask with its square.
+Transformers' `prefill_chunk_size` takes no embeddings, and in older versions no earlier cache.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+CHUNK_TOKENS = 1024
+_PROMPTS = ("input_ids", "inputs_embeds")
+_CACHES = ("cache", "past_key_values")
+_OTHERS = ("position_ids", "attention_mask", "logits_to_keep", "use_cache", "return_dict")
+
+
+def _sees_later_tokens(module: nn.Module) -> bool:
+    """Returns whether a module's result for a token may depend on what follows that token."""
+    # These rotary embeddings change their frequencies with the length of the whole input.
+    rope = str(getattr(module, "rope_type", ""))
+    configured = getattr(getattr(module, "config", None), "is_causal", True)
+    is_causal = getattr(module, "is_causal", True) and configured
+    return "dynamic" in rope or "longrope" in rope or not is_causal
+
+
+def _can_split(model: Any, inputs: dict[str, Any], cache: Any, length: int) -> bool:
+    mask = inputs.get("attention_mask")
+    return (
+        inputs.keys() <= {*_PROMPTS, *_CACHES, *_OTHERS}
+        and inputs.get("use_cache") is True
+        and type(kept := inputs.get("logits_to_keep")) is int
+        and 0 < kept <= CHUNK_TOKENS // 2
+        and type(cache) is DynamicCache
+        and all(isinstance(layer, DynamicLayer) and layer.is_croppable for layer in cache.layers)
+        and (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
+        and (mask is None or mask.shape[1] == cache.get_seq_length() + length)
+        and not any(map(_sees_later_tokens, model.get_decoder().modules()))
+    )
+
+
+def call_in_chunks(call: Callable[..., Any], model: Any, kwargs: dict[str, Any]) -> Any:
+    """Returns `call(**kwargs)`. A long prompt takes several calls, if they give the same result."""
+    inputs = {name: value for name, value in kwargs.items() if value is not None}
+    name = next((name for name in _PROMPTS if name in inputs), None)
+    cache = next((inputs[name] for name in _CACHES if name in inputs), None)
+    length = inputs[name].shape[1] if name else 0
+    if length <= CHUNK_TOKENS or not name or not _can_split(model, inputs, cache, length):
+        return call(**kwargs)
+    count = math.ceil(length / CHUNK_TOKENS)
+    for start, end in pairwise(length * index // count for index in range(count + 1)):
+        chunk = {name: inputs[name][:, start:end]}
+        if (positions := inputs.get("position_ids")) is not None:
+            chunk["position_ids"] = positions[..., start:end]
+        if (mask := inputs.get("attention_mask")) is not None:
+            chunk["attention_mask"] = mask[:, : mask.shape[1] - length + end]
+        outputs = call(**kwargs | chunk)
+    return outputs
