@@ -23,8 +23,15 @@ class DType(StrEnum):
     float16 = "float16"
 
 
+class KvCache(StrEnum):
+    int8 = "int8"
+    int4 = "int4"
+
+
 _DTYPE_HELP = "The type to compute in: float32, bfloat16, float16, or auto for the model's own."
 DTypeFlag = Annotated[DType, Option(help=_DTYPE_HELP, metavar="<dtype>")]
+_KV_CACHE_HELP = "Quantize the KV cache, which otherwise stays float."
+KvCacheFlag = Annotated[KvCache | None, Option(help=_KV_CACHE_HELP)]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 
 _FORMAT = Option("--format", "-f", help=f"One of {', '.join(FORMATS)}.", show_default="int8")
