@@ -8,11 +8,13 @@ from typing import Annotated
 import typer
 
 from tsquant.cli.bench import bench
+from tsquant.cli.chat import chat
 from tsquant.cli.common import print_text
 from tsquant.cli.evaluate import evaluate
 from tsquant.cli.export import export
 from tsquant.cli.inspect import inspect
 from tsquant.cli.quantize import quantize
+from tsquant.cli.serve import serve
 
 # Typer keeps the line breaks of a paragraph that starts with \b.
 _RECIPES = """\b
@@ -34,6 +36,8 @@ app.command(no_args_is_help=True)(inspect)
 app.command("eval", no_args_is_help=True)(evaluate)
 app.command(no_args_is_help=True)(bench)
 app.command(no_args_is_help=True)(export)
+app.command(no_args_is_help=True)(chat)
+app.command(no_args_is_help=True)(serve)
 
 
 def _show_version(is_requested: bool) -> None:
@@ -42,7 +46,7 @@ def _show_version(is_requested: bool) -> None:
         raise typer.Exit
 
 
-@app.callback(help=f"Quantize, inspect, measure and export PyTorch models.\n\n{_RECIPES}")
+@app.callback(help=f"Quantize, inspect, measure, export and run PyTorch models.\n\n{_RECIPES}")
 def _root(
     show_version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")

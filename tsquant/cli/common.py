@@ -1,4 +1,4 @@
-"""What the commands share: their flags, and how they print."""
+"""What the commands share: their flags, and how they load and print."""
 
 import json
 from collections.abc import Callable
@@ -8,10 +8,13 @@ from functools import wraps
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any, TextIO
 
-from typer import Option
+from typer import Argument, Option
 
+from tsquant.api import optimize_
 from tsquant.formats import FORMATS
 from tsquant.integrations.transformers import TsQuantConfig
+from tsquant.integrations.transformers.pretrained import load_pretrained
+from tsquant.integrations.transformers.traits import is_causal
 from tsquant.model.options import Choice
 from tsquant.model.tables import printable
 
@@ -32,6 +35,7 @@ _DTYPE_HELP = "The type to compute in: float32, bfloat16, float16, or auto for t
 DTypeFlag = Annotated[DType, Option(help=_DTYPE_HELP, metavar="<dtype>")]
 _KV_CACHE_HELP = "Quantize the KV cache, which otherwise stays float."
 KvCacheFlag = Annotated[KvCache | None, Option(help=_KV_CACHE_HELP)]
+LanguageModelArgument = Annotated[str, Argument(help="A language model's folder or Hub name.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 
 _FORMAT = Option("--format", "-f", help=f"One of {', '.join(FORMATS)}.", show_default="int8")
@@ -94,6 +98,15 @@ def with_quantization_flags(command: Callable[..., None]) -> Callable[..., None]
 
     run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     return run
+
+
+def load_language_model(source: str, dtype: DType, kv_cache: KvCache | None) -> Any:
+    """Loads a causal language model, float or quantized, and optimizes it."""
+    model = load_pretrained(source, dtype.value)
+    if not is_causal(model):
+        raise ValueError(f"{source} is a {type(model).__name__}, not a causal language model")
+    optimize_(model, **({"kv_cache": kv_cache.value} if kv_cache else {}))
+    return model
 
 
 def print_text(text: str, file: TextIO | None = None) -> None:

@@ -1,0 +1,81 @@
+"""Gives Transformers' server one model, which runs in a process of its own."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.cli.serving import model_manager
+from transformers.cli.serving.model_manager import EngineClient, ModelLoader, ModelManager
+from transformers.cli.serving.utils import GenerationState, prompt_length
+from transformers.utils.logging import tqdm
+
+from tsquant.integrations.transformers import pretrained
+from tsquant.integrations.transformers.serving import batching
+from tsquant.integrations.transformers.stop_strings import generate_until_stop
+
+
+class _Loader(ModelLoader):
+    """Loads `source`, whatever name it is asked for. The model's process gets a pickled copy."""
+
+    def __init__(self, source: str, load: Callable[[], Any], is_batching: bool) -> None:
+        super().__init__()
+        self._source, self._load, self._is_batching = source, load, is_batching
+
+    def load_config(self, model_id: str) -> Any:
+        return pretrained.load_config(self._source), pretrained.load_generation_config(self._source)
+
+    def load_processor(self, model_id: str) -> Any:
+        """Returns the tokenizer alone. A processor would fetch the images that a request names."""
+        return pretrained.require_tokenizer(self._source)
+
+    def _load_model(self, *_: Any, **__: Any) -> Any:
+        # The progress bars' own lock is a semaphore, which this process would leak when it ends.
+        tqdm.set_lock(threading.RLock())
+        try:
+            model = self._load()
+            model.generation_config.use_cache = True  # Training often leaves it off.
+            (batching.prepare if self._is_batching else _prepare_generate)(model)
+        except (ValueError, OSError):
+            # The command prints this error, so the server need not log its traceback.
+            logging.getLogger(model_manager.__name__).disabled = True
+            raise
+        return model
+
+
+def _prepare_generate(model: Any) -> None:
+    """Fits `generate` to the server's calls, and records its steps ahead of the first request."""
+    stop_strings = model.generation_config.stop_strings
+    model.generate = partial(generate_until_stop, model.generate, stop_strings=stop_strings)
+    ids = torch.ones(1, 4, dtype=torch.long, device=model.device)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    model.generate(**inputs, tokenizer=None, stop_strings=None, min_new_tokens=3, max_new_tokens=3)
+
+
+class _Engine(EngineClient):
+    async def _send_request(self, method: str, args: Any, streamer: Any = None) -> Any:
+        """Ends the answer where the context does. The handler reads the same `settings` later."""
+        inputs, settings = args
+        if limit := self.generation_state.context_length(self.model_config):
+            room = limit - prompt_length(inputs)
+            settings["max_new_tokens"] = min(settings["max_new_tokens"], room)
+        return await super()._send_request(method, args, streamer)
+
+
+class OneModel(ModelManager):
+    """Starts the model's process, and refuses a request that names another model."""
+
+    def __init__(self, source: str, load: Callable[[], Any], is_batching: bool) -> None:
+        limit = batching.context_of(pretrained.load_config(source)) if is_batching else None
+        state = GenerationState(continuous_batching=is_batching, max_model_len=limit)
+        super().__init__(_Loader(source, load, is_batching), state, force_model=source)
+
+    def preload_engine(self, force_model: str, engine_connection: Any) -> None:
+        engine = _Engine(force_model, self.loader, self.generation_state)
+        self.engines[model_manager.canonical_model_id(force_model)] = engine
+        try:
+            engine.start()
+        except RuntimeError as error:
+            raise ValueError(f"{force_model} cannot be served: {error}") from None
