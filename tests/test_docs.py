@@ -13,6 +13,7 @@ import torch
 from checks import run_python
 from converting import write_source
 from samples import SMOLLM, tiny_llama
+from servers import needs_the_server, running
 from tampering import read_raw
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -35,6 +36,8 @@ COVERED = {
     ("quantize.md", "console"): 2,
     ("save.md", "console"): 1,
     ("save.md", "sh"): 1,
+    ("talk.md", "sh"): 2,
+    ("talk.md", "py"): 1,
     # These are in tensor/distributed/test_examples.py.
     ("train.md", "py"): 2,
     ("train.md", "sh"): 1,
@@ -99,6 +102,24 @@ def test_python_snippets_run_without_a_warning(page, request):
     if FIRST_RESULT in code:
         Path(FIRST_RESULT).symlink_to(request.getfixturevalue("first_command")[1])
     exec(compile(code, page, "exec"), {})
+
+
+@pytest.mark.slow
+def test_the_chat_commands(first_command):
+    Path(FIRST_RESULT).symlink_to(first_command[1])
+    typed, piped = map(shlex.split, blocks("talk.md", "sh")[0].splitlines())
+    for arguments in (typed, piped[3:]):
+        assert "Paris" in run_python("-m", *arguments, cwd=".", input=piped[1]).stdout
+
+
+@needs_the_server
+@pytest.mark.slow
+def test_the_server_answers_its_client(first_command, capsys):
+    Path(FIRST_RESULT).symlink_to(first_command[1])
+    _, _, source, *flags = shlex.split(blocks("talk.md", "sh")[1].splitlines()[1])
+    with running(source, *[each.replace("8000", "0") for each in flags]) as server:
+        exec(blocks("talk.md", "py")[0].replace("http://127.0.0.1:8000", server.url), {})
+    assert "Paris" in capsys.readouterr().out
 
 
 def test_commands(capsys):

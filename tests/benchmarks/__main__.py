@@ -1,6 +1,7 @@
 """Prints each figure beside its target. docs/reference/benchmarks.md gives the methods."""
 
 import budgets
+import contexts
 import encoders
 import experts
 import exports
@@ -11,6 +12,7 @@ import lora
 import models
 import quality
 import recipes
+import serving
 import speech
 import streaming
 import transfer
@@ -25,6 +27,8 @@ BENCHMARKS = [
         layouts,
         models,
         generation,
+        contexts,
+        serving,
         encoders,
         speech,
         experts,

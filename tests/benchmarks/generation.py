@@ -35,11 +35,11 @@ from models import load, load_with_torchao
 import tsquant
 from tsquant.cli.workloads import DECODE_TOKENS, PREFILL_TOKENS, decode_seconds, forward_call
 
-LONG_CONTEXT, BATCH, CALLS = 1024, 8, 1000
+BATCH, CALLS = 8, 1000
 SAMPLING = {"temperature": 0.8, "top_p": 0.9, "top_k": 0, "repetition_penalty": 1.1}
 RECIPES = {"int4": {"format": "int4", "embeddings": "int4"}, "bits-4.55": {"bits": 4.55}}
-CASES = ("Prefill", "Decode", "Sampled", f"Decode from {LONG_CONTEXT}", f"{BATCH} sequences")
-PREFILL, DECODE, SAMPLED, LONG, MANY = CASES
+CASES = ("Prefill", "Decode", "Sampled", f"{BATCH} sequences")
+PREFILL, DECODE, SAMPLED, MANY = CASES
 OPTIMIZED, BUDGET = "tsquant int4, `optimize_`", "tsquant `bits=4.55`, `optimize_`"
 EAGER, LLAMA = "tsquant int4", "llama.cpp Q4_0"
 # Decoding should reach this multiple of llama.cpp, or this share of the bandwidth if that is less.
@@ -52,7 +52,6 @@ class Part(StrEnum):
     SAMPLED = "sampled"
     PREFILL = "prefill"
     BATCH = "batch"
-    LONG = "long"
     START = "start"
     KL = "kl"
     MEMORY = "memory"
@@ -66,7 +65,6 @@ RATES = {
     Part.SAMPLED: [(OPTIMIZED, DECODE), (OPTIMIZED, SAMPLED)],
     Part.PREFILL: [(OPTIMIZED, PREFILL), (LLAMA, PREFILL)],
     Part.BATCH: [(OPTIMIZED, DECODE), (OPTIMIZED, PREFILL), (OPTIMIZED, MANY)],
-    Part.LONG: [(OPTIMIZED, LONG), (LLAMA, LONG)],
 }
 EVERY_MODELS_PARTS = [Part.DECODE, Part.BUDGET]
 MORE_PARTS = {
@@ -95,18 +93,17 @@ class Subject:
         source = self.saved(recipe)
         return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype or self.dtype)
 
-    def optimized(self, recipe="int4"):
-        tsquant.optimize_(model := self.eager(recipe))
+    def optimized(self, recipe="int4", kv_cache=None):
+        tsquant.optimize_(model := self.eager(recipe), kv_cache=kv_cache)
         return model
 
-    def llama_cpp_rates(self):
+    def gguf(self):
         make = partial(peers.q4_0_throughout, self.name, self.llama_cpp)
-        bench = partial(peers.LlamaBench, self.llama_cpp, kept(self.folder / "q4_0.gguf", make))
-        return {
-            PREFILL: bench(prompt=PREFILL_TOKENS),
-            DECODE: bench(steps=DECODE_TOKENS),
-            LONG: bench(steps=DECODE_TOKENS, context=LONG_CONTEXT),
-        }
+        return kept(self.folder / "q4_0.gguf", make)
+
+    def llama_cpp_rates(self):
+        bench = partial(peers.LlamaBench, self.llama_cpp, self.gguf())
+        return {PREFILL: bench(prompt=PREFILL_TOKENS), DECODE: bench(steps=DECODE_TOKENS)}
 
 
 def rates_of(model):
@@ -115,7 +112,6 @@ def rates_of(model):
         PREFILL: lambda: PREFILL_TOKENS / seconds_of(prefill),
         DECODE: lambda: 1 / decode_seconds(model),
         SAMPLED: lambda: 1 / decode_seconds(model, do_sample=True, **SAMPLING),
-        LONG: lambda: 1 / decode_seconds(model, LONG_CONTEXT),
         MANY: lambda: BATCH / decode_seconds(model, batch=BATCH),
     }
 
@@ -217,8 +213,6 @@ def speeds(subject, parts, rounds, with_eager, with_others):
         yield at_least("Sampled, against greedy", ours[SAMPLED] / ours[DECODE], 0.85)
     if (LLAMA, PREFILL) in rates:
         yield at_least("Prefill, against llama.cpp", ours[PREFILL] / rates[LLAMA, PREFILL], 2)
-    if (LLAMA, LONG) in rates:
-        yield at_least(f"{LONG}, against llama.cpp", ours[LONG] / rates[LLAMA, LONG], 1)
     if Part.BATCH in parts:
         limit = min(BATCH * ours[DECODE], ours[PREFILL])
         measure = f"{MANY}, against the lesser of {BATCH} times one and the prefill"
@@ -348,7 +342,7 @@ def run(
 
     A later run takes the quantized and converted models from the folder --keep. --model is a name,
     or one of 135M, 360M and 1.7B. --part can be repeated, and by default each model runs the parts
-    that it has targets for, which leaves out `long` and `compile`. --eager adds the model without
+    that it has targets for, which leaves out `compile`. --eager adds the model without
     `optimize_`, and --others adds bfloat16, torchao and bitsandbytes.
     """
     names = [name for name in DECODE_TARGETS if not model or f"-{model}-" in name] or [model]

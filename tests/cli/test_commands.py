@@ -13,6 +13,7 @@ from samples import logits, tiny_llama
 from transformers import AutoModelForCausalLM
 
 import tsquant
+from tsquant.kernels.cpu import take_last_attention
 
 
 def contents(folder):
@@ -88,6 +89,13 @@ def test_bench_names_the_ops_that_fall_back(run):
         r"9\d\.\d% of the replayed ops are native; in torch: aten.convolution x1",
         " ".join(line.split()),
     )
+
+
+def test_bench_takes_a_quantized_cache_where_it_applies(run):
+    assert "decode, optimized" in run("bench", "float", "--kv-cache", "int4")
+    assert "int16" in take_last_attention()
+    assert "Linear cannot take kv_cache" in run("bench", "64x64", "--kv-cache", "int8", status=1)
+    assert "--no-optimize" in run("bench", "float", "--kv-cache", "int8", "--no-optimize", status=1)
 
 
 def test_bench_of_a_quantized_model(run):

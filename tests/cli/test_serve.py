@@ -4,14 +4,10 @@ import json
 import re
 import signal
 import socket
-import subprocess
 import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
-from types import SimpleNamespace
 from urllib.error import HTTPError
 
 import openai
@@ -19,45 +15,14 @@ import psutil
 import pytest
 import transformers
 from checks import run_python
+from servers import PATIENCE_SECONDS, needs_the_server, running
 from talkers import greedy_answer, save_talker, talker, tokenizer_with, user
 
 from tsquant.integrations.transformers import serving
 
-CONTEXT, PATIENCE_SECONDS = 8192, 300
+CONTEXT = 8192
 BATCHING = "--continuous-batching"
 HELLO = [user("Hello")]
-needs_the_server = pytest.mark.skipif(
-    tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 25),
-    reason="serve refuses this Transformers, as test_an_old_transformers_is_refused shows",
-)
-
-
-@contextmanager
-def running(source, *flags):
-    command = [sys.executable, "-m", "tsquant", "serve", source, "--port", "0", *flags]
-    log = Path(source) / "log.txt"
-    with (
-        log.open("w") as errors,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as process,
-    ):
-        try:
-            assert (address := re.search(r"(http://\S+)/v1", process.stdout.readline())), (
-                log.read_text()
-            )
-            options = {"api_key": "none", "max_retries": 0, "timeout": PATIENCE_SECONDS}
-            with openai.OpenAI(base_url=address[0], **options) as client:
-                children = psutil.Process(process.pid).children()
-                yield SimpleNamespace(
-                    client=client,
-                    url=address[1],
-                    name=source,
-                    flags=flags,
-                    process=process,
-                    engine=max(children, key=lambda child: child.memory_info().rss),
-                    log=log,
-                )
-        finally:
-            process.kill()
 
 
 @pytest.fixture(

@@ -37,7 +37,9 @@ def save_talker(folder, template=TEMPLATE, **changes):
 def greedy_answer(model, messages, count, tokenizer=None):
     """Returns the answer of Transformers' own loop, which starts from an empty cache."""
     tokenizer = tokenizer or tokenizer_with()
-    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
     ids = type(model).generate(model, **inputs, max_new_tokens=count, do_sample=False)
     return tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 

@@ -13,6 +13,7 @@ from tsquant.api import dequantize_, quantize_, summary
 from tsquant.cli import common
 from tsquant.cli.timing import read_bandwidth, time_layer
 from tsquant.integrations.transformers import TsQuantConfig
+from tsquant.integrations.transformers.optimizing import set_kv_cache
 from tsquant.integrations.transformers.pretrained import load_pretrained
 from tsquant.model.conversion import has_quantized_weights
 from tsquant.model.tables import format_bytes, render_table
@@ -79,16 +80,21 @@ def bench(
     rows: Annotated[str, Option(help="Input row counts to time a layer at.")] = "1,16,256",
     optimize: Annotated[bool, Option(help="Also time a model after optimize_.")] = True,
     as_json: common.JsonFlag = False,
+    kv_cache: common.KvCacheFlag = None,
 ) -> None:
     """Time a quantized model, or one linear layer, against the float one."""
     config, row_counts = flags.to_config(), _parse_rows(rows)
+    if kv_cache and not optimize:
+        raise ValueError("--kv-cache applies to the optimized model, so leave out --no-optimize")
     plain, quantized = _float_and_quantized(_load(target, dtype.value, max(row_counts)), config)
+    set_kv_cache(quantized, kv_cache)  # A model that cannot take it is refused before any timing.
+    set_kv_cache(quantized, None)
     if isinstance(plain, nn.Linear):
         timings = list(time_layer(plain.weight, quantized.weight, row_counts))
     else:
         from tsquant.cli.workloads import time_model  # It relies on private torch APIs.
 
-        timings = list(time_model(plain, quantized, optimize))
+        timings = list(time_model(plain, quantized, optimize, kv_cache))
 
     before, after, bandwidth = summary(plain), summary(quantized), read_bandwidth()
     kernels = sorted({row.kernel for row in after.rows if row.kernel})

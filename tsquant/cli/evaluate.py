@@ -7,10 +7,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tsquant.api import summary
-from tsquant.cli.common import DType, DTypeFlag, JsonFlag, print_json, print_text
+from tsquant.cli.common import DType, DTypeFlag, JsonFlag, KvCacheFlag, print_json, print_text
 from tsquant.cli.plots import plot_layer_errors, require_plottable
 from tsquant.cli.texts import read_windows
 from tsquant.integrations.transformers import pretrained
+from tsquant.integrations.transformers.optimizing import set_kv_cache
 from tsquant.integrations.transformers.traits import is_causal, longest_input
 from tsquant.model.tables import render_table
 
@@ -41,6 +42,7 @@ def evaluate(
     dtype: DTypeFlag = DType.float32,
     plot: Annotated[Path | None, Option(help="Draw the error by layer to this file.")] = None,
     as_json: JsonFlag = False,
+    kv_cache: KvCacheFlag = None,
 ) -> None:
     """Measure a quantized language model's KL divergence and perplexity against the float one."""
     from tsquant.cli.metrics import LayerErrors, compare  # It relies on private torch APIs.
@@ -59,6 +61,7 @@ def evaluate(
         model = pretrained.load_pretrained(quantized, dtype.value)
     plain = pretrained.load_pretrained(reference, model.dtype, must_be_float=True)
     _require_comparable(model, plain, reference)
+    set_kv_cache(model, kv_cache)
     tokenizer = pretrained.require_tokenizer(reference, quantized)
     length = longest_input(plain, window or _WINDOW_TOKENS)
     if window and window > length:
@@ -67,7 +70,7 @@ def evaluate(
 
     layers = LayerErrors()
     with layers.recording(model, plain) if plot else nullcontext():
-        scores = compare(model, plain, tokens)
+        scores = compare(model, plain, tokens, use_cache=bool(kv_cache))
     bits, kernels = report.bits_per_weight, sorted({r.kernel for r in report.rows if r.kernel})
     if plot:
         title = f"{quantized}: KL {scores.kl:.4f} at {bits:.2f} bits per weight"
@@ -86,4 +89,5 @@ def evaluate(
     print_text(
         f"{len(tokens)} x {tokens.shape[1]} tokens; "
         + (f"kernel {', '.join(kernels)}" if kernels else "no weight is quantized")
+        + (f"; {kv_cache} KV cache" if kv_cache else "")
     )

@@ -43,15 +43,18 @@ def _perplexity(loss: float) -> float:
 
 
 @torch.no_grad()
-def compare(quantized: nn.Module, reference: nn.Module, windows: Tensor) -> Scores:
-    """Runs both models on each row of token ids in `windows`, and compares their logits."""
+def compare(
+    quantized: nn.Module, reference: nn.Module, windows: Tensor, use_cache: bool = False
+) -> Scores:
+    """Runs both models on each row of token ids in `windows`, and compares their logits.
+
+    With `use_cache`, the quantized model's keys and values pass through its KV cache.
+    """
     totals: dict[str, float] = defaultdict(int)
     with showing_progress("Evaluating", len(windows)) as advance:
         for window in windows:
-            actual, expected = (
-                model(input_ids=window[None], use_cache=False).logits[0]
-                for model in (quantized, reference)
-            )
+            actual = quantized(input_ids=window[None], use_cache=use_cache).logits[0]
+            expected = reference(input_ids=window[None], use_cache=False).logits[0]
             for first in range(0, len(window), _BLOCK_TOKENS):
                 rows = slice(first, first + _BLOCK_TOKENS)
                 for name, value in _sums(actual[rows], expected[rows], window[1:][rows]).items():

@@ -104,7 +104,9 @@ def _tally_of(call: Callable[[], object]) -> Tally:
     return tally
 
 
-def time_model(plain: Any, quantized: Any, optimize: bool) -> Iterator[Timing]:
+def time_model(
+    plain: Any, quantized: Any, optimize: bool, kv_cache: str | None
+) -> Iterator[Timing]:
     """Times a float and a quantized model, and with `optimize` the latter after `optimize_`."""
     name, forward = "prefill" if is_causal(plain) else "forward", _time_forward(plain)
     yield Timing(name, forward, _time_forward(quantized))
@@ -115,7 +117,7 @@ def time_model(plain: Any, quantized: Any, optimize: bool) -> Iterator[Timing]:
         yield Timing("decode, per token", step, _time_decoding(quantized), traffic.nbytes)
     if not optimize:
         return
-    optimize_(quantized)
+    optimize_(quantized, kv_cache=kv_cache)
     seconds, tally = _time_forward(quantized), _tally_of(forward_call(quantized))
     yield Timing(f"{name}, optimized", forward, seconds, tally=tally)
     if is_causal(plain):

@@ -75,7 +75,8 @@ def take_room(tensors: list[Any], tokens: int) -> tuple[list[Tensor], Room]:
             return tails.buffers, tails.room
         tensors = tails.tensors()
     _, others, places, room = _rooms.pop(id(tensors[0]), (None, [], [], None))
-    length, spare = tensors[0].shape[2] + tokens, _FIRST_SPARE
+    length = tensors[0].shape[2] + tokens
+    spare = min(max(_FIRST_SPARE, length // 16), _MOST_SPARE)
     if room and places == _places(tensors) and all(map(is_, others, tensors[1:])):
         # One token stays spare, because a view of a whole buffer would have to be contiguous.
         if room.spare > tokens:

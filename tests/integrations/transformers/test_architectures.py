@@ -19,7 +19,10 @@ from shrinking import tiny_config
 from transformers.models.auto import modeling_auto
 
 import tsquant
+from tsquant.integrations.transformers.optimizing import prefill, set_kv_cache
+from tsquant.integrations.transformers.optimizing.generation import use_token_loop
 from tsquant.integrations.transformers.streaming import quantize_checkpoint
+from tsquant.kernels.cpu import take_last_attention
 from tsquant.runtime.scope import tallying
 
 pytestmark = pytest.mark.sweep
@@ -232,3 +235,27 @@ def test_optimizing_changes_no_result(tmp_path, name):
     assert tally.native_ops
     assert bool(causes) == (name in exceptions.PARTLY_EAGER), causes
     assert all(exceptions.PARTLY_EAGER[name] in each for each in causes[:1]), causes
+
+
+DECODERS = [name for name, family in ARCHITECTURES.items() if family == "CausalLM"]
+
+
+@each_of(running_fused(DECODERS), exceptions.NO_GENERATION)
+@torch.no_grad()
+def test_chunks_and_a_quantized_cache_keep_the_result_or_are_refused(tmp_path, monkeypatch, name):
+    """The model stays eager, since the test above covers the replay."""
+    _, model, inputs = float_model(name, "CausalLM", tmp_path)
+    with transformers_alone("run the float model"):
+        expected = generated_logits(model, **inputs)
+    monkeypatch.setattr(prefill, "CHUNK_TOKENS", 4)
+    use_token_loop(model)
+    assert_near(generated_logits(model, **inputs), expected, 1e-3)
+    try:
+        set_kv_cache(model, "int8")
+    except ValueError:
+        assert name not in LOADED_PACKED - {"deepseek_v3"}
+        assert_near(generated_logits(model, **inputs), expected, 1e-3)
+        return
+    # Later tokens may differ, as a random model's choices are close.
+    assert_near(generated_logits(model, **inputs)[0], expected[0], 0.03)
+    assert "int16" in take_last_attention()

@@ -1,7 +1,7 @@
 """Turns `optimize_` on and off.
 
-The runtime and the submodules rely on private names of torch and Transformers, so only `optimize`
-imports them. The other functions find them in `sys.modules`, and have nothing to do if they are
+The runtime and the submodules rely on private names of torch and Transformers, so they are imported
+only when needed. The other functions find them in `sys.modules`, and have nothing to do if they are
 absent.
 """
 
@@ -68,17 +68,22 @@ def _optimize_for_cpu(root: nn.Module, kernel: cpu.CpuKernel) -> None:
             use_token_loop(module, _speed_up)
 
 
-def optimize(root: nn.Module, kv_cache: str | None = None) -> None:
-    """Chooses the KV cache, and then speeds the model up."""
+def set_kv_cache(root: nn.Module, kv_cache: str | None) -> None:
+    """Gives the language models within `root` a quantized KV cache, or with None a float one."""
     if kv_cache not in (None, *_KV_CACHES):
         raise ValueError(f"kv_cache={kv_cache!r} is not one of 'int8', 'int4' and None")
-    refuse_shards(root, "optimize_")
     if kv_cache:
         from tsquant.integrations.transformers.optimizing.kv_cache import use_quantized_cache
 
-        use_quantized_cache(root, list(_outermost_models(root)), kv_cache)
-    else:
-        _forget_quantized_cache(root)
+        use_quantized_cache(root, list(_outermost_models(root)), str(kv_cache))
+    elif module := sys.modules.get(f"{__name__}.kv_cache"):
+        module.forget_quantized_cache(root)
+
+
+def optimize(root: nn.Module, kv_cache: str | None = None) -> None:
+    """Chooses the KV cache, and then speeds the model up."""
+    refuse_shards(root, "optimize_")
+    set_kv_cache(root, kv_cache)
     _speed_up(root)
 
 
@@ -125,11 +130,6 @@ def _forget_gpu_path(root: nn.Module) -> None:
             static.forget_static_cache(module)
 
 
-def _forget_quantized_cache(root: nn.Module) -> None:
-    if kv_cache := sys.modules.get(f"{__name__}.kv_cache"):
-        kv_cache.forget_quantized_cache(root)
-
-
 def release_weights(root: nn.Module) -> None:
     """Drops cached references to weights, so that replaced ones are freed at once."""
     for module in _replayed_modules(root):
@@ -138,6 +138,6 @@ def release_weights(root: nn.Module) -> None:
 
 def undo_optimization(root: nn.Module) -> None:
     """Removes all that `optimize` has added to the modules within `root`."""
-    _forget_quantized_cache(root)
+    set_kv_cache(root, None)
     _forget_cpu_path(root)
     _forget_gpu_path(root)
