@@ -23,7 +23,7 @@ def _stand_in_class(kind: type) -> type:
     def sample(self: Any, *args: Any, **kwargs: Any) -> Any:
         model = self._original
         if token_loop.can_run(model, *args, **kwargs):
-            return token_loop.run(model, self._prefill, *args, **kwargs)
+            return token_loop.run(model, self._prefill, self._chain, *args, **kwargs)
         return type(model)._sample(model, *args, **kwargs)
 
     # Transformers reads the loop's signature, and tells some models apart by their class's name.

@@ -205,6 +205,7 @@ def can_run(
 def run(
     model: Any,
     prefill: Callable[..., Any],
+    chain: Chain,
     /,
     input_ids: Tensor,
     logits_processor: LogitsProcessorList,
@@ -214,7 +215,10 @@ def run(
     streamer: Any = None,
     **arguments: Any,
 ) -> Any:
-    """Generates tokens, with the arguments and the result of Transformers' `_sample`."""
+    """Generates tokens, with the arguments and the result of Transformers' `_sample`.
+
+    `prefill` takes the place of the model's `_prefill`, and `chain` calls the model after it.
+    """
     config, sequences = generation_config, Sequences(input_ids)
     has_own_cache = any(getattr(x, "_is_user_defined", False) for x in arguments.values())
     outputs = prefill(input_ids, config, arguments, is_first_iteration=not config.is_assistant)
@@ -227,7 +231,7 @@ def run(
     is_trusted = all(kind.__module__.startswith("transformers.") for kind in kinds)
     # The cache may lag behind, unless a streamer could look at it.
     may_lag = streamer is None or not has_own_cache
-    with closing(Chain(model)) as chain:
+    with closing(chain):
         while True:
             inputs.update(outputs)
             if "scores" in records.steps or "logits" in records.steps:

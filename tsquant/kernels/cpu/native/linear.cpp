@@ -10,6 +10,13 @@ namespace {
 // Waking a thread pays only for at least this many multiply-adds.
 constexpr int64_t kProductGrain = 1 << 16;
 constexpr int64_t kTasksPerWorker = 8;
+constexpr int64_t kLeastRunBytes = 16384;
+
+// Prefetches the start of some memory. More lines would have to wait for the first ones.
+void fetch(const uint8_t* memory, int64_t bytes) {
+  for (int64_t at = 0; at < least(bytes, 2048); at += kLineBytes)
+    __builtin_prefetch(memory + at, 0, 2);
+}
 
 // The input rows that are packed and multiplied together.
 struct RowBlock {
@@ -64,14 +71,20 @@ struct Job {
         worker.scratch(strip_stride() + most(packing_bytes(), plan.task_scratch_bytes));
     uint8_t* scratch = strip + strip_stride();
     const Product* packed_for = nullptr;
-    worker.share(tiles.count, [&](int64_t task, int64_t next) {
+    const int64_t tile_bytes = plan.tile_panels * tiles.products->layout.panel_bytes;
+    const auto multiply = [&](int64_t task, int64_t next) {
       const auto tile = tiles[task];
-      if (std::exchange(packed_for, &tile.product) != &tile.product)
+      if (std::exchange(packed_for, &tile.product) != &tile.product) {
+        // Memory would otherwise be idle while the row is packed.
+        if (tile.product.energies) fetch(tile.product.energies, tile.product.layout.columns);
+        fetch(tile.packed(), tile_bytes);
         backend.prepare_strip(tile.product, plan, 0, strip, reinterpret_cast<float*>(scratch));
+      }
       backend.multiply(tile.product, plan,
                        {tile.first_panel, 0, 1, strip, 0,
                         tiles[next < tiles.count ? next : task].packed(), scratch});
-    });
+    };
+    worker.share(tiles.count, multiply, most(1, floor_div(kLeastRunBytes, tile_bytes)));
   }
 
   void pack_block(const RowBlock& block) const {

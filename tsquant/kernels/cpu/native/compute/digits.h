@@ -52,14 +52,14 @@ struct Rounding {
 };
 
 struct ChunkEnergies {
-  Floats vectors[kChunkVectors] = {};
+  Floats vectors[kChunkVectors];
 
   // Without energies no error counts, so no chunk gets a second digit.
   TSQ_INLINE ChunkEnergies(const uint8_t* energies, int64_t chunk) {
-    if (energies)
-      unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA {
-        vectors[i] = load_energies(energies + chunk * kChunkColumns + i * kLanes);
-      });
+    unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA {
+      vectors[i] =
+          energies ? load_energies(energies + chunk * kChunkColumns + i * kLanes) : Floats{};
+    });
   }
 };
 

@@ -26,7 +26,7 @@ struct PackedWeights {
   Prefetcher prefetcher;
   ColumnVector columns[kVectors];
   int64_t bytes_per_chunk, position = 0;
-  // The next tile is fetched at two or four places in turn: memory serves several streams faster
+  // The next tile is fetched at up to four places in turn: memory serves several streams faster
   // than one, as long as each runs on for a few pages.
   int stream_bits;
   int64_t stream_bytes;
@@ -35,13 +35,17 @@ struct PackedWeights {
   int64_t share, passed_chunks = 0;
   bool to_second_level;
 
+  TSQ_INLINE static int stream_bits_for(int64_t tile_bytes) {
+    return tile_bytes > 49152 ? 2 : tile_bytes > 16384 || kVectors > kPanelVectors ? 1 : 0;
+  }
+
   TSQ_INLINE PackedWeights(const Product& product, const Plan& plan, const Task& task,
                            const Prefetcher& prefetcher)
       : layout(product.layout),
         decoder(layout),
         prefetcher(prefetcher),
         bytes_per_chunk(floor_div(kVectors / kPanelVectors * layout.panel_bytes, layout.chunks)),
-        stream_bits(bytes_per_chunk * layout.chunks > 49152 ? 2 : 1),
+        stream_bits(stream_bits_for(bytes_per_chunk * layout.chunks)),
         stream_bytes(bytes_per_chunk * ceil_div(layout.chunks, 1 << stream_bits)),
         share(floor_div(1 << kShareBits, ceil_div(task.rows, plan.strip_rows))),
         to_second_level(kStreamsToSecondLevel) {

@@ -33,9 +33,11 @@ TSQ_INLINE Block<Input>* blocks_of(const uint8_t* record) {
 
 TSQ_INLINE void write_header(const Layout& layout, int64_t chunk, uint8_t* record) {
   const int64_t column = chunk * kChunkColumns;
-  store(record, RecordHeader{static_cast<int32_t>(chunk),
-                             {static_cast<int32_t>(layout.group_of(column)),
-                              static_cast<int32_t>(layout.group_of(column + kChunkColumns / 2))}});
+  // Field by field, since copying a whole header would have to wait for the stores that build it.
+  RecordHeader& header = *reinterpret_cast<RecordHeader*>(record);
+  header.chunk = chunk;
+  header.group[0] = layout.group_of(column);
+  header.group[1] = layout.group_of(column + kChunkColumns / 2);
 }
 
 // Calls emit(half, sum) for each half of a chunk if `separately`, or else once for all of it.
