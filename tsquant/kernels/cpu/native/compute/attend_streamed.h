@@ -83,7 +83,7 @@ TSQ_INLINE void add_block(const Block& block, Rows keys, Rows values, int64_t fi
     tops = larger(weights[v], tops);
   }
   const float top = largest_lane(tops);
-  for (int64_t v = 0; v < vectors; ++v) total += weights[v] = exponential(weights[v] - top);
+  for (int64_t v = 0; v < vectors; ++v) total += weights[v] = Block::weight_of(weights[v] - top);
   Rescaling rescaling = partial.add(top, sum_lanes(total));
 
   int64_t terms = count, i = 0;

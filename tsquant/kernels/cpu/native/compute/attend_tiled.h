@@ -8,27 +8,30 @@ struct PerQuery {
   TSQ_INLINE float& operator[](int64_t row) { return reinterpret_cast<float*>(vectors)[row]; }
 };
 
-// The micro-kernel of both products. For each i below `count`, it passes to finish(i, v, sum) the
-// sum over k of factors[i * step + k * term_step] * terms[k].vectors[v].
-template <class Block, class Finish>
-__attribute__((noinline)) void combine(const float* factors, int64_t step, int64_t term_step,
-                                       const PerQuery* terms, int64_t term_count, int64_t count,
-                                       Finish finish) {
-  const auto for_each_cell = [](auto body) TSQ_LAMBDA {
-    unroll<kTileDepth * kTileVectors>(
-        [&](auto cell) TSQ_LAMBDA { body(cell / kTileVectors, cell % kTileVectors); });
-  };
-  for (int64_t first = 0; first < count; first += kTileDepth) {
-    typename Block::Sums sums[kTileDepth][kTileVectors] = {};
-    const float* factor = factors + first * step;
-    for (int64_t k = 0; k < term_count; ++k, factor += term_step)
-      for_each_cell([&](int i, int v) TSQ_LAMBDA {
-        sums[i][v] = Block::add_product(sums[i][v], splat(factor[i * step]), terms[k].vectors[v]);
-      });
+template <class Body>
+TSQ_INLINE void for_each_cell(Body body) {
+  unroll<kTileDepth * kTileVectors>(
+      [&](auto cell) TSQ_LAMBDA { body(cell / kTileVectors, cell % kTileVectors); });
+}
+
+// The micro-kernel of both products, for i below kTileDepth. It is not inlined, or GCC would spill.
+// results[i] = the sum over k of factors[i * step + k * term_step] * terms[k]
+template <class Block>
+__attribute__((noinline)) void multiply_tile(const float* factors, int64_t step, int64_t term_step,
+                                             const PerQuery* terms, int64_t count,
+                                             PerQuery* results) {
+  typename Block::Sums sums[kTileDepth][kTileVectors];
+  for_each_cell([&](int i, int v) TSQ_LAMBDA { sums[i][v] = typename Block::Sums{}; });
+  const PerQuery* const end = terms + count;
+  do {
     for_each_cell([&](int i, int v) TSQ_LAMBDA {
-      finish(first + i, v, __builtin_convertvector(sums[i][v], Floats));
+      sums[i][v] = Block::add_product(sums[i][v], splat(factors[i * step]), terms->vectors[v]);
     });
-  }
+    factors += term_step;
+  } while (++terms < end);
+  for_each_cell([&](int i, int v) TSQ_LAMBDA {
+    results[i].vectors[v] = __builtin_convertvector(sums[i][v], Floats);
+  });
 }
 
 // Up to kTileQueries rows, and their partial results.
@@ -64,12 +67,15 @@ struct Tile {
   // Writes the scores of `count` keys, and hides those that fill up the last register tile.
   void score(const Block& block, int64_t first, int64_t count, View view, PerQuery* scores) {
     const Attention& job = block.job;
-    const auto finish = [&block, scores, factors = factors](int64_t key, int v, Floats sum)
-                            TSQ_LAMBDA {
-                              if constexpr (Block::kIsQuantized) sum *= block.key_scales[key];
-                              scores[key].vectors[v] = sum * factors.vectors[v];
-                            };
-    combine<Block>(block.keys, block.key_terms, 1, queries, block.key_terms, count, finish);
+    for (int64_t key = 0; key < count; key += kTileDepth) {
+      multiply_tile<Block>(block.keys + key * block.key_terms, block.key_terms, 1, queries,
+                           block.key_terms, scores + key);
+      for_each_cell([&](int i, int v) TSQ_LAMBDA {
+        Floats score = scores[key + i].vectors[v] * factors.vectors[v];
+        if constexpr (Block::kIsQuantized) score *= block.key_scales[key + i];
+        scores[key + i].vectors[v] = score;
+      });
+    }
     for (int64_t key = 0; key < count && job.softcap; ++key)
       for (Floats& each : scores[key].vectors) each = soft_capped(each, job.softcap);
     for (int64_t r = 0; r < size && job.bias.data; ++r) {
@@ -94,8 +100,8 @@ struct Tile {
       });
     for (int64_t key = 0; key < count; key += 2)
       unroll<kTileVectors>([&](auto v) TSQ_LAMBDA {
-        const Floats even = exponential(scores[key].vectors[v] - tops.vectors[v]);
-        const Floats odd = exponential(scores[key + 1].vectors[v] - tops.vectors[v]);
+        const Floats even = Block::weight_of(scores[key].vectors[v] - tops.vectors[v]);
+        const Floats odd = Block::weight_of(scores[key + 1].vectors[v] - tops.vectors[v]);
         total.vectors[v] += even + odd;
         if constexpr (Block::kIsQuantized) {
           scores[key / 2].vectors[v] =
@@ -113,11 +119,14 @@ struct Tile {
       totals.vectors[v] = rescalings[v].join(totals.vectors[v], total.vectors[v]);
       if constexpr (Block::kIsQuantized) rescalings[v].share *= block.value_step;
     }
-    const auto finish = [&rescalings, sums = sums](int64_t i, int v, Floats sum) TSQ_LAMBDA {
-      sums[i].vectors[v] = rescalings[v].join(sums[i].vectors[v], sum);
-    };
     const int64_t terms = Block::kIsQuantized ? ceil_div(count, 2) : count;
-    combine<Block>(block.values, 1, block.value_width, scores, terms, block.value_width, finish);
+    for (int64_t column = 0; column < block.value_width; column += kTileDepth) {
+      PerQuery added[kTileDepth], *const old = sums + column;
+      multiply_tile<Block>(block.values + column, 1, block.value_width, scores, terms, added);
+      for_each_cell([&](int i, int v) TSQ_LAMBDA {
+        old[i].vectors[v] = rescalings[v].join(old[i].vectors[v], added[i].vectors[v]);
+      });
+    }
   }
 };
 

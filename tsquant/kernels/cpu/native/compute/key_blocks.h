@@ -16,6 +16,7 @@ struct FloatBlock {
   float* const free_scratch = values + kKeyBlock * value_width;
 
   TSQ_INLINE static Floats add_product(Floats sums, Floats a, Floats b) { return fma(a, b, sums); }
+  TSQ_INLINE static Floats weight_of(Floats below_top) { return exponential(below_top); }
 
   // Writes a query's terms, and returns the factor that turns their products into scores.
   float read_query(const QueryRow& row, float* terms, float*) const {
@@ -54,6 +55,17 @@ struct CodeBlock {
 
   TSQ_INLINE static Ints add_product(Ints sums, Floats a, Floats b) {
     return short_dot(sums, (Words)a, (Words)b);
+  }
+
+  // Returns e^x for x <= 0, to about one part in 10,000, in half the instructions of exponential().
+  // The least result is 2^-60, which rounds to zero as an int16. NaN stays NaN.
+  TSQ_INLINE static Floats weight_of(Floats below_top) {
+    constexpr float kShifter =
+        0x1.8p23f + 127;  // Adding it leaves a biased exponent in the low bits.
+    const Floats power = larger(splat(-60), below_top * 1.44269504f), shifted = power + kShifter;
+    const Floats rest = power - (shifted - kShifter);
+    return polynomial(rest, 0.05500893f, 0.24221097f, 0.69328293f, 1.0f) *
+           (Floats)((Words)shifted << 23);
   }
 
   float read_query(const QueryRow& row, float* terms, float* spare) const {

@@ -56,6 +56,7 @@ struct QueryRow {
     constexpr uint64_t kOnes = 0x0101010101010101;
     uint64_t any = !mask, all = kOnes;
     int64_t key = first;
+    if (mask) prefetch<kSecondLevel>(reinterpret_cast<uintptr_t>(mask) + first + 2 * kKeyBlock);
     for (; mask && key + 8 <= stop; key += 8) {
       any |= load<uint64_t>(mask + key);
       all &= load<uint64_t>(mask + key);
