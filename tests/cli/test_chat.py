@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def chat(run, monkeypatch):
     """Runs the command in this process. Optimizing takes seconds, so only the real ones do that."""
-    monkeypatch.setattr("tsquant.cli.common.optimize_", lambda model: None)
+    monkeypatch.setattr("tsquant.cli.common.optimize_", lambda model, kv_cache: None)
 
     def chat(data, *arguments, **options):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data), newline="\n"))
@@ -126,7 +126,8 @@ def test_clear_starts_a_new_conversation(chat, folder):
 def test_a_float_model_runs_in_the_chosen_dtype(chat, monkeypatch):
     talker().save_pretrained("plain")
     tokenizer_with().save_pretrained("plain")
-    monkeypatch.setattr("tsquant.cli.common.optimize_", (optimized := []).append)
+    optimized = []
+    monkeypatch.setattr("tsquant.cli.common.optimize_", lambda model, **_: optimized.append(model))
     assert len(chat(b"a\n", "plain", "--max-tokens", 4, "--dtype", "bfloat16")) == 5
     assert [str(model.dtype) for model in optimized] == ["torch.bfloat16"]
 

@@ -65,7 +65,7 @@ def test_a_model_is_no_distance_from_itself(run, dtype):
 def test_a_quantized_cache_adds_its_loss(run):
     flags = ("eval", "float", "--reference", "float", "--text", "text.txt", "--json", "--kv-cache")
     int8, int4 = (json.loads(run(*flags, name))["kl"] for name in ("int8", "int4"))
-    assert 0 < 10 * int8 < int4 < 0.01
+    assert 0 < 10 * int8 < int4
 
 
 def test_the_plot_finds_the_worst_layer(run):

@@ -105,8 +105,11 @@ def test_a_request_chooses_how_to_sample(server):
 
 def test_options_that_batching_lacks_work_or_are_refused(server):
     greedy, (letter,) = text_of(ask(server)), tokenizer_with().encode("q")
+    stop = greedy[3:6]
     for options, check in (
-        ({"stop": greedy[:3]}, lambda text: text == greedy[:3]),
+        ({"stop": stop}, lambda text: text == greedy.partition(stop)[0]),
+        ({"stop": [stop, "Q"], "stream": True}, lambda text: text == greedy.partition(stop)[0]),
+        ({"stop": greedy[-2:] + "Q", "stream": True}, lambda text: text == greedy),
         ({"logit_bias": {letter: 100}}, lambda text: text == "q" * 8),
         ({"frequency_penalty": -0.99}, lambda text: text != greedy),
     ):
@@ -175,6 +178,10 @@ BAD_CHATS = [
     ({"temperature": -1, "stream": True}, "temperature: Input should be greater"),
     ({"temperature": float("nan")}, "temperature: Input should be a finite number"),
     ({"seed": 1 << 70}, "seed: Input should be less"),
+    ({"messages": [{"role": 5, "content": "a"}]}, "a role must be a string"),
+    ({"messages": [{"role": "user"}]}, "lack the field 'content'"),
+    ({"logit_bias": {"999999": 1}, "stream": True}, "logit_bias"),
+    ({"n": 0}, "n: Input should be greater"),
     ({"n": 2}, "n is not supported"),
     ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
     ({"colour": "red"}, "Unexpected fields"),
@@ -188,6 +195,7 @@ def test_a_malformed_request_is_refused_with_its_cause(server):
         ("completions", {"prompt": ""}, "prompt: String should have at least 1"),
         ("completions", {"prompt": "\ud800"}, "prompt: Input should be a valid string"),
         ("completions", {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
+        ("completions", {"prompt": "a", "logprobs": 0}, "logprobs is not supported"),
         ("responses", {"input": [user("a"), {"type": "function_call"}]}, "input cannot be read"),
         ("responses", {"input": "a", "previous_response_id": "b"}, "previous_response_id is not"),
     ]

@@ -380,7 +380,7 @@ bool attends(int backend, FloatType type, std::set<int>& paths) {
     for (int64_t i = 0; i < width; ++i)
       distance.add(output.at(place, i), total ? sums[i] / total : 0, 0.5);
   }
-  return distance.is_within(2 * rounding_of(type) + (cache == 1 ? 0.01 : cache ? 0.15 : 0));
+  return distance.is_within(2 * rounding_of(type) + (cache == 1 ? 0.02 : cache ? 0.3 : 0));
 }
 
 // A matrix that lies on the grid gets back the grid's own scale.

@@ -18,7 +18,7 @@ _CLEAR = "/clear"
 _KEYS = f"Ctrl-C stops an answer, {_CLEAR} starts a new conversation, and Ctrl-D quits."
 # These are the control characters but for tab and newline, and those that reorder text.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_MAX_TOKENS = Option(min=1, help="The longest answer.", show_default="the model's own limit")
+_MAX_TOKENS = Option(min=1, help="The longest answer.", show_default="the model's max_new_tokens")
 
 
 def _note(text: str) -> None:

@@ -105,6 +105,7 @@ def load_language_model(source: str, dtype: DType, kv_cache: KvCache | None) -> 
     model = load_pretrained(source, dtype.value)
     if not is_causal(model):
         raise ValueError(f"{source} is a {type(model).__name__}, not a causal language model")
+    model.generation_config.cache_implementation = None  # A static cache could not grow.
     optimize_(model, kv_cache=kv_cache)
     return model
 

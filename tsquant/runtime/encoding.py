@@ -73,9 +73,10 @@ class Encoder:
 
     def _attention(self, node: Node) -> tuple[Size, list[int]]:
         query, key, value, mask, scale, is_causal = node.args[:6]
-        sinks, softcap, key_bits, value_bits, _ = ops.attention_options(node.args[7:])
+        sinks, softcap, key_bits, value_bits, width = ops.attention_options(node.args[7:])
         batch, heads, tokens, key_width = query.layout.shape
-        (_, key_heads, length, _), value_width = value.layout.shape, node.results[0].layout.shape[3]
+        _, key_heads, length, stored_width = value.layout.shape
+        value_width = width or stored_width
         is_bias = mask and mask.layout.dtype == query.layout.dtype
         tensors = query, key, value, *((None, mask) if is_bias else (mask, None))
         words = [word for tensor in tensors for word in self._heads(tensor)]

@@ -238,6 +238,11 @@ def test_optimizing_changes_no_result(tmp_path, name):
 
 
 DECODERS = [name for name, family in ARCHITECTURES.items() if family == "CausalLM"]
+# These must be read in chunks, and take a quantized cache.
+LONG_CONTEXTS = {
+    *("gemma2", "gemma3", "gemma3_text", "gemma3n_text", "gemma4_text", "gpt2", "gpt_neox"),
+    *("gpt_oss", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"),
+}
 
 
 @each_of(running_fused(DECODERS), exceptions.NO_GENERATION)
@@ -249,11 +254,14 @@ def test_chunks_and_a_quantized_cache_keep_the_result_or_are_refused(tmp_path, m
         expected = generated_logits(model, **inputs)
     monkeypatch.setattr(prefill, "CHUNK_TOKENS", 4)
     use_token_loop(model)
+    calls = []
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
     assert_near(generated_logits(model, **inputs), expected, 1e-3)
+    assert len(calls) > len(expected) or name not in LONG_CONTEXTS, "the prompt was not chunked"
     try:
         set_kv_cache(model, "int8")
     except ValueError:
-        assert name not in LOADED_PACKED - {"deepseek_v3"}
+        assert name not in LONG_CONTEXTS
         assert_near(generated_logits(model, **inputs), expected, 1e-3)
         return
     # Later tokens may differ, as a random model's choices are close.

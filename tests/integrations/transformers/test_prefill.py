@@ -6,6 +6,7 @@ from checks import assert_near
 from decoders import decoder
 from replays import LOGGED, assert_same_generation, cache_of, pair, passing, replayed
 from samples import token_ids
+from vocabularies import small_tokenizer
 
 from tsquant.integrations.transformers.optimizing import prefill
 
@@ -40,6 +41,12 @@ class TestOneModel:
             actual = mistrals[0].generate(ids, **options, **passing(cache_of(first)))
         assert tally.replays == 2 + STEPS_AFTER
         assert_near(actual.logits[0], mistrals[1].generate(ids, **options).logits[0], 1e-4)
+
+    def test_stop_strings_leave_the_prompt_chunked_and_replayed(self, mistrals):
+        options = {"stop_strings": ["never"], "tokenizer": small_tokenizer()}
+        with replayed() as tally:
+            mistrals[0].generate(IDS, **LOGGED, **options)
+        assert tally.replays == 4 + STEPS_AFTER
 
     def test_hidden_states_cover_the_whole_prompt(self, mistrals):
         output = mistrals[0].generate(IDS, output_hidden_states=True, **LOGGED)

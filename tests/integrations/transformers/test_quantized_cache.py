@@ -118,6 +118,14 @@ class TestOneModel:
         model.train()(ids, labels=ids).loss.backward()
         assert model.model.layers[0].input_layernorm.weight.grad.any()
 
+    def test_the_decoder_takes_its_arguments_by_position(self, llamas):
+        assert is_quantized(cache_of(llamas[1].model(token_ids(), None, None, None)))
+
+    def test_a_cache_rebuilt_from_its_tensors_is_refused(self, llamas):
+        rebuilt = transformers.DynamicCache(in_steps(llamas[1], token_ids())[1])
+        with pytest.raises(ValueError, match="use deepcopy"):
+            llamas[1](token_ids(), **passing(rebuilt))
+
     def test_a_static_cache_is_refused(self, llamas):
         with pytest.raises(ValueError, match="cannot quantize a StaticLayer"):
             llamas[0].generate(token_ids(), cache_implementation="static", **STEPS)
@@ -147,6 +155,29 @@ def test_windows_sinks_and_soft_capping_work(kind, format, changes):
     assert 0 < relative_error(actual, in_steps(plain, ids)[0]) < ERRORS[format]
 
 
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_a_large_bias_in_the_keys_costs_no_precision(format):
+    model = decoder("qwen2", **SHAPE, rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    model.model.layers[0].self_attn.k_proj.bias.data.view(-1, 64)[:, [30, 31, 62, 63]] = 200
+    expected, _ = in_steps(model, ids := token_ids(2, 12))
+    tsquant.optimize_(model, kv_cache=format)
+    for given in (None, transformers.DynamicCache()):
+        with replayed():
+            actual, cache = in_steps(model, ids, given)
+        assert [layer.key_offset is None for layer in cache.layers] == [False, True]
+        assert_near(actual, expected, ERRORS[format])
+
+
+def test_keys_keep_their_bias_under_attention_sinks():
+    model = decoder("gpt_oss", **SHAPE, num_local_experts=4)
+    model.model.layers[0].self_attn.k_proj.bias.data.view(-1, 64)[:, [31, 63]] = 20
+    expected = model(token_ids()).logits
+    tsquant.optimize_(model, kv_cache="int8")
+    output = model(token_ids())
+    assert cache_of(output).layers[0].key_offset is None
+    assert_near(output.logits, expected, 2 * ERRORS["int8"])
+
+
 def test_the_setting_can_be_changed_and_is_not_saved(tmp_path):
     model, *_ = trio()
     tsquant.optimize_(model, kv_cache="int4")
@@ -169,6 +200,11 @@ def test_it_reaches_a_model_within_peft():
     assert_near(output.logits, expected, ERRORS["int8"])
 
 
+def with_static_cache():
+    (model := decoder()).generation_config.cache_implementation = "static"
+    return model
+
+
 def t5():
     config = transformers.T5Config(vocab_size=96, d_model=32, d_ff=32, num_layers=1)
     return transformers.T5ForConditionalGeneration(config)
@@ -178,6 +214,7 @@ def t5():
     ("make", "cause"),
     [
         (mlp, "Sequential cannot take kv_cache='int8': it is not a Transformers model"),
+        (with_static_cache, "cache_implementation is 'static'; set it to None"),
         (t5, "it is an encoder-decoder"),
         (lambda: decoder().model, "it is not a causal language model"),
         (lambda: decoder().to("meta"), "it is on meta, and only a CPU has a kernel"),

@@ -84,13 +84,17 @@ def quantize_heads(heads: Tensor, bits: int) -> Tensor:
     return kernel.quantize_heads(heads.detach(), bits)
 
 
+class ShiftedKeysError(ValueError):
+    """Raised where keys have lost an offset, and attention needs the scores as they were."""
+
+
 class QuantizedHeads:
     """The keys or the values of a quantized KV cache. Only `attend` can use them."""
 
-    def __init__(self, rows: Tensor, bits: int, latest: Tensor) -> None:
+    def __init__(self, rows: Tensor, bits: int, latest: Tensor, is_shifted: bool = False) -> None:
         """`latest` is the float tensor that gave the last of the rows."""
         self.rows, self.bits, self.width = rows, bits, int(latest.shape[-1])
-        self.requires_grad = latest.requires_grad
+        self.requires_grad, self.is_shifted = latest.requires_grad, is_shifted
 
     @property
     def shape(self) -> torch.Size:
@@ -104,7 +108,7 @@ class QuantizedHeads:
     def _refuse(cls, *_: Any, error: type[Exception] = TypeError, **__: Any) -> NoReturn:
         raise error(
             "the model computes with its cached keys or values, which in a quantized KV cache only "
-            f'attn_implementation="{NAME}" can read'
+            f'attn_implementation="{NAME}" can read. optimize_ sets that; do not change it later.'
         )
 
     __getitem__ = __torch_function__ = _refuse
@@ -188,6 +192,8 @@ def attend(
     if isinstance(key, QuantizedHeads):
         if lacking:
             raise ValueError(f"attention on a quantized KV cache does not support {lacking[0]}")
+        if key.is_shifted and (softcap or sinks is not None):
+            raise ShiftedKeysError("sinks and soft-capping cannot take a cache of shifted keys")
         stored = {"bits": (key.bits, value.bits), "value_width": value.width}
         query, key, value = query.detach(), key.rows, value.rows
         if mask is not None and mask.dtype != torch.bool:

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import torch
 from transformers import Cache, MaxTimeCriteria, TextStreamer
 
-from tsquant.integrations.transformers.stop_strings import generate_until_stop
 from tsquant.integrations.transformers.traits import longest_input
 
 _NO_LIMIT = 1 << 30
@@ -63,17 +62,17 @@ class Conversation:
                 f"tokens, and the model takes {self.context:,}, including its answer"
             )
         ids = torch.tensor([prompt], device=self._model.device)
-        outputs = generate_until_stop(
-            self._model.generate,
-            self._tokenizer,
-            self._model.generation_config.stop_strings,
+        outputs = self._model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
             max_length=None,
             max_new_tokens=min(room, self.max_tokens),
             use_cache=True,
+            num_beams=1,  # Beams cannot stream.
+            num_return_sequences=1,
             cache_implementation=None,  # A static cache could not grow with the conversation.
             return_dict_in_generate=True,
+            tokenizer=self._tokenizer,  # The model's settings may have stop strings.
             stopping_criteria=[self._deadline],
             streamer=_Streamer(self._tokenizer, write),
             **self._take_cache(prompt),

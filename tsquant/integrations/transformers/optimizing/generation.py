@@ -4,6 +4,7 @@ Transformers looks its loop up on the model's class, where no attribute of the m
 So `generate` runs on a stand-in: an instance of a subclass, which shares the model's `__dict__`.
 """
 
+import inspect
 import weakref
 from collections.abc import Callable
 from functools import partial, update_wrapper
@@ -14,14 +15,21 @@ from tsquant.integrations.transformers.optimizing.prefill import call_in_chunks
 from tsquant.runtime.chain import Chain
 
 
+def _without_tokenizer(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Transformers hands `generate`'s tokenizer on to every layer, which stops their replay."""
+    if "tokenizer" in kwargs and "tokenizer" not in inspect.signature(model.forward).parameters:
+        del kwargs["tokenizer"]
+    return kwargs
+
+
 def _stand_in_class(kind: type) -> type:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if args:
             return self._chain.call_unlinked(*args, **kwargs)
-        return call_in_chunks(self._chain.call_unlinked, self, kwargs)
+        return call_in_chunks(self._chain.call_unlinked, self, _without_tokenizer(self, kwargs))
 
     def sample(self: Any, *args: Any, **kwargs: Any) -> Any:
-        model = self._original
+        model, kwargs = self._original, _without_tokenizer(self, kwargs)
         if token_loop.can_run(model, *args, **kwargs):
             return token_loop.run(model, self._prefill, self._chain, *args, **kwargs)
         return type(model)._sample(model, *args, **kwargs)

@@ -19,6 +19,11 @@ _CACHES = ("cache", "past_key_values")
 _OTHERS = ("position_ids", "attention_mask", "logits_to_keep", "use_cache", "return_dict")
 
 
+def _is_empty(value: Any) -> bool:
+    """A model that also takes images gets an empty dict of them for a prompt of text."""
+    return type(value) is dict and not value
+
+
 def _sees_later_tokens(module: nn.Module) -> bool:
     """Returns whether a module's result for a token may depend on what follows that token."""
     # These rotary embeddings change their frequencies with the length of the whole input.
@@ -26,6 +31,12 @@ def _sees_later_tokens(module: nn.Module) -> bool:
     configured = getattr(getattr(module, "config", None), "is_causal", True)
     is_causal = getattr(module, "is_causal", True) and configured
     return "dynamic" in rope or "longrope" in rope or not is_causal
+
+
+def _only_appends(layer: Any) -> bool:
+    """Returns whether a cache's layer holds only keys and values, or shares those of another."""
+    is_plain = isinstance(layer, DynamicLayer) and not hasattr(layer, "conv_states")
+    return is_plain or type(layer).__name__ == "DummyLayer"
 
 
 def _can_split(model: Any, inputs: dict[str, Any], cache: Any, length: int) -> bool:
@@ -36,7 +47,7 @@ def _can_split(model: Any, inputs: dict[str, Any], cache: Any, length: int) -> b
         and type(kept := inputs.get("logits_to_keep")) is int
         and 0 < kept <= CHUNK_TOKENS // 2
         and type(cache) is DynamicCache
-        and all(isinstance(layer, DynamicLayer) and layer.is_croppable for layer in cache.layers)
+        and all(map(_only_appends, cache.layers))
         and (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
         and (mask is None or mask.shape[1] == cache.get_seq_length() + length)
         and not any(map(_sees_later_tokens, model.get_decoder().modules()))
@@ -45,7 +56,9 @@ def _can_split(model: Any, inputs: dict[str, Any], cache: Any, length: int) -> b
 
 def call_in_chunks(call: Callable[..., Any], model: Any, kwargs: dict[str, Any]) -> Any:
     """Returns `call(**kwargs)`. A long prompt takes several calls, if they give the same result."""
-    inputs = {name: value for name, value in kwargs.items() if value is not None}
+    inputs = {
+        name: value for name, value in kwargs.items() if value is not None and not _is_empty(value)
+    }
     name = next((name for name in _PROMPTS if name in inputs), None)
     cache = next((inputs[name] for name in _CACHES if name in inputs), None)
     length = inputs[name].shape[1] if name else 0

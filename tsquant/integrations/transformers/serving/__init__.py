@@ -3,6 +3,7 @@
 server      builds the application, with only the routes that generate text.
 handlers    refuses requests that are malformed, or that the server would partly ignore.
 engine      loads the model in the process that Transformers starts for it.
+stops       cuts an answer off before its stop sequence.
 batching    sets up continuous batching in that process.
 
 These rely on private modules of Transformers and on the `serve` extra, so call `require_server`

@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from transformers.utils.logging import tqdm
 
 from tsquant.integrations.transformers import pretrained
 from tsquant.integrations.transformers.serving import batching
-from tsquant.integrations.transformers.stop_strings import generate_until_stop
+from tsquant.integrations.transformers.serving.stops import StoppingQueue, before_stop
 
 
 class _Loader(ModelLoader):
@@ -37,7 +36,7 @@ class _Loader(ModelLoader):
         try:
             model = self._load()
             model.generation_config.use_cache = True  # Training often leaves it off.
-            (batching.prepare if self._is_batching else _prepare_generate)(model)
+            (batching.prepare if self._is_batching else _record_steps)(model)
         except (ValueError, OSError):
             # The command prints this error, so the server need not log its traceback.
             logging.getLogger(model_manager.__name__).disabled = True
@@ -45,16 +44,38 @@ class _Loader(ModelLoader):
         return model
 
 
-def _prepare_generate(model: Any) -> None:
-    """Fits `generate` to the server's calls, and records its steps ahead of the first request."""
-    stop_strings = model.generation_config.stop_strings
-    model.generate = partial(generate_until_stop, model.generate, stop_strings=stop_strings)
+def _record_steps(model: Any) -> None:
+    """Makes an optimized model record a prefill and a step, ahead of the first request."""
     ids = torch.ones(1, 4, dtype=torch.long, device=model.device)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    model.generate(**inputs, tokenizer=None, stop_strings=None, min_new_tokens=3, max_new_tokens=3)
+    model.generate(**inputs, stop_strings=None, min_new_tokens=3, max_new_tokens=3)
+
+
+def _stops_in(settings: dict[str, Any]) -> list[str]:
+    stops = settings.get("stop_strings") or []
+    return [stops] if isinstance(stops, str) else stops
 
 
 class _Engine(EngineClient):
+    async def generate_non_streaming(self, inputs: Any, generation_kwargs: Any) -> Any:
+        text, length, ids = await super().generate_non_streaming(inputs, generation_kwargs)
+        if (answer := before_stop(text, stops := _stops_in(generation_kwargs))) != text:
+            # Reasoning and tool calls are parsed from the tokens, so those are cut too.
+            tokenizer: Any = self.processor
+            ids = tokenizer.encode(
+                before_stop(tokenizer.decode(ids), stops), add_special_tokens=False
+            )
+        return answer, length, ids
+
+    def generate_streaming(
+        self, inputs: Any, generation_kwargs: Any, response_parser: Any = None
+    ) -> Any:
+        streamer: Any
+        queue, streamer = super().generate_streaming(inputs, generation_kwargs, response_parser)
+        if stops := _stops_in(generation_kwargs):
+            streamer._queue = StoppingQueue(queue, stops)
+        return queue, streamer
+
     async def _send_request(self, method: str, args: Any, streamer: Any = None) -> Any:
         """Ends the answer where the context does. The handler reads the same `settings` later."""
         inputs, settings = args

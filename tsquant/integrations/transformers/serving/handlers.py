@@ -48,6 +48,7 @@ class _Fields(BaseModel):
     chat_template_kwargs: dict[str, Any] | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
+    n: _Count | None = None
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
     max_output_tokens: _Count | None = None
@@ -62,6 +63,10 @@ class _Fields(BaseModel):
 def _require_text(messages: list[dict[str, Any]]) -> None:
     for message in messages:
         content = message.get("content")
+        if not isinstance(message["role"], str):
+            raise ValueError("a role must be a string")
+        if content is None and message["role"] != "assistant":  # An assistant may only call tools.
+            raise KeyError("content")
         for part in content if isinstance(content, list) else ():
             if part["type"] not in _TEXT_PARTS:
                 raise ValueError(f"this server reads only text, and not {part['type']}")
@@ -86,10 +91,16 @@ class _Checks(BaseHandler):
         if options := _RENDERING_OPTIONS.intersection(body.get("chat_template_kwargs") or ()):
             raise ValueError(f"chat_template_kwargs may not set {min(options)}")
         given = {name for name, value in body.items() if value and value != _DEFAULTS.get(name)}
+        given |= (
+            {"logprobs"} if type(body.get("logprobs")) is int else set()
+        )  # Even 0 asks for some.
         if ignored := given & self._unused_fields - _HARMLESS:
             raise ValueError(f"{min(ignored)} is not supported")
         if self.model_manager.get_engine(None).use_cb and (ignored := given & _NOT_IN_BATCHES):
             raise ValueError(f"{min(ignored)} is not supported with --continuous-batching")
+        config = self.model_manager.get_engine(None).model_config.get_text_config()
+        if any(int(token) >= config.vocab_size for token in body.get("logit_bias") or ()):
+            raise ValueError(f"logit_bias names a token beyond the model's {config.vocab_size:,}")
         for name in (body.keys() - given) & (self._unused_fields | _NOT_IN_BATCHES):
             del body[name]  # An empty value means the same as none.
         super()._validate_request(body)
