@@ -39,11 +39,7 @@ def server(request, tmp_path_factory):
         yield server
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(PATIENCE_SECONDS) == 0
-        # The paged cache keeps attention eager. No other module may be.
-        expected = "LlamaAttention runs eagerly" if request.param else "^$"
-        lines = server.log.read_text().splitlines()
-        troubles = [line for line in lines if re.search("Traceback|leaked|tsquant: ", line)]
-        assert [line for line in troubles if not re.search(expected, line)] == []
+        assert not re.search("Traceback|leaked|tsquant: ", server.log.read_text())
 
 
 def ask(server, messages=HELLO, **options):

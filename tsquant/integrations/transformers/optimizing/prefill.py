@@ -44,6 +44,7 @@ def _can_split(model: Any, inputs: dict[str, Any], cache: Any, length: int) -> b
     return (
         inputs.keys() <= {*_PROMPTS, *_CACHES, *_OTHERS}
         and inputs.get("use_cache") is True
+        and "position_ids" in inputs  # Without them, a model may take each call for the whole text.
         and type(kept := inputs.get("logits_to_keep")) is int
         and 0 < kept <= CHUNK_TOKENS // 2
         and type(cache) is DynamicCache
@@ -67,8 +68,7 @@ def call_in_chunks(call: Callable[..., Any], model: Any, kwargs: dict[str, Any])
     count = math.ceil(length / CHUNK_TOKENS)
     for start, end in pairwise(length * index // count for index in range(count + 1)):
         chunk = {name: inputs[name][:, start:end]}
-        if (positions := inputs.get("position_ids")) is not None:
-            chunk["position_ids"] = positions[..., start:end]
+        chunk["position_ids"] = inputs["position_ids"][..., start:end]
         if (mask := inputs.get("attention_mask")) is not None:
             chunk["attention_mask"] = mask[:, : mask.shape[1] - length + end]
         outputs = call(**kwargs | chunk)

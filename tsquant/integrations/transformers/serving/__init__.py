@@ -5,6 +5,7 @@ handlers    refuses requests that are malformed, or that the server would partly
 engine      loads the model in the process that Transformers starts for it.
 stops       cuts an answer off before its stop sequence.
 batching    sets up continuous batching in that process.
+pages       lets its steps be replayed.
 
 These rely on private modules of Transformers and on the `serve` extra, so call `require_server`
 before importing them.

@@ -12,6 +12,7 @@ from transformers.generation.continuous_batching.cb_logits_processors import (
 )
 
 from tsquant.errors import naming
+from tsquant.integrations.transformers.serving.pages import replay_steps
 
 # By default, the cache would fill 60% of the machine's free memory.
 _MAX_CACHE_TOKENS, _CACHED_CONTEXTS = 1 << 15, 8
@@ -64,7 +65,7 @@ class _Sampling(ContinuousBatchingLogitsProcessorList):
 
 
 def prepare(model: Any) -> None:
-    """Leaves a batching manager on the model, where the server finds it."""
+    """Makes the batching manager that the server gets when it asks the model for one."""
     tokens = min(_CACHED_CONTEXTS * context_of(model.config), _MAX_CACHE_TOKENS)
     config = ContinuousBatchingConfig(
         page_size=_PAGE_TOKENS,
@@ -78,4 +79,6 @@ def prepare(model: Any) -> None:
         manager = model.init_continuous_batching(greedy, config)
         manager.logit_processor = _Sampling(manager.logit_processor.logits_processor)
         manager.warmup()
-    model._cached_continuous_batching_manager = manager
+    replay_steps(model, manager.batch_processor)
+    # As an attribute, the busy manager would look like a change to the model before every step.
+    model.init_continuous_batching = lambda **_: manager
