@@ -2,10 +2,12 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.cli.serving import model_manager
 from transformers.cli.serving.model_manager import EngineClient, ModelLoader, ModelManager
 from transformers.cli.serving.utils import GenerationState, prompt_length
@@ -14,6 +16,8 @@ from transformers.utils.logging import tqdm
 from tsquant.integrations.transformers import pretrained
 from tsquant.integrations.transformers.serving import batching
 from tsquant.integrations.transformers.serving.stops import StoppingQueue, before_stop
+
+_SECONDS_BETWEEN_MESSAGES = 0.03
 
 
 class _Loader(ModelLoader):
@@ -36,7 +40,7 @@ class _Loader(ModelLoader):
         try:
             model = self._load()
             model.generation_config.use_cache = True  # Training often leaves it off.
-            (batching.prepare if self._is_batching else _record_steps)(model)
+            (batching.prepare if self._is_batching else _prepare_generate)(model)
         except (ValueError, OSError):
             # The command prints this error, so the server need not log its traceback.
             logging.getLogger(model_manager.__name__).disabled = True
@@ -44,8 +48,44 @@ class _Loader(ModelLoader):
         return model
 
 
-def _record_steps(model: Any) -> None:
-    """Makes an optimized model record a prefill and a step, ahead of the first request."""
+class _Gatherer:
+    """A streamer that passes tokens on in groups, if they come faster than anyone can read.
+
+    Each message wakes the server's process and the client's, which take a core from the model.
+    """
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer, self._due = streamer, 0.0
+        self._tokens: list[Tensor] = []
+
+    def put(self, tokens: Tensor) -> None:
+        if tokens.ndim > 1:  # This is the prompt.
+            self._flush()
+            self._streamer.put(tokens)
+            return
+        self._tokens.append(tokens)
+        if time.monotonic() >= self._due:
+            self._flush()
+            self._due = time.monotonic() + _SECONDS_BETWEEN_MESSAGES
+
+    def _flush(self) -> None:
+        if tokens := self._tokens:
+            self._tokens = []
+            self._streamer.put(torch.cat(tokens))
+
+    def end(self) -> None:
+        self._flush()
+        self._streamer.end()
+
+
+def _prepare_generate(model: Any) -> None:
+    """Makes `generate` gather its tokens, and record its steps ahead of the first request."""
+    generate = model.generate
+
+    def gathering(streamer: Any = None, **options: Any) -> Any:
+        return generate(streamer=streamer and _Gatherer(streamer), **options)
+
+    model.generate = gathering
     ids = torch.ones(1, 4, dtype=torch.long, device=model.device)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     model.generate(**inputs, stop_strings=None, min_new_tokens=3, max_new_tokens=3)
