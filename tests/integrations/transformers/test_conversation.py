@@ -1,5 +1,7 @@
 """A conversation reuses its cache where it can, and answers as if it had none."""
 
+import inspect
+
 import pytest
 from talkers import TEMPLATE, greedy_answer, talker, tokenizer_with, user
 
@@ -57,7 +59,8 @@ def test_only_the_tokens_that_the_cache_lacks_are_read(name, template):
     for message in MESSAGES:
         assert_answers_as_without_a_cache(conversation, reference, tokenizer, message)
     prompts = [length_of(conversation.messages[:end], tokenizer) for end in (1, 3, 5)]
-    if template == TEMPLATE:
+    # An older Transformers cannot resume a cache of this name.
+    if template == TEMPLATE and "cache_params" not in inspect.signature(model.forward).parameters:
         kept = [0, *(length + COUNT - 1 for length in prompts[:2])]
     elif name in ("full", "wide window"):
         kept = [0, *(length + 2 for length in prompts[:2])]

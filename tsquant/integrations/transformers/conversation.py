@@ -1,5 +1,6 @@
 """A conversation with a language model, which keeps the KV cache between turns."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -79,7 +80,9 @@ class Conversation:
         )
         tokens = outputs.sequences[0].tolist()
         self._cached_ids = tokens[:-1]  # The model has not read the last token.
-        self._cache = {name: value for name, value in outputs.items() if isinstance(value, Cache)}
+        # An older Transformers calls it `cache_params` in a recurrent model, and cannot resume it.
+        if "cache_params" not in inspect.signature(self._model.forward).parameters:
+            self._cache = {name: x for name, x in outputs.items() if isinstance(x, Cache)}
         text = self._tokenizer.decode(tokens[len(prompt) :], skip_special_tokens=True)
         self.messages = [*messages, {"role": "assistant", "content": text}]
         return self._ending(tokens[len(prompt) :], room)
