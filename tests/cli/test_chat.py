@@ -61,7 +61,10 @@ class Terminal:
         self._master, slave = pty.openpty()
         self._unread = ""
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), slave)
+        # A background job ignores SIGINT, and the command would inherit that.
+        former = signal.signal(signal.SIGINT, signal.default_int_handler)
         self.process = subprocess.Popen(command, **streams, env=os.environ | {"TERM": "dumb"})
+        signal.signal(signal.SIGINT, former)
         os.close(slave)
 
     def type(self, text):
@@ -74,9 +77,11 @@ class Terminal:
 
     def interrupt_input(self):
         """Python's line editor misses a signal that comes just before it waits for a key."""
-        self.process.send_signal(signal.SIGINT)
-        while not self._read(5):
+        for _ in range(10):
             self.process.send_signal(signal.SIGINT)
+            if self._read(5):
+                return
+        pytest.fail("the command ignores Ctrl-C")
 
     def expect(self, pattern):
         while not (match := re.search(pattern, self._unread)):
