@@ -1,18 +1,11 @@
 // The ops for attention and its quantized KV cache. See kernels.h for terms.
 #include <algorithm>
-#include <cstring>
 
 #include "ops.h"
 
 namespace tsquant {
 
 namespace {
-
-float float_in(Slot slot) {
-  double value;
-  std::memcpy(&value, &slot, sizeof value);
-  return value;
-}
 
 // Returns a tensor's data and byte strides. An axis of size 1 is broadcast.
 Heads heads_in(Tensor& tensor, int element_size) {
@@ -41,7 +34,7 @@ void check_mask(const Tensor& mask, const Tensor& query, int64_t length) {
 void attention_op(Slot* stack, uint64_t, uint64_t) {
   Tensor query(stack[0]), key(stack[1]), value(stack[2]), mask = Tensor::from_optional(stack[3]);
   Tensor sinks = Tensor::from_optional(stack[7]);
-  const float scale = float_in(stack[4]), softcap = float_in(stack[8]);
+  const float scale = double_in(stack[4]), softcap = double_in(stack[8]);
   const bool is_causal = stack[5] & 1;
   const int backend = stack[6] & 31, key_bits = stack[9], value_bits = stack[10];
   check((key_bits == 0 && value_bits == 0) || (key_bits == 8 && value_bits == 8) ||

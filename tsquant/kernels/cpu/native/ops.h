@@ -2,6 +2,8 @@
 // size and type is checked before a function of kernels.h sees a pointer.
 #pragma once
 
+#include <cstring>
+
 #include "check.h"
 #include "kernels.h"
 #include "torch_abi.h"
@@ -16,6 +18,12 @@ void register_attention_ops();
 void register_product_ops();
 void register_sampling_ops();
 void register_weight_ops();
+
+inline double double_in(Slot slot) {
+  double value;
+  std::memcpy(&value, &slot, sizeof value);
+  return value;
+}
 
 inline const float* floats_in(Tensor& tensor) {
   return reinterpret_cast<const float*>(tensor.contiguous_data());

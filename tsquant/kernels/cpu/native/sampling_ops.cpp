@@ -8,12 +8,6 @@ namespace tsquant {
 
 namespace {
 
-double double_in(Slot slot) {
-  double value;
-  std::memcpy(&value, &slot, sizeof value);
-  return value;
-}
-
 // Returns the data of an optional int64 tensor. Its first size must be `rows`, unless that is -1.
 const int64_t* integers_in(Tensor& tensor, int rank, int64_t rows, const char* message) {
   if (!tensor) return nullptr;
