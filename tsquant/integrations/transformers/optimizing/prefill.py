@@ -20,7 +20,7 @@ _OTHERS = ("position_ids", "attention_mask", "logits_to_keep", "use_cache", "ret
 
 
 def _is_empty(value: Any) -> bool:
-    """A model that also takes images gets an empty dict of them for a prompt of text."""
+    """Returns whether a value is an empty dict, as the images of a prompt of only text are."""
     return type(value) is dict and not value
 
 

@@ -1,7 +1,7 @@
 """Lets a step of continuous batching be replayed as a whole.
 
-Transformers passes the model its paged cache, which also holds the scheduler's changing books. No
-recording could fit two such calls, so the model gets only the tensors that it needs.
+Transformers passes the model its paged cache, which also holds the scheduler's state. That changes
+in every step, so no recording would fit twice. Here the model gets only the tensors that it needs.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ _KINDS = (
 )
 
 
-def _without_books(allocator: Any) -> Any:
+def _without_scheduling(allocator: Any) -> Any:
     """Returns an allocator that has only what its `update` reads."""
     bare = object.__new__(type(allocator))
     names = ("_kv_token_views", "sentinel_index", "index")
@@ -44,7 +44,7 @@ class _Pages:
 
 
 def _as_boolean(mask: Any) -> Any:
-    """Attention skips the keys that a boolean mask hides, which here are other requests'."""
+    """Turns additive masks into boolean ones, with which attention skips other requests' keys."""
     return {k: _as_boolean(v) for k, v in mask.items()} if isinstance(mask, dict) else mask == 0
 
 
@@ -55,7 +55,7 @@ def replay_steps(model: Any, processor: Any) -> None:
         type(x) not in _KINDS for x in by_layer.values()
     ):
         return
-    bare = {id(each): _without_books(each) for each in by_layer.values()}
+    bare = {id(each): _without_scheduling(each) for each in by_layer.values()}
     allocators = {layer: bare[id(each)] for layer, each in by_layer.items()}
     chain, run_step = Chain(model), runner._forward_process_and_sample
 
