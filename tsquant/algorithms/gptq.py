@@ -98,13 +98,19 @@ def _quantize_matrix(
         sample = Sample.of(target, peak, importance, None)
         candidates = awq.candidate_scales(statistics, importance)
         column_scale = min(candidates, key=lambda each: sample.relative_error(format, each))
-    components = round_matrix(target, format, peak, importance, column_scale)
+    components = round_matrix(
+        target, format, statistics.shared_peak or peak, importance, column_scale
+    )
     _compensate_errors(target, components, format, factors)
     return components
 
 
 def quantize_gptq(
-    weight: Tensor, format: Format, hessians: Mapping[int, Hessian], keeps_scale_type: bool = False
+    weight: Tensor,
+    format: Format,
+    hessians: Mapping[int, Hessian],
+    keeps_scale_type: bool = False,
+    shared_peak: float | None = None,
 ) -> tuple[StoredWeight, dict[int, str]]:
     """Quantizes a weight with GPTQ. `hessians` has one entry for each expert, or just the key 0.
 
@@ -120,4 +126,4 @@ def quantize_gptq(
             fallbacks[index] = str(cause)
             return rtn_matrix(matrix, format, statistics)
 
-    return quantize_with(method, weight, format, keeps_scale_type), fallbacks
+    return quantize_with(method, weight, format, keeps_scale_type, shared_peak), fallbacks

@@ -128,23 +128,28 @@ def round_matrix(
 
 
 def rtn_matrix(matrix: Tensor, format: Format, statistics: Statistics) -> Components:
-    scales = data_free_scales(statistics)
-    return round_matrix(matrix, format, statistics.largest_peak, statistics.importance, scales)
+    scales, peak = data_free_scales(statistics), statistics.shared_peak or statistics.largest_peak
+    return round_matrix(matrix, format, peak, statistics.importance, scales)
 
 
 @torch.no_grad()
 def quantize_with(
-    method: Method, weight: Tensor, format: Format, is_rewrite: bool = False
+    method: Method,
+    weight: Tensor,
+    format: Format,
+    is_rewrite: bool = False,
+    shared_peak: float | None = None,
 ) -> StoredWeight:
     """Applies `method` to each matrix of a weight of shape `[experts,] out, in`.
 
     The result has bfloat16 scales if the weight is out of range for float16 scales. An in-place
     update (`is_rewrite`) cannot change the format, so it gives a few tiny groups coarse scales.
+    A `shared_peak` sets the tensor scale, in place of the weight's own absmax.
     """
     if format.scale_type == "int8" and format.outer_scale != "row":
         raise ValueError(f"{format!r} can be loaded, but weights cannot be rounded to it")
     matrices = matrices_of(weight)
-    measured = [measure(matrix, format) for matrix in matrices]
+    measured = [measure(matrix, format)._replace(shared_peak=shared_peak) for matrix in matrices]
     fits_float16 = all(_fits_float16(format, each, is_rewrite) for each in measured)
     if format.scale_type == "float16" and not fits_float16:
         format = replace(format, scale_type="bfloat16")
@@ -157,5 +162,9 @@ def quantize_with(
     return stack
 
 
-def quantize_rtn(weight: Tensor, format: Format, is_rewrite: bool = False) -> StoredWeight:
-    return quantize_with(lambda _, *rest: rtn_matrix(*rest), weight, format, is_rewrite)
+def quantize_rtn(
+    weight: Tensor, format: Format, is_rewrite: bool = False, shared_peak: float | None = None
+) -> StoredWeight:
+    return quantize_with(
+        lambda _, *rest: rtn_matrix(*rest), weight, format, is_rewrite, shared_peak
+    )

@@ -42,6 +42,7 @@ class Statistics(NamedTuple):
     energy: Tensor  # Each column's mean square, after normalizing the rows. The median is 1.
     importance: Tensor  # A guess at the cost of each column's error. A typical column has 1.
     common_share: float  # The share of the matrix's energy that lies in its mean row.
+    shared_peak: float | None = None  # The absmax of the weights that share its tensor scale.
 
 
 def measure(matrix: Tensor, format: Format) -> Statistics:

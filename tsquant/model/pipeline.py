@@ -14,6 +14,7 @@ from tsquant.model.budget import allocate_bits, available_bytes
 from tsquant.model.options import Options
 from tsquant.model.selection import Filter, WeightPlan, select
 from tsquant.model.source import Source
+from tsquant.model.tensor_scales import share_tensor_scales
 from tsquant.weights import find_weights
 
 
@@ -38,6 +39,7 @@ def plan_quantization(
     plans = select_weights(source, options, filter_fn)
     if not any(plan.format for plan in plans):
         return plans
+    plans = share_tensor_scales(source, plans)
     allocate = None if options.bits is None else partial(allocate_bits, options.bits, source, plans)
     if calibration is None:
         return allocate() if allocate else plans

@@ -29,6 +29,7 @@ class WeightPlan(NamedTuple):
     is_budgeted: bool = False  # The bit budget has yet to choose its format.
     target: Target | None = None
     rounded: QuantizedTensor | None = None  # Calibration puts its result here.
+    shared_peak: float | None = None  # The absmax of the weights that share its tensor scale.
 
     def oriented(self, values: Tensor) -> Tensor:
         """Converts from the model's layout to `[experts,] out, in`, or back."""
@@ -42,7 +43,9 @@ class WeightPlan(NamedTuple):
         if self.target:
             require_scale_type(self.oriented(values.detach()), self.format)
         # vLLM and llama.cpp need a fixed scale dtype, so keep it even if a few groups are tiny.
-        return QuantizedTensor._from_float(values, self.format, self.transposed, bool(self.target))
+        return QuantizedTensor._from_float(
+            values, self.format, self.transposed, bool(self.target), self.shared_peak
+        )
 
 
 def _names(place: Place) -> list[str]:

@@ -119,14 +119,19 @@ class QuantizedTensor(Tensor):
 
     @classmethod
     def _from_float(
-        cls, weight: Tensor, format: Format, transposed: bool = False, is_rewrite: bool = False
+        cls,
+        weight: Tensor,
+        format: Format,
+        transposed: bool = False,
+        is_rewrite: bool = False,
+        shared_peak: float | None = None,
     ) -> Self:
         """Quantizes by RTN, in groups along the last axis, or the one before if `transposed`."""
         if weight.dtype not in FLOAT_DTYPES:
             raise ValueError(f"only floating-point weights can be quantized, not {weight.dtype}")
         check_shape(tuple(weight.shape))
         oriented = weight.detach().mT if transposed else weight.detach()
-        stored = quantize_rtn(oriented, format, is_rewrite).with_transposed(transposed)
+        stored = quantize_rtn(oriented, format, is_rewrite, shared_peak).with_transposed(transposed)
         return cls._from_stored(stored, weight.dtype)
 
     @property

@@ -70,7 +70,7 @@ def loaded(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
             if name == "shards":
                 patch.setattr(shards, "SHARD_BYTES", 8000)
-            warnings.simplefilter("ignore" if name == "nvfp4" else "error", tsquant.TsQuantWarning)
+            warnings.simplefilter("error", tsquant.TsQuantWarning)
             tsquant.export(models[name], root / name, to=TO)
     assert len(list(root.glob("shards/*.safetensors"))) > 2
     torch.save(token_ids(), root / "ids.pt")
@@ -122,7 +122,7 @@ def test_scales_that_the_dtype_would_round_are_refused(tmp_path):
 
 @pytest.mark.parametrize("options", [{"format": "nvfp4"}, {"overrides": {"*.k_proj": "int4"}}])
 def test_layers_that_the_engines_cannot_join_get_a_warning(tmp_path, options):
-    model = quantized(decoder(), target=TO, **options)
+    model = quantized(decoder(), embeddings=None, **options)
     with pytest.warns(tsquant.TsQuantWarning, match=r"q_proj.* and .*k_proj.*vLLM"):
         tsquant.export(model, tmp_path, to=TO)
 

@@ -21,6 +21,7 @@ from tsquant.integrations.transformers.quantizing import Quantize, QuantizeAfter
 from tsquant.model.conversion import dequantize_weights, has_quantized_weights, update_modules
 from tsquant.model.display import InstanceMethod, remove_instance_method
 from tsquant.model.storage import float_reasons
+from tsquant.model.tensor_scales import may_share_tensor_scales
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.distributed.dtensor import gather_state, local_tensor
 
@@ -85,7 +86,7 @@ class TsQuantQuantizer(HfQuantizer):
             self._op = LoadingOp(model)
         else:
             options = self.quantization_config._options()
-            if options.bits is None or checkpoint_files:
+            if checkpoint_files or (options.bits is None and not may_share_tensor_scales(options)):
                 self._op = Quantize(model, options, checkpoint_files or (), compute_dtype)
             else:
                 self._op = QuantizeAfterLoading(model, options)
@@ -108,7 +109,7 @@ class TsQuantQuantizer(HfQuantizer):
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
         if isinstance(self._op, Quantize):
             # No earlier hook knows how the checkpoint's keys map to the model's.
-            self._op.allocate_bits(self, weight_conversions)
+            self._op.finish_plans(self, weight_conversions)
         if isinstance(self._op, Deserialize):
             return self._op.take_key_mapping(weight_conversions) + self._op.converters()
         return weight_conversions

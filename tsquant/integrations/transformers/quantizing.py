@@ -18,6 +18,7 @@ from tsquant.model.pipeline import plan_quantization, select_weights
 from tsquant.model.report import Report, report_on_model
 from tsquant.model.selection import WeightPlan
 from tsquant.model.source import Measure, ModelInMemory, Source
+from tsquant.model.tensor_scales import share_tensor_scales
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.distributed.dtensor import has_shards, is_quantized
 from tsquant.weights import Weight, find_weights
@@ -42,16 +43,11 @@ class Quantize(LoadingOp, Source):
         """Keeps each plan for the loader, under every name that a tied weight may come with."""
         self._plans = {place.name: plan for plan in plans for place in plan.weight.places}
 
-    def allocate_bits(self, quantizer: Any, conversions: list[Any]) -> None:
-        """Allocates the bit budget, if any. `conversions` map the file's keys to the model's."""
-        if self._bits is not None:
-            self._settings = LoadStateDictConfig(
-                dtype=self._dtype,
-                dtype_plan=self.model._get_dtype_plan(self._dtype),
-                hf_quantizer=quantizer,
-                weight_mapping=copy.deepcopy(conversions),
-            )
-            self.quantize(allocate_bits(self._bits, self, [*dict.fromkeys(self._plans.values())]))
+    def finish_plans(self, quantizer: Any, conversions: list[Any]) -> None:
+        """Shares tensor scales and allocates bits. `conversions` map the file's keys to names."""
+        self._quantizer, self._conversions = quantizer, conversions
+        plans = share_tensor_scales(self, [*dict.fromkeys(self._plans.values())])
+        self.quantize(plans if self._bits is None else allocate_bits(self._bits, self, plans))
 
     def measure(self, plans: Sequence[WeightPlan], measure: Measure) -> dict[Weight, list[float]]:
         """Loads a copy of the empty model, and calls `measure` on each weight as it is read."""
@@ -61,8 +57,14 @@ class Quantize(LoadingOp, Source):
             errors[plan.weight] = measure(plan, tensor)
             return self._placeholder(plan.weight.name)
 
+        settings = LoadStateDictConfig(
+            dtype=self._dtype,
+            dtype_plan=self.model._get_dtype_plan(self._dtype),
+            hf_quantizer=self._quantizer,
+            weight_mapping=copy.deepcopy(self._conversions),
+        )
         self._round = record
-        scratch._load_pretrained_model(scratch, None, list(self._files), self._settings)
+        scratch._load_pretrained_model(scratch, None, list(self._files), settings)
         self._round = _round
         self.raise_any_error()
         return errors
@@ -112,7 +114,7 @@ class Quantize(LoadingOp, Source):
 
 
 class QuantizeAfterLoading(LoadingOp):
-    """Allocates a bit budget after loading, since the loader can read a state dict only once."""
+    """Quantizes in two passes after loading, since the loader can read a state dict only once."""
 
     def __init__(self, model: PreTrainedModel, options: Options) -> None:
         super().__init__(model)

@@ -128,7 +128,9 @@ def quantize_layerwise(
         plan = plans[weight]
         assert plan.format is not None
         values = plan.oriented(weight.value.detach())
-        stored, causes = quantize_gptq(values, plan.format, hessians.pop(weight), bool(plan.target))
+        stored, causes = quantize_gptq(
+            values, plan.format, hessians.pop(weight), bool(plan.target), plan.shared_peak
+        )
         value = QuantizedTensor._from_stored(stored.with_transposed(plan.transposed), values.dtype)
         finished[weight] = plan._replace(rounded=value, reason=_fallback_note(weight, causes))
         advance(values.numel())
