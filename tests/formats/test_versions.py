@@ -21,7 +21,7 @@ VERSION_1 = (
 
 @dataclass(frozen=True)
 class Later(Format):
-    rotation: int = field(default=0, metadata={"version": 2})
+    rotation: int = field(default=0, metadata={"version": 3})
 
 
 PLAIN, ROTATED = Later("int4", "int", 4), Later("int4", "int", 4, rotation=32)
@@ -40,7 +40,7 @@ def test_a_format_that_uses_nothing_new_is_still_version_1():
 
 
 def test_a_new_field_raises_the_version_and_older_readers_refuse_it():
-    assert ROTATED.version == 2
+    assert ROTATED.version == 3
     assert Later.from_dict(ROTATED.to_dict()) == copy.deepcopy(ROTATED) == ROTATED
     with pytest.raises(ValueError, match=r"unknown field 'rotation'.*upgrade tsquant"):
         Format.from_dict(ROTATED.to_dict())
@@ -70,13 +70,13 @@ def test_a_manifest_gets_the_lowest_version_that_holds_it(monkeypatch):
     old_text = manifest_of(FORMATS["int4"]).to_json()
     with monkeypatch.context() as next_release:
         next_release.setattr(manifest, "Format", Later)
-        next_release.setattr(manifest, "VERSION", 2)
+        next_release.setattr(manifest, "VERSION", 3)
         assert json.loads(manifest_of().to_json())["version"] == 1
         assert manifest_of(PLAIN).to_json() == old_text
         assert Manifest.from_json(old_text) == manifest_of(PLAIN)
         new_text = manifest_of(PLAIN, ROTATED).to_json()
         assert Manifest.from_json(new_text) == manifest_of(PLAIN, ROTATED)
-    with pytest.raises(ValueError, match=r"version 2.*upgrade tsquant"):
+    with pytest.raises(ValueError, match=r"version 3.*upgrade tsquant"):
         Manifest.from_json(new_text)
 
 

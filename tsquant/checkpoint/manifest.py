@@ -15,7 +15,7 @@ from tsquant.formats.validation import check_shape, check_weight
 from tsquant.tensor.quantized import FLOAT_DTYPES
 
 METADATA_KEY = "tsquant"
-VERSION = 1  # The newest checkpoint version that this release reads.
+VERSION = 2  # The newest checkpoint version that this release reads.
 MAX_MANIFEST_CHARACTERS = 32 << 20
 
 # A transient buffer is one that `state_dict` leaves out.
@@ -80,7 +80,7 @@ class QuantizedRecord:
         specs = component_specs(format, self.shape)
         return {
             "axes": {name: list(spec.axes) for name, spec in specs.items()},
-            "in_multiple": None if format.permutation else step,
+            "in_multiple": None if format.permutation else format.super_group or step,
         }
 
     def to_dict(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from tsquant.formats.bits import unpack_bits
 from tsquant.formats.format import Format
 from tsquant.formats.scales import decode_scales, from_e4m3, to_e4m3
-from tsquant.formats.stored import Components
+from tsquant.formats.stored import Components, StoredWeight, component_specs
 
 
 def split_groups(matrix: Tensor, format: Format) -> Tensor:
@@ -65,8 +65,29 @@ def decode_groups(codes: Tensor, format: Format, scale: Tensor, zero: Tensor | N
     return (codes.float() - (format.midpoint if zero is None else zero)) * scale
 
 
+def nested_integers(components: Components, format: Format) -> tuple[Tensor, Tensor | None]:
+    """Returns each group's integer scale and zero point, in a format with nested scales."""
+    scale = components["scale"]
+    if format.shares_scale_byte:
+        return scale & 15, (scale >> 4) & 15
+    return scale, components.get("zero_point")
+
+
+def _nested_parameters(components: Components, format: Format) -> tuple[Tensor, Tensor | None]:
+    scale, zero = nested_integers(components, format)
+    count = (format.super_group or 0) // format.group_width(0)
+
+    def scaled(integers: Tensor, name: str) -> Tensor:
+        factors = components[name].float().repeat_interleave(count, -1)
+        return (integers * factors[..., : integers.shape[-1]])[..., None]
+
+    return scaled(scale, "super_scale"), None if zero is None else scaled(zero, "super_zero")
+
+
 def group_parameters(components: Components, format: Format) -> tuple[Tensor, Tensor | None]:
     """Returns the scale and zero point of each group in float32, shaped `[..., groups, 1]`."""
+    if format.super_group:
+        return _nested_parameters(components, format)
 
     def scaled(name: str) -> Tensor:
         values = decode_scales(components[name], format.scale_type)
@@ -75,6 +96,17 @@ def group_parameters(components: Components, format: Format) -> tuple[Tensor, Te
     if format.zero_point == "int":
         return scaled("scale"), components["zero_point"].float()[..., None]
     return scaled("scale"), scaled("zero_point") if format.zero_point else None
+
+
+def flatten_scales(weight: StoredWeight) -> StoredWeight:
+    """Returns the same values with float32 scales, into which any second level is multiplied."""
+    format = weight.format.with_plain_scales("float32")
+    scale, zero = group_parameters(weight.components, weight.format)
+    components = weight.components | {"scale": scale[..., 0]}
+    if zero is not None and format.zero_point == "float":
+        components["zero_point"] = zero[..., 0]
+    kept = {name: components[name] for name in component_specs(format, (1, 1))}
+    return weight._replace(components=kept, format=format)
 
 
 def decode(components: Components, format: Format, columns: int) -> Tensor:

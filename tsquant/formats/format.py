@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import Field, dataclass, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
 Element = Literal["int", "levels", "e4m3"]
@@ -13,6 +13,7 @@ OuterScale = Literal["row", "tensor"] | None
 Activations = Literal["auto", "float", "int8", "fp8"]
 
 E4M3_MAX = 448.0
+SUPER_GROUP = 256  # The width of a super-group, unless sharding has split it.
 _BITS_BY_ELEMENT = {"int": range(2, 9), "levels": (3, 4), "e4m3": (8,)}
 _LARGEST_LEVEL = 2.0**15
 
@@ -24,8 +25,8 @@ def _require_one_of(option: str, value: object, allowed: tuple[Any, ...]) -> Non
         raise ValueError(f"{option}={value!r} is not valid; use one of {choices}")
 
 
-def _added_in(field: Field[Any]) -> int:
-    return field.metadata.get("version", 1)
+def _added_in(declared: Field[Any]) -> int:
+    return declared.metadata.get("version", 1)
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class Format:
     column_scale: bool = False  # Each input channel has a scale too, as in AWQ.
     permutation: bool = False  # Columns are stored reordered, as in GPTQ's act-order.
     activations: Activations = "auto"
+    # Nested scales, as in GGUF's K-quants: each group's scale and zero point are integers of
+    # `scale_bits` bits, times float16 factors that `super_group` input channels share.
+    super_group: int | None = field(default=None, metadata={"version": 2})
+    scale_bits: int = field(default=8, metadata={"version": 2})
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[a-z0-9_+-]{1,32}", self.name):
@@ -67,6 +72,19 @@ class Format:
         if self.zero_point and self.element != "int":
             raise ValueError(f"zero_point needs an integer format, and {self.name} is not one")
         self._check_levels()
+        self._check_nesting()
+
+    def _check_nesting(self) -> None:
+        _require_one_of("super_group", self.super_group, (None, 16, 32, 64, 128, SUPER_GROUP))
+        if self.super_group is None:
+            _require_one_of("scale_bits", self.scale_bits, (8,))
+            return
+        _require_one_of("scale_bits", self.scale_bits, (4, 6) if self.zero_point else (4, 6, 8))
+        _require_one_of("scale_type", self.scale_type, ("int8",))
+        _require_one_of("outer_scale", self.outer_scale, (None,))
+        _require_one_of("zero_point", self.zero_point, (None, "float"))
+        if self.group_size == "row" or self.super_group % self.group_size:
+            raise ValueError(f"group_size={self.group_size!r} does not divide the super-group")
 
     def _check_levels(self) -> None:
         if self.element != "levels":
@@ -86,15 +104,15 @@ class Format:
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields, without those added after version 1 that have their default."""
         kept = (f for f in fields(self) if _added_in(f) == 1 or getattr(self, f.name) != f.default)
-        return {field.name: getattr(self, field.name) for field in kept}
+        return {each.name: getattr(self, each.name) for each in kept}
 
     @classmethod
     def from_dict(cls, values: object) -> "Format":
         """Builds a format from untrusted data, which must have every field of version 1."""
-        required = {field.name for field in fields(cls) if _added_in(field) == 1}
+        required = {each.name for each in fields(cls) if _added_in(each) == 1}
         if not isinstance(values, dict) or not required <= values.keys():
             raise ValueError(f"a format must have the fields {', '.join(sorted(required))}")
-        if unknown := values.keys() - {field.name for field in fields(cls)}:
+        if unknown := values.keys() - {each.name for each in fields(cls)}:
             raise ValueError(
                 f"the format has the unknown field {min(map(repr, unknown))[:80]}; "
                 "if a newer release wrote it, upgrade tsquant"
@@ -121,6 +139,23 @@ class Format:
             return max(map(abs, self.levels))
         return E4M3_MAX if self.element == "e4m3" else self.midpoint
 
+    @property
+    def scale_range(self) -> tuple[int, int]:
+        """The least and the greatest nested scale. It is signed unless there is a zero point."""
+        least = 0 if self.zero_point else -(1 << (self.scale_bits - 1))
+        return least, least + (1 << self.scale_bits) - 1
+
+    @property
+    def shares_scale_byte(self) -> bool:
+        """Whether a group's scale and zero point are the low and the high half of one byte."""
+        return self.scale_bits == 4 and self.zero_point is not None
+
+    def with_plain_scales(self, scale_type: ScaleType) -> "Format":
+        """Returns this format with scales of `scale_type`, and no second level of scales."""
+        return replace(
+            self, scale_type=scale_type, outer_scale=None, super_group=None, scale_bits=8
+        )
+
     def group_width(self, columns: int) -> int:
         return columns if self.group_size == "row" else self.group_size
 
@@ -131,7 +166,9 @@ class Format:
         words = [self.name, "per-row" if self.group_size == "row" else f"g{self.group_size}"]
         if self.zero_point:
             words.append(f"zero_point={self.zero_point}")
-        if self.scale_type == "int8":
+        if self.super_group:
+            words.append("nested" if self.super_group == SUPER_GROUP else f"in g{self.super_group}")
+        elif self.scale_type == "int8":
             words.append("compact")
         if self.column_scale:
             words.append("column_scale")

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tsquant.formats.bits import pack_bits, row_bytes, unpack_bits
-from tsquant.formats.format import Format
+from tsquant.formats.format import SUPER_GROUP, Format, GroupSize
 from tsquant.formats.stored import StoredWeight, component_specs
 
 _SMALLEST_GROUP = 16
-_PER_GROUP = ("scale", "zero_point")
 _PERMUTED = "its columns are stored in another order, so its inputs cannot be split"
 DISAGREEMENT = (
     "the shards of a quantized weight disagree on their shared {!r}, because each was rounded by "
@@ -28,6 +28,43 @@ class Piece(NamedTuple):
     weight: StoredWeight
 
 
+def _spans(format: Format, columns: int = 0) -> dict[str, int]:
+    """Returns how many columns share one entry, for each component that groups the columns."""
+    spans = dict.fromkeys(("scale", "zero_point"), format.group_width(columns))
+    if format.super_group:
+        spans |= dict.fromkeys(("super_scale", "super_zero"), format.super_group)
+    return spans
+
+
+def _dividing(format: Format, *widths: int) -> Format:
+    """Returns `format` with the largest groups and super-groups that also divide `widths`."""
+    return replace(
+        format,
+        group_size=math.gcd(format.group_width(0), *widths),
+        super_group=format.super_group and math.gcd(format.super_group, *widths),
+    )
+
+
+def _with_groups_of(format: Format, other: Format) -> Format | None:
+    """Returns `format` with the groups of `other`, or None if they are of different kinds."""
+    if (format.group_size == "row") != (other.group_size == "row"):
+        return None
+    if (format.super_group is None) != (other.super_group is None):
+        return None
+    return replace(format, group_size=other.group_size, super_group=other.super_group)
+
+
+def _common_groups(format: Format, other: Format) -> Format:
+    """Returns `format` with the largest groups into which those of both formats can be split."""
+    if format.group_size == "row" or _with_groups_of(format, other) is None:
+        return format
+    return replace(
+        format,
+        group_size=math.gcd(format.group_size, other.group_width(0)),
+        super_group=format.super_group and math.gcd(format.super_group, other.super_group or 0),
+    )
+
+
 def format_for_cuts(format: Format, columns: Iterable[int]) -> Format:
     """Returns `format` with groups small enough for a shard to start at each of `columns`."""
     cuts = sorted(set(columns))
@@ -40,7 +77,7 @@ def format_for_cuts(format: Format, columns: Iterable[int]) -> Format:
             f"a shard would start at input {bad[0]}, inside a group of {format.group_size}, and "
             f"groups can be split only at multiples of {_SMALLEST_GROUP}"
         )
-    return replace(format, group_size=math.gcd(format.group_size, *cuts))
+    return _dividing(format, *cuts)
 
 
 def _cut_codes(qdata: Tensor, bits: int, kept: range, columns: int) -> Tensor:
@@ -67,10 +104,9 @@ def cut(whole: StoredWeight, region: Sequence[range], format: Format) -> StoredW
         values = whole.components[name][index]
         if name == "qdata":
             values = _cut_codes(values, old.bits, kept, shape[-1])
-        elif spec.axes[-1] and name in _PER_GROUP:
-            width = format.group_width(0)
-            firsts = torch.arange(kept.start, kept.stop, width, device=values.device)
-            values = values.index_select(-1, firsts // old.group_width(0))
+        elif spec.axes[-1] and name in _spans(old):
+            firsts = torch.arange(kept.start, kept.stop, _spans(format)[name], device=values.device)
+            values = values.index_select(-1, firsts // _spans(old)[name])
         elif spec.axes[-1]:
             values = values[..., kept.start : kept.stop]
         components[name] = values
@@ -83,28 +119,32 @@ def _split_groups(weight: StoredWeight, format: Format) -> StoredWeight:
 
 def regroup(weight: StoredWeight, format: Format) -> StoredWeight | None:
     """Returns the weight in a format with another group size, or None if that is not exact."""
-    old, new = weight.format.group_size, format.group_size
-    if replace(weight.format, group_size=new, activations=format.activations) != format:
+    old = replace(weight.format, activations=format.activations)
+    if _with_groups_of(old, format) != format:
         return None
-    if old == new:
+    if old == format:
         return weight._replace(format=format)
-    if old == "row" or new == "row":
-        return None
-    step = math.gcd(old, new)  # Merging groups of this size is exact if splitting undoes it.
-    fine = _split_groups(weight, replace(format, group_size=step))
-    merged = {n: c[..., :: new // step] for n, c in fine.components.items() if n in _PER_GROUP}
+    # Merging these finer groups is exact if splitting undoes it.
+    fine = _split_groups(weight, _common_groups(format, old))
+    steps = {name: span // _spans(fine.format)[name] for name, span in _spans(format).items()}
+    merged = {n: c[..., :: steps[n]] for n, c in fine.components.items() if n in steps}
     result = fine._replace(components=fine.components | merged, format=format)
     again = _split_groups(result, fine.format).components
     return result if all(again[name].equal(fine.components[name]) for name in merged) else None
 
 
+def restore_groups(weight: StoredWeight, group_size: GroupSize) -> StoredWeight:
+    """Merges the groups that sharding has split, as far as that is exact."""
+    super_group = weight.format.super_group and SUPER_GROUP
+    whole = replace(weight.format, group_size=group_size, super_group=super_group)
+    return regroup(weight, whole) or weight
+
+
 def _common_format(pieces: Sequence[Piece]) -> Format:
     first = pieces[0].weight
     formats = {piece.weight.format for piece in pieces}
-    sizes = [format.group_size for format in formats if format.group_size != "row"]
-    common = replace(first.format, group_size=math.gcd(*sizes) or "row")
-    kinds = {(replace(f, group_size=common.group_size), f.group_size == "row") for f in formats}
-    if len(kinds) > 1:
+    common = reduce(_common_groups, formats)
+    if any(_with_groups_of(format, common) != common for format in formats):
         raise ValueError(DISAGREEMENT.format("format"))
     return format_for_cuts(common, (piece.offsets[first.input_axis] for piece in pieces))
 
@@ -127,7 +167,7 @@ def join(pieces: Sequence[Piece], shape: Sequence[int]) -> StoredWeight:
         if bits != format.bits:
             columns = weight.shape[weight.input_axis]
             components["qdata"] = unpack_bits(components["qdata"], format.bits, columns)
-        starts = dict.fromkeys(_PER_GROUP, column // format.group_width(stored_shape[-1]))
+        starts = {name: column // span for name, span in _spans(format, stored_shape[-1]).items()}
         starts["qdata"] = row_bytes(column, bits)
         for name, spec in component_specs(format, stored_shape).items():
             component, place = components[name], joined[name]

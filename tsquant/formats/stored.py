@@ -37,12 +37,15 @@ def component_specs(format: Format, shape: Sequence[int]) -> dict[str, Component
         "qdata": spec(rows, row_bytes(columns, format.bits), torch.uint8),
         "scale": spec(rows, group_axis, scale_dtype),
     }
-    if format.zero_point:
+    if format.zero_point and not format.shares_scale_byte:
         dtype = torch.uint8 if format.zero_point == "int" else scale_dtype
         specs["zero_point"] = spec(rows, group_axis, dtype)
     if format.outer_scale:
         height = rows if format.outer_scale == "row" else None
         specs["outer_scale"] = spec(height, None, torch.float32)
+    if format.super_group:
+        for name in ("super_scale", "super_zero") if format.zero_point else ("super_scale",):
+            specs[name] = spec(rows, math.ceil(columns / format.super_group), torch.float16)
     if format.column_scale:
         specs["column_scale"] = spec(None, columns, torch.float32)
     if format.permutation:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tsquant.formats.format import Activations, Format, GroupSize, ZeroPoint
+from tsquant.formats.format import SUPER_GROUP, Activations, Format, GroupSize, ZeroPoint
 from tsquant.formats.suggestions import suggestion_for
 
 # This is the codebook of GGUF's IQ4_NL, so that lut4 and IQ4_NL convert exactly.
@@ -41,6 +41,22 @@ FORMATS = {
 }
 # Only bit budgets use lut3. Its codebook comes from Lloyd's algorithm on bell-shaped weights.
 LUT3 = Format("lut3", "levels", 3, levels=(-127, -77, -45, -19, 4, 27, 54, 93))
+
+
+def _nested(name: str, group_size: int, scale_bits: int, zero_point: ZeroPoint = None) -> Format:
+    plain = replace(FORMATS[name], group_size=group_size, zero_point=zero_point)
+    return replace(plain, scale_type="int8", super_group=SUPER_GROUP, scale_bits=scale_bits)
+
+
+# GGUF's types with nested scales. They come from GGUF files and from bit budgets.
+K_QUANTS = {
+    "Q2_K": _nested("int2", 16, 4, "float"),
+    "Q3_K": _nested("int3", 16, 6),
+    "Q4_K": _nested("int4", 32, 6, "float"),
+    "Q5_K": _nested("int5", 32, 6, "float"),
+    "Q6_K": _nested("int6", 16, 8),
+    "IQ4_XS": _nested("lut4", 32, 6),
+}
 
 
 def named_format(

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from tsquant.formats.codec import nested_integers
 from tsquant.formats.format import Format
 from tsquant.formats.scales import decode_scales
 from tsquant.formats.stored import StoredWeight, component_specs
@@ -53,6 +54,11 @@ def check_weight(weight: StoredWeight) -> None:
             tensor = decode_scales(tensor, format.scale_type)
         if tensor.is_floating_point() and not (tensor.amin().isfinite() & tensor.amax().isfinite()):
             raise ValueError(f"its component {name!r} holds NaN or infinite values")
+    if format.super_group:
+        least, greatest = format.scale_range
+        for integers in nested_integers(components, format):
+            if integers is not None and (integers.amin() < least or integers.amax() > greatest):
+                raise ValueError(f"its nested scales do not fit in {format.scale_bits} bits")
     if format.element == "e4m3" and (components["qdata"] | 0x80).amax() == 0xFF:
         raise ValueError("its component 'qdata' holds the NaN code of e4m3")
     if format.permutation:

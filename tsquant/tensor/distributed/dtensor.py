@@ -1,7 +1,6 @@
 """Cuts a rank's shard from a whole weight, and gathers the whole from a DTensor's shards."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import accumulate, pairwise, product
 from typing import Any, cast
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from tsquant.errors import naming
 from tsquant.formats import Format, StoredWeight
-from tsquant.formats.slicing import Piece, cut, format_for_cuts, join, regroup
+from tsquant.formats.slicing import Piece, cut, format_for_cuts, join, restore_groups
 from tsquant.kernels import REFERENCE
 from tsquant.tensor.quantized import QuantizedTensor
 
@@ -150,7 +149,7 @@ def _gather(sharded: Any) -> Tensor | None:
         pieces = [piece for each in received for piece in each]
     whole = join(pieces, sharded.shape)
     if size := local._spec.whole_group_size:
-        whole = regroup(whole, replace(whole.format, group_size=size)) or whole
+        whole = restore_groups(whole, size)
     return QuantizedTensor._from_stored(whole, sharded.dtype, REFERENCE)  # It never computes.
 
 
