@@ -1,6 +1,16 @@
 """Quantized PyTorch weights as a tensor subclass, with fused kernels."""
 
-from tsquant.api import dequantize_, export, load, optimize_, quantize, quantize_, save, summary
+from tsquant.api import (
+    dequantize_,
+    export,
+    from_pretrained,
+    load,
+    optimize_,
+    quantize,
+    quantize_,
+    save,
+    summary,
+)
 from tsquant.errors import CheckpointError, TsQuantWarning
 from tsquant.integrations.transformers import TsQuantConfig
 from tsquant.model.report import Report
@@ -14,6 +24,7 @@ __all__ = [
     "TsQuantWarning",
     "dequantize_",
     "export",
+    "from_pretrained",
     "load",
     "optimize_",
     "quantize",

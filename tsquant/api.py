@@ -318,6 +318,37 @@ def export(
     export_model(model, Path(path), to, tokenizer)
 
 
+def from_pretrained(source: str | os.PathLike[str], **kwargs: Any) -> Any:
+    """Opens a checkpoint as a Transformers model of the class that saved it, in eval mode.
+
+    The checkpoint may be float, tsquant's, or quantized by another library. Another library's
+    weights keep their values and are never expanded to floats, and that library is not needed.
+
+    Args:
+        source: A folder or a Hub name.
+        kwargs: Keywords of Transformers' `from_pretrained`, such as `dtype`, `device_map`,
+            `revision` or a field of the config. A float source also takes `quantization_config`.
+
+    Returns:
+        The model, which can be optimized, saved with `save_pretrained` and exported.
+
+    Raises:
+        ValueError: The checkpoint is damaged, lacks a weight, or cannot be converted exactly.
+        TypeError: A keyword does not apply to the source.
+        OSError: The source cannot be found or read.
+
+    Example:
+        >>> import transformers, tsquant
+        >>> tiny = transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2)
+        >>> transformers.GPT2LMHeadModel(tiny).save_pretrained("tiny")
+        >>> type(tsquant.from_pretrained("tiny", dtype="bfloat16")).__name__
+        'GPT2LMHeadModel'
+    """
+    from tsquant.integrations.transformers.pretrained import open_model
+
+    return open_model(os.fspath(source), **kwargs)
+
+
 def load(model: nn.Module, path: str | os.PathLike[str]) -> Report:
     """Loads a checkpoint into a float or meta-device model, in place.
 

@@ -22,12 +22,22 @@ def write_source(folder, model, tensors, settings):
 
 
 def converted(folder):
-    """Converts `folder/source`, and returns the model loaded from the result's files."""
+    """Converts `folder/source`, and returns the result. Opening it directly must give the same."""
     (folder / "out").mkdir(exist_ok=True)
     report = convert_checkpoint(str(folder / "source"), "auto", None, "auto", folder / "out")
     model = load_pretrained(str(folder / "out"), "auto")
     assert report.to_dict() == tsquant.summary(model).to_dict()
+    assert_same_model(tsquant.from_pretrained(folder / "source"), model)
     return model
+
+
+def assert_same_model(model, expected):
+    assert (type(model), model.training) == (type(expected), False)
+    assert tsquant.summary(model) == tsquant.summary(expected)
+    assert model.config.quantization_config == expected.config.quantization_config
+    state = expected.state_dict()
+    for name, tensor in model.state_dict().items():
+        assert tensor.equal(state[name]), name
 
 
 def assert_exact_and_fused(weight, expected):

@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Option
 
 from tsquant.cli import common
-from tsquant.integrations.transformers import pretrained
+from tsquant.integrations.transformers import sources
 from tsquant.integrations.transformers.conversation import ContextFullError, Conversation
 from tsquant.model.tables import printable
 
@@ -77,8 +77,8 @@ def chat(
     kv_cache: common.KvCacheFlag = None,
 ) -> None:
     """Talk with a language model. Each line, typed or piped, is one message."""
-    pretrained.load_config(model)  # A wrong name raises here, and not as a missing tokenizer.
-    tokenizer = pretrained.require_tokenizer(model)
+    sources.load_config(model)  # A wrong name raises here, and not as a missing tokenizer.
+    tokenizer = sources.require_tokenizer(model)
     if not tokenizer.chat_template:
         raise ValueError(
             f"{model} has no chat template, so it cannot hold a conversation. Use its instruct "

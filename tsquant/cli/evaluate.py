@@ -10,7 +10,7 @@ from tsquant.api import summary
 from tsquant.cli.common import DType, DTypeFlag, JsonFlag, KvCacheFlag, print_json, print_text
 from tsquant.cli.plots import plot_layer_errors, require_plottable
 from tsquant.cli.texts import read_windows
-from tsquant.integrations.transformers import pretrained
+from tsquant.integrations.transformers import pretrained, sources
 from tsquant.integrations.transformers.optimizing import set_kv_cache
 from tsquant.integrations.transformers.traits import is_causal, longest_input
 from tsquant.model.tables import render_table
@@ -50,7 +50,7 @@ def evaluate(
     if windows * (window or _WINDOW_TOKENS) > _MAX_TOKENS:
         raise ValueError(f"--windows times --window may be at most {_MAX_TOKENS:,} tokens")
     for source in (quantized, reference):
-        pretrained.require_source(source)
+        sources.require_source(source)
     text.stat()  # A missing file raises here, before the models are loaded.
     if plot:
         require_plottable(plot)
@@ -62,7 +62,7 @@ def evaluate(
     plain = pretrained.load_pretrained(reference, model.dtype, must_be_float=True)
     _require_comparable(model, plain, reference)
     set_kv_cache(model, kv_cache)
-    tokenizer = pretrained.require_tokenizer(reference, quantized)
+    tokenizer = sources.require_tokenizer(reference, quantized)
     length = longest_input(plain, window or _WINDOW_TOKENS)
     if window and window > length:
         raise ValueError(f"--window {window} is longer than the model's {length} positions")

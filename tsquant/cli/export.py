@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tsquant.cli.common import DType, DTypeFlag, JsonFlag, print_json, print_text
-from tsquant.integrations.transformers import pretrained
+from tsquant.integrations.transformers import pretrained, sources
 from tsquant.integrations.transformers.export import export_model
 from tsquant.integrations.transformers.sidecars import Sidecars
 from tsquant.interop import find_target
@@ -23,8 +23,8 @@ def export(
     """Write a quantized model for llama.cpp, vLLM or SGLang, without rounding it again."""
     target = find_target("to", to)
     target.check_destination(out)  # Before the model is loaded, which may take long.
-    pretrained.require_source(model)
-    tokenizer = pretrained.require_tokenizer(model) if target.is_single_file else None
+    sources.require_source(model)
+    tokenizer = sources.require_tokenizer(model) if target.is_single_file else None
     loaded = pretrained.load_pretrained(model, dtype.value)
     export_model(loaded, out, to, tokenizer, Sidecars(model, out))
     nbytes = sum(path.stat().st_size for path in (out, *out.rglob("*")) if path.is_file())

@@ -1,15 +1,25 @@
-"""`tsquant inspect`, which reads a checkpoint without building its model."""
+"""`tsquant inspect`, which lists the weights of a quantized checkpoint."""
 
 from typing import Annotated
 
 import typer
 
+from tsquant.api import from_pretrained, summary
 from tsquant.checkpoint import verify
 from tsquant.cli.common import JsonFlag, print_json, print_text
-from tsquant.integrations.transformers.pretrained import find_checkpoint_files
+from tsquant.integrations.transformers import sources
 from tsquant.model.report import report_on_checkpoint
 from tsquant.model.storage import require_checkpoint
 from tsquant.model.tables import format_bytes
+
+
+def _inspect_import(source: str, as_json: bool) -> None:
+    """Lists another library's weights as tsquant holds them, for which it converts them all."""
+    report = summary(from_pretrained(source))
+    if as_json:
+        print_json(report.to_dict() | {"verified": None})
+    else:
+        print_text(f"{report}\nNot verified: another library wrote it, so it has no hashes.")
 
 
 def inspect(
@@ -17,7 +27,10 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """List the weights of a quantized checkpoint, and check its data for damage."""
-    files = find_checkpoint_files(checkpoint)
+    if sources.holds_foreign_model(checkpoint):
+        _inspect_import(checkpoint, as_json)
+        return
+    files = sources.find_checkpoint_files(checkpoint)
     report = report_on_checkpoint(require_checkpoint(files))
     verified = verify(files)
     if as_json:

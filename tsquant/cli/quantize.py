@@ -10,7 +10,7 @@ from tsquant.api import quantize_, summary
 from tsquant.cli import common
 from tsquant.cli.results import replacing_result, require_replaceable
 from tsquant.cli.texts import read_windows
-from tsquant.integrations.transformers import TsQuantConfig, pretrained, streaming
+from tsquant.integrations.transformers import TsQuantConfig, pretrained, sources, streaming
 from tsquant.integrations.transformers.sidecars import Sidecars, copy_sidecars
 from tsquant.integrations.transformers.traits import calibration_shape
 from tsquant.model.report import Report
@@ -28,7 +28,7 @@ def _read_calibration(model: Any, source: str, path: Path) -> list[dict[str, tor
             "pass its inputs to tsquant.quantize_"
         )
     batches, batch_size, length = calibration_shape(model)
-    windows = read_windows(path, pretrained.require_tokenizer(source), batches * batch_size, length)
+    windows = read_windows(path, sources.require_tokenizer(source), batches * batch_size, length)
     names = ["input_ids", "decoder_input_ids"] if model.config.is_encoder_decoder else ["input_ids"]
     return [dict.fromkeys(names, ids) for ids in windows.split(batch_size)]
 
@@ -63,11 +63,7 @@ def _require_convertible(source: str, flags: dict[str, Any]) -> None:
                 f"{source} is already quantized, and --{name.replace('_', '-')} would round it "
                 "again. Leave that out to convert it exactly, or start from the float model."
             )
-    if not pretrained.has_safetensors(source):
-        raise ValueError(
-            f"{source} is already quantized, and only safetensors can be converted. "
-            "If it has one such file under another name, rename that to model.safetensors."
-        )
+    sources.require_safetensors(source)
 
 
 def _sample_text(model: Any, tokenizer: Any, prompt: str) -> str:
@@ -97,12 +93,12 @@ def quantize(
     """Quantize a model, or convert another library's, and save it with its other files."""
     config = flags.to_config(target)
     require_replaceable(out)
-    source_config = pretrained.load_config(model)
-    if is_quantized := bool(pretrained.quantization_of(source_config)):
+    source_config = sources.load_config(model)
+    if is_quantized := bool(sources.quantization_of(source_config)):
         _require_convertible(model, vars(flags) | {"target": target, "calibration": calibration})
     if prompt:
-        tokenizer = pretrained.load_tokenizer(model)
-        kind = pretrained.saved_class(model, source_config)
+        tokenizer = sources.load_tokenizer(model)
+        kind = sources.saved_class(model, source_config)
         if not (kind.can_generate() and kind.main_input_name == "input_ids" and tokenizer):
             raise ValueError(
                 "--prompt needs a model that generates text from text, with a tokenizer"
@@ -115,7 +111,7 @@ def quantize(
             report = streaming.convert_checkpoint(
                 model, dtype.value, embeddings, options.activations, draft
             )
-        elif calibration is None and pretrained.has_safetensors(model):
+        elif calibration is None and sources.has_safetensors(model):
             report = streaming.quantize_checkpoint(model, dtype.value, config, draft)
         else:  # Calibration runs the float model, and a pickle cannot be read piecemeal.
             report = _quantize_in_memory(model, dtype.value, config, calibration, draft)

@@ -5,7 +5,8 @@ op that rebuilds quantized weights. The ops for float checkpoints are in quantiz
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -21,7 +22,7 @@ from tsquant.integrations.transformers import parallel
 from tsquant.model.storage import restore_reasons
 from tsquant.tensor.distributed import dtensor
 from tsquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
-from tsquant.weights import find_weights
+from tsquant.weights import find_weights, group_ties
 
 NOT_LOADED = "not in the checkpoint"
 
@@ -37,6 +38,28 @@ def require_shape(name: str, found: Sequence[int], needed: Sequence[int]) -> Non
             f"{name!r} has shape {tuple(found)} in the checkpoint, but the model needs "
             f"{tuple(needed)}; the checkpoint does not fit its config"
         )
+
+
+def filter_keys(
+    model: PreTrainedModel, missing: Iterable[str] = (), unexpected: Iterable[str] = ()
+) -> Any:
+    """Removes the keys that the model's class allows to be missing or unexpected."""
+    keys: Any = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
+    model._adjust_missing_and_unexpected_keys(keys)
+    return keys
+
+
+def refuse_missing(source: str, model: PreTrainedModel, missing: Collection[str]) -> None:
+    if missing:
+        key, name = min(missing), type(model).__name__
+        raise CheckpointError(f"{source} lacks {key}, which {name} would fill with random values")
+
+
+def require_complete(source: str, model: PreTrainedModel, present: Collection[str]) -> None:
+    """Raises if a tensor that the model needs is not present under any of its names."""
+    groups = group_ties(model.state_dict(keep_vars=True), model.all_tied_weights_keys)
+    absent = [name for names in groups if not any(n in present for n in names) for name in names]
+    refuse_missing(source, model, filter_keys(model, absent).missing_keys)
 
 
 def kept_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> set[str]:
@@ -172,7 +195,7 @@ class Deserialize(LoadingOp):
             components[name.rpartition(".")[2]].update(component_specs(record.format, record.shape))
         return [
             WeightConverter(
-                [_pattern(leaf), *(_pattern(leaf, p) for p in sorted(names))],
+                [key_pattern(leaf), *(key_pattern(leaf, p) for p in sorted(names))],
                 leaf,
                 [self],
                 # Tensors then stay views of the file, so a rank reads only its own shard.
@@ -202,10 +225,10 @@ class Deserialize(LoadingOp):
     def _rebuild(self, name: str, leaf: str, inputs: dict[str, Tensor]) -> Tensor:
         stored, slot = self._stored_names[name], self._slot(name)
         dtype = torch.float32 if name in self._kept_in_float32 else self.skeleton[name].dtype
-        tensor, device = inputs[_pattern(leaf)], parallel.device_of_shards(self._filled)
+        tensor, device = inputs[key_pattern(leaf)], parallel.device_of_shards(self._filled)
         if record := self._manifest.quantized.get(stored):
             specs = component_specs(record.format, record.shape)
-            components = {key: inputs[_pattern(leaf, key)] for key in specs}
+            components = {key: inputs[key_pattern(leaf, key)] for key in specs}
             # Every rank checks the whole weight, so that none waits for another that has raised.
             whole = record.read(stored, components)
             if slot is not None:
@@ -228,6 +251,7 @@ class Deserialize(LoadingOp):
                 weight.note_reason(NOT_LOADED)
 
 
-def _pattern(leaf: str, component: str | None = None) -> str:
+def key_pattern(leaf: str, component: str | None = None) -> str:
+    """Returns the pattern of the keys that end in a leaf name, or in one of its components."""
     key = component_key(leaf, component) if component else leaf
     return f"(?<![^.]){re.escape(key)}$"  # The key starts the name, or follows a dot.

@@ -1,124 +1,117 @@
-"""Finds and loads a pretrained model's files. A `source` is a folder or a Hub name."""
+"""Opens a pretrained model, whether it is float, tsquant's, or quantized by another library."""
 
-import json
-from collections.abc import Collection
-from pathlib import Path
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import transformers
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
-from transformers.modeling_utils import load_state_dict
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
-from transformers.utils.hub import cached_file, cached_files
 
-from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME, checkpoint_files, shard_names
-from tsquant.checkpoint.lazy import open_lazily
-from tsquant.errors import CheckpointError, naming
+from tsquant.integrations.transformers import sources, streaming
+from tsquant.integrations.transformers.adopting import adopt_weights
 from tsquant.integrations.transformers.config import TsQuantConfig
+from tsquant.integrations.transformers.loading import refuse_missing
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt")
-# The files in which AutoGPTQ and AutoAWQ kept their settings, with the method of each.
-SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-
-
-def _find(source: str, name: str) -> str | None:
-    return cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-
-
-def require_source(source: str) -> None:
-    """Raises for a path that does not exist, which Transformers would take for a Hub name."""
-    looks_like_path = source.startswith((".", "/", "~")) or source.endswith(".safetensors")
-    if looks_like_path and not Path(source).exists():
-        raise FileNotFoundError(f"{source} does not exist")
-
-
-def find_checkpoint_files(source: str) -> list[Path]:
-    """Returns the safetensors files of a model, after downloading them if they are on the Hub."""
-    require_source(source)
-    if Path(source).exists():
-        return checkpoint_files(Path(source))
-    index = None if _find(source, SINGLE_NAME) else _find(source, INDEX_NAME)
-    names = shard_names(Path(index)) if index else [SINGLE_NAME]
-    return [Path(path) for path in cached_files(source, names) or ()]
+# These keywords of Transformers' `from_pretrained` say where the files are.
+_HUB_KEYWORDS = (
+    *("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder"),
+    "token",
+)
+# These keywords concern neither the files nor the config, so they work for an import too.
+_MODEL_KEYWORDS = (
+    *("dtype", "device_map", "max_memory", "offload_buffers", "distributed_config", "tp_plan"),
+    *("tp_size", "attn_implementation", "experts_implementation", "use_kernels", "kernel_config"),
+    *("generation_config", "output_loading_info", "trust_remote_code", "low_cpu_mem_usage"),
+    "weights_only",
+)
 
 
-def has_safetensors(source: str) -> bool:
-    return any(_find(source, name) for name in (SINGLE_NAME, INDEX_NAME))
+def _split(keywords: Mapping[str, Any], names: tuple[str, ...]) -> tuple[dict[str, Any], ...]:
+    """Returns the keywords that are among `names`, and the others."""
+    chosen = {name: value for name, value in keywords.items() if name in names}
+    return chosen, {name: value for name, value in keywords.items() if name not in names}
 
 
-def weight_files(source: str) -> list[str]:
-    """Names the files of weights that Transformers loads, with their index if they have one."""
-    for name in (SINGLE_NAME, INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME):
-        if path := _find(source, name):
-            return [name, *(shard_names(Path(path)) if name.endswith(".json") else ())]
-    return []
+def _import_keywords(source: str, config: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Applies an import's overrides to `config`, and returns the keywords for `adopt_weights`."""
+    for_model, overrides = _split(keywords, _MODEL_KEYWORDS)
+    if overrides.get("use_safetensors"):
+        del overrides["use_safetensors"]
+    for name, value in overrides.items():
+        if not hasattr(config, name):
+            raise TypeError(
+                f"{name}= is not a field of {type(config).__name__}, and does not apply to "
+                f"{source}, which another library has quantized"
+            )
+        if name in config.sub_configs and isinstance(value, dict):
+            getattr(config, name).update(value)
+        else:
+            setattr(config, name, value)
+    if "attn_implementation" in for_model:  # A wrong one is then refused before any conversion.
+        config._attn_implementation = for_model["attn_implementation"]
+    return for_model
 
 
-def stored_keys(source: str) -> list[str]:
-    """Lists the tensors in a model's files. A file that cannot be read is named in the error."""
-    if has_safetensors(source):
-        with open_lazily(find_checkpoint_files(source)) as tensors:
-            return list(tensors)
-    keys: list[str] = []
-    for name in weight_files(source):
-        if name != WEIGHTS_INDEX_NAME:
-            path = str(cached_file(source, name))
-            try:
-                keys += load_state_dict(path, map_location="meta")
-            except Exception as error:  # A damaged pickle can raise nearly anything.
-                raise CheckpointError(f"{path} is truncated or damaged ({error})") from None
-    return keys
+def _import_checkpoint(
+    source: str, config: Any, hub: Mapping[str, Any], keywords: Mapping[str, Any]
+) -> Any:
+    """Loads another library's quantized checkpoint, without rounding it again."""
+    keywords = _import_keywords(source, config, keywords)
+    sources.require_safetensors(source, **hub)
+    with streaming.open_reader(source, keywords.pop("dtype", "auto"), config, **hub) as reader:
+        if reader.model.can_generate() and not keywords.get("generation_config"):
+            keywords["generation_config"] = reader.model.generation_config
+        weights = streaming.converted_weights(reader)
+        result = adopt_weights(source, type(reader.model), config, weights, keywords)
+    if sources.has_adapter(source, **hub):  # Transformers would load it along with float weights.
+        model = result[0] if keywords.get("output_loading_info") else result
+        model.load_adapter(source, adapter_kwargs=dict(hub))
+    return result
 
 
-def _read_settings_file(source: str) -> dict[str, Any] | None:
-    names = {"q_group_size": "group_size", "w_bit": "bits"}
-    for file, method in SETTINGS_FILES.items():
-        if path := _find(source, file):
-            with naming(path):
-                settings = json.loads(Path(path).read_bytes())
-                if not isinstance(settings, dict):
-                    raise ValueError("it is not a JSON object")
-            return {"quant_method": method, **{names.get(k) or k: v for k, v in settings.items()}}
-    return None
+def _load_with_transformers(
+    source: str, config: Any, hub: Mapping[str, Any], keywords: Mapping[str, Any]
+) -> Any:
+    """Loads a float or tsquant checkpoint, but raises where any weight would be left random."""
+    model_class = sources.saved_class(source, config)
+    forced = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    try:
+        model, outcome = model_class.from_pretrained(source, **hub, **{**keywords, **forced})
+    except Exception:
+        sources.stored_keys(source, **hub)  # If a damaged file is the cause, this error says which.
+        raise
+    mismatched = sorted(outcome["mismatched_keys"])
+    if mismatched and not keywords.get("ignore_mismatched_sizes"):
+        raise ValueError(f"the shape of {mismatched[0][0]} in {source} does not fit its config")
+    refuse_missing(source, model, outcome["missing_keys"])
+    return (model, outcome) if keywords.get("output_loading_info") else model
 
 
-def load_config(source: str) -> Any:
-    """Loads a config, with any quantization settings moved to `quantization_config`."""
-    require_source(source)
-    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    # compressed-tensors used to keep its settings under this key, and others in a separate file.
-    older = vars(config).pop("compression_config", None)
-    if not quantization_of(config) and (older := older or _read_settings_file(source)):
-        config.quantization_config = older
-    return config
+def _refuse_quantized(source: str, config: Any) -> None:
+    if sources.quantization_of(config):
+        raise ValueError(f"{source} is already quantized; start from the float model")
 
 
-def quantization_of(config: Any) -> dict[str, Any] | None:
-    """Returns the `quantization_config`, which a multimodal model may keep in its text config."""
-    owners = (config, config.get_text_config(decoder=True))
-    return next(filter(None, (getattr(c, "quantization_config", None) for c in owners)), None)
+def open_model(source: str, **keywords: Any) -> Any:
+    """Implements `tsquant.from_pretrained`."""
+    keywords = {name: value for name, value in keywords.items() if not _is_unset(name, value)}
+    if "torch_dtype" in keywords:
+        keywords.setdefault("dtype", keywords.pop("torch_dtype"))
+    hub, keywords = _split(keywords, _HUB_KEYWORDS)
+    given = keywords.get("config", source)
+    is_config = hasattr(given, "to_dict")
+    config = copy.deepcopy(given) if is_config else sources.load_config(str(given), **hub)
+    if "quantization_config" in keywords:
+        _refuse_quantized(source, config)
+    if not sources.is_foreign(config):
+        return _load_with_transformers(source, config, hub, keywords)
+    keywords.pop("config", None)
+    return _import_checkpoint(source, config, hub, keywords)
 
 
-def saved_class(source: str, config: Any) -> Any:
-    """Returns the class that saved the model, so no head is dropped or randomly initialized."""
-    name = next(iter(config.architectures or ()), "AutoModel")
-    if not hasattr(transformers, name):
-        raise ValueError(f"{source} needs the class {name}, which Transformers does not have")
-    if name != "AutoModel":
-        return getattr(transformers, name)
-    seq2seq = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-    mapping = seq2seq if config.is_encoder_decoder else transformers.MODEL_MAPPING
-    if type(config) not in mapping:
-        raise ValueError(f"the config of {source} must name its class under architectures")
-    found = mapping[type(config)]
-    return found[0] if isinstance(found, tuple | list) else found
-
-
-def load_generation_config(source: str) -> GenerationConfig:
-    if _find(source, GENERATION_CONFIG_NAME):
-        return GenerationConfig.from_pretrained(source)
-    return GenerationConfig.from_pretrained(source, CONFIG_NAME, _from_model_config=True)
+def _is_unset(name: str, value: Any) -> bool:
+    """Tells whether a keyword only spells out its default. A config's field may be set to None."""
+    own = (*_HUB_KEYWORDS, *_MODEL_KEYWORDS, "config", "quantization_config", "torch_dtype")
+    return value is None and name in (*own, "gguf_file", "use_safetensors", "variant")
 
 
 def load_pretrained(
@@ -126,44 +119,8 @@ def load_pretrained(
     dtype: str | torch.dtype,
     quantization: TsQuantConfig | None = None,
     must_be_float: bool = False,
-) -> PreTrainedModel:
-    """Calls `from_pretrained`, but raises where that would leave any weight random."""
-    config = load_config(source)
-    if (quantization or must_be_float) and quantization_of(config):
-        raise ValueError(f"{source} is already quantized; start from the float model")
-    model_class = saved_class(source, config)
-    try:
-        model, outcome = model_class.from_pretrained(
-            source,
-            dtype=dtype,
-            quantization_config=quantization,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
-    except Exception:
-        stored_keys(source)  # If a damaged file is the cause, this error says which.
-        raise
-    if mismatched := sorted(outcome["mismatched_keys"]):
-        raise ValueError(f"the shape of {mismatched[0][0]} in {source} does not fit its config")
-    refuse_missing(source, model, outcome["missing_keys"])
-    return model
-
-
-def refuse_missing(source: str, model: PreTrainedModel, missing: Collection[str]) -> None:
-    if missing:
-        key, name = min(missing), type(model).__name__
-        raise ValueError(f"{source} lacks {key}, which {name} would fill with random values")
-
-
-def load_tokenizer(source: str) -> Any:
-    """Loads the tokenizer, if any. It skips the processor, which may need packages for images."""
-    if not any(_find(source, name) for name in _TOKENIZER_FILES):
-        return None
-    return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-
-
-def require_tokenizer(*sources: str) -> Any:
-    for source in sources:
-        if (tokenizer := load_tokenizer(source)) is not None:
-            return tokenizer
-    raise ValueError(f"{sources[0]} has no tokenizer, so it cannot read a text")
+) -> Any:
+    """Opens the model of a command."""
+    if must_be_float:
+        _refuse_quantized(source, sources.load_config(source))
+    return open_model(source, dtype=dtype, quantization_config=quantization)

@@ -14,6 +14,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from tsquant.checkpoint import hash_tensors, header_metadata, open_checkpoint, store
 from tsquant.errors import warn
 from tsquant.formats import Format
+from tsquant.integrations.transformers.adopting import Adopt, weights_to_adopt
 from tsquant.integrations.transformers.config import CANNOT_CALIBRATE, METHOD, TsQuantConfig
 from tsquant.integrations.transformers.loading import Deserialize, LoadingOp, require_dtype
 from tsquant.integrations.transformers.parallel import update_saving
@@ -78,7 +79,9 @@ class TsQuantQuantizer(HfQuantizer):
             Path(name) for name in checkpoint_files or () if str(name).endswith(".safetensors")
         ]
         checkpoint = open_checkpoint(files) if files else None
-        if checkpoint is not None:
+        if (weights := weights_to_adopt.get()) is not None:
+            self._op = Adopt(model, weights, compute_dtype)
+        elif checkpoint is not None:
             self.pre_quantized = True
             self._op = Deserialize(model, checkpoint.manifest, compute_dtype)
         elif self.pre_quantized:
@@ -104,7 +107,7 @@ class TsQuantQuantizer(HfQuantizer):
         return self._op
 
     def get_weight_conversions(self) -> list[Any]:
-        return self._op.converters() if isinstance(self._op, Deserialize) else []
+        return self._op.converters() if isinstance(self._op, Deserialize | Adopt) else []
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
         if isinstance(self._op, Quantize):
@@ -112,13 +115,13 @@ class TsQuantQuantizer(HfQuantizer):
             self._op.finish_plans(self, weight_conversions)
         if isinstance(self._op, Deserialize):
             return self._op.take_key_mapping(weight_conversions) + self._op.converters()
-        return weight_conversions
+        return self._op.converters() if isinstance(self._op, Adopt) else weight_conversions
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> Any:
         op, self._op = self._op, None
         if op is not None:
             op.finish(model)
-        if not has_quantized_weights(model):
+        if not has_quantized_weights(model) and not isinstance(op, Adopt):
             warn(
                 "the config names tsquant, but no weight that was loaded is quantized. "
                 "Call tsquant.quantize_(model), or remove quantization_config from config.json."

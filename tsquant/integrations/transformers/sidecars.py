@@ -13,7 +13,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 from tsquant.checkpoint.atomic import WORKSPACE_PREFIX, files_in
 from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME
 from tsquant.errors import warn
-from tsquant.integrations.transformers.pretrained import SETTINGS_FILES, weight_files
+from tsquant.integrations.transformers.sources import SETTINGS_FILES, weight_files
 
 # Patterns of the files, other than weights, that `save_pretrained` writes for a text model.
 TEXT_MODEL_FILES = (

@@ -13,7 +13,7 @@ from transformers.cli.serving.model_manager import EngineClient, ModelLoader, Mo
 from transformers.cli.serving.utils import GenerationState, prompt_length
 from transformers.utils.logging import tqdm
 
-from tsquant.integrations.transformers import pretrained
+from tsquant.integrations.transformers import sources
 from tsquant.integrations.transformers.serving import batching
 from tsquant.integrations.transformers.serving.stops import StoppingQueue, before_stop
 
@@ -28,11 +28,11 @@ class _Loader(ModelLoader):
         self._source, self._load, self._is_batching = source, load, is_batching
 
     def load_config(self, model_id: str) -> Any:
-        return pretrained.load_config(self._source), pretrained.load_generation_config(self._source)
+        return sources.load_config(self._source), sources.load_generation_config(self._source)
 
     def load_processor(self, model_id: str) -> Any:
         """Returns the tokenizer alone. A processor would fetch the images that a request names."""
-        return pretrained.require_tokenizer(self._source)
+        return sources.require_tokenizer(self._source)
 
     def _load_model(self, *_: Any, **__: Any) -> Any:
         # The progress bars' own lock is a semaphore, which this process would leak when it ends.
@@ -129,7 +129,7 @@ class OneModel(ModelManager):
     """Starts the model's process, and refuses a request that names another model."""
 
     def __init__(self, source: str, load: Callable[[], Any], is_batching: bool) -> None:
-        limit = batching.context_of(pretrained.load_config(source)) if is_batching else None
+        limit = batching.context_of(sources.load_config(source)) if is_batching else None
         state = GenerationState(continuous_batching=is_batching, max_model_len=limit)
         super().__init__(_Loader(source, load, is_batching), state, force_model=source)
 

@@ -11,14 +11,15 @@ from tsquant.errors import naming
 from tsquant.formats import Activations, Format, StoredWeight
 from tsquant.formats.validation import check_weight
 from tsquant.integrations.transformers import TsQuantConfig
+from tsquant.integrations.transformers.adopting import FLOAT_IN_SOURCE, Value
+from tsquant.integrations.transformers.streaming.memory import Collector
 from tsquant.integrations.transformers.streaming.quantize import plans_by_name, quantize_group
 from tsquant.integrations.transformers.streaming.reader import KeyGroup, Reader, open_reader
-from tsquant.integrations.transformers.streaming.writer import Writer
+from tsquant.integrations.transformers.streaming.writer import Destination, Writer
 from tsquant.interop import Layer, ModuleInfo, find_layers, gather_rows
 from tsquant.model.options import Choice, Options
 from tsquant.model.report import Report
 from tsquant.model.selection import WeightPlan, select
-from tsquant.tensor import QuantizedTensor
 from tsquant.weights import find_weights, role_of
 
 _PROBE_WIDTH = 3  # With two columns, a probe could not detect interleaved halves.
@@ -56,7 +57,7 @@ def _source_rows(probe: Tensor) -> Tensor | None:
 
 
 class _Converter:
-    """Turns the quantized layers of a foreign checkpoint into the model's `QuantizedTensor`s."""
+    """Turns the quantized layers of a foreign checkpoint into the model's `StoredWeight`s."""
 
     def __init__(self, reader: Reader, layers: dict[str, Layer], activations: Activations) -> None:
         self._reader, self._layers, self._activations = reader, layers, activations
@@ -107,17 +108,20 @@ class _Converter:
 
     def _tensors(
         self, group: KeyGroup, stack_formats: Collection[Format] = ()
-    ) -> Iterator[tuple[str, QuantizedTensor]]:
+    ) -> Iterator[tuple[str, StoredWeight]]:
         for name, stored in self._stored_weights(group, stack_formats):
             self._reader.require_shape(name, stored.shape, group.experts)
             if self._activations != "auto":
                 format = replace(stored.format, activations=self._activations)
                 stored = stored._replace(format=format)
-            weight = QuantizedTensor._from_stored(stored, self._reader.state[name].dtype)
-            stored.components.clear()  # Free the components that the kernel has repacked.
-            yield name, weight
+            yield name, stored
 
-    def convert_group(self, group: KeyGroup, writer: Writer) -> None:
+    def convert_group(
+        self, group: KeyGroup, plans: Mapping[str, WeightPlan], writer: Destination
+    ) -> None:
+        if not any(key in self._layers for key in group.keys):
+            quantize_group(self._reader, group, plans, writer)
+            return
         if floats := [key for key in group.keys if key not in self._layers]:
             raise ValueError(
                 f"{group.name} is one tensor in the model, but {floats[0]} is float "
@@ -135,11 +139,31 @@ class _Converter:
 def _plan_embeddings(reader: Reader, options: Options) -> list[WeightPlan]:
     weights = find_weights(reader.model, reader.ties)
     for weight in weights:
-        weight.note_reason("float in the source" if weight.value.ndim > 1 else None)
+        weight.note_reason(FLOAT_IN_SOURCE if weight.value.ndim > 1 else None)
     if options.embeddings is None:
         return []
     plans = select(reader.model, weights, options)
     return [plan for plan in plans if role_of(plan.weight).is_embedding]
+
+
+def _find_converter(reader: Reader, activations: Activations) -> _Converter:
+    """Finds the quantized layers, and assigns every key of the checkpoint to the model."""
+    with naming(reader.source):
+        layers, dropped = find_layers(reader.tensors, reader.quantization, reader.rename)
+    taken = {*dropped, *(key for layer in layers.values() for key in layer.keys.values())}
+    unused = reader.group_keys({*reader.tensors} - taken | layers.keys())
+    _check_unused(reader, unused, layers)
+    if layers.keys().isdisjoint(reader.grouped_keys()):
+        raise ValueError(f"none of the quantized weights in {reader.source} belongs to its model")
+    return _Converter(reader, layers, activations)
+
+
+def converted_weights(reader: Reader) -> Iterator[tuple[str, Value]]:
+    """Yields the model's tensors from another library's quantized checkpoint."""
+    converter, collector = _find_converter(reader, "auto"), Collector()
+    for group in reader.groups("Converting"):
+        converter.convert_group(group, {}, collector)
+        yield from collector.drain()
 
 
 def convert_checkpoint(
@@ -152,18 +176,9 @@ def convert_checkpoint(
     """
     options = Options.parse(embeddings=embeddings, activations=activations)
     with open_reader(source, dtype) as reader:
-        with naming(source):
-            layers, dropped = find_layers(reader.tensors, reader.quantization, reader.rename)
-        taken = {*dropped, *(key for layer in layers.values() for key in layer.keys.values())}
-        _check_unused(reader, reader.group_keys({*reader.tensors} - taken | layers.keys()), layers)
+        converter, writer = _find_converter(reader, activations), Writer(reader, folder)
         plans = plans_by_name(_plan_embeddings(reader, options))
-        converter, writer = _Converter(reader, layers, activations), Writer(reader, folder)
         for group in reader.groups("Converting"):
-            if any(key in layers for key in group.keys):
-                converter.convert_group(group, writer)
-            else:
-                quantize_group(reader, group, plans, writer)
-        if not writer.manifest.quantized:
-            raise ValueError(f"none of the quantized weights in {source} belongs to its model")
+            converter.convert_group(group, plans, writer)
         formats = (record.format for record in writer.manifest.quantized.values())
         return writer.finish(TsQuantConfig._nearest(formats, embeddings))

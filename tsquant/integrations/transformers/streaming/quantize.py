@@ -10,7 +10,7 @@ from tsquant.errors import naming
 from tsquant.formats import Format
 from tsquant.integrations.transformers import TsQuantConfig
 from tsquant.integrations.transformers.streaming.reader import KeyGroup, Reader, open_reader
-from tsquant.integrations.transformers.streaming.writer import Writer
+from tsquant.integrations.transformers.streaming.writer import Destination, Writer
 from tsquant.model.budget import require_within_budget
 from tsquant.model.pipeline import plan_quantization
 from tsquant.model.report import Report
@@ -30,7 +30,7 @@ def _round(name: str, tensor: Tensor, plan: WeightPlan | None) -> Tensor:
 
 
 def quantize_group(
-    reader: Reader, group: KeyGroup, plans: Mapping[str, WeightPlan], writer: Writer
+    reader: Reader, group: KeyGroup, plans: Mapping[str, WeightPlan], writer: Destination
 ) -> None:
     """Reads a group's float tensors, quantizes those that have a plan, and writes them all."""
     experts = reader.split_by_expert(group)

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,8 +26,14 @@ from transformers.utils import ContextManagers
 
 from tsquant.checkpoint.lazy import LazyTensors, open_lazily
 from tsquant.errors import warn
-from tsquant.integrations.transformers import pretrained
-from tsquant.integrations.transformers.loading import kept_in_float32, require_dtype, require_shape
+from tsquant.integrations.transformers import sources
+from tsquant.integrations.transformers.loading import (
+    filter_keys,
+    kept_in_float32,
+    require_complete,
+    require_dtype,
+    require_shape,
+)
 from tsquant.interop.huggingface import missing_converters, stacks_experts
 from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
 from tsquant.weights import group_ties
@@ -40,6 +45,7 @@ _CONSTANTS = re.compile(
     r"|(attn|attention|crossattention)\.bias|(en|de)coder\.version)$"
 )
 _MAX_KEYS_LISTED = 12
+DType = str | torch.dtype  # A dtype, its name, or "auto".
 
 
 @dataclass
@@ -76,30 +82,27 @@ def _build_skeleton(source: str, config: Any, dtype: torch.dtype) -> Any:
     for each in filter(None, (config, *(getattr(config, key) for key in config.sub_configs))):
         each.dtype = dtype
         vars(each).pop("quantization_config", None)
-    model_class = pretrained.saved_class(source, config)
+    model_class = sources.saved_class(source, config)
     with ContextManagers(model_class.get_init_context(dtype, False, False, None)):
-        model = model_class(config)
+        model = model_class(copy.deepcopy(config))
     kept = kept_in_float32(model, dtype)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name in kept and tensor.is_floating_point():
             tensor.data = tensor.data.float()
-    if model.can_generate():
-        model.generation_config = pretrained.load_generation_config(source)
     return model
 
 
 class Reader:
     """An open checkpoint and its model on the meta device. Call `group_keys` before reading."""
 
-    def __init__(self, source: str, tensors: LazyTensors, dtype: str) -> None:
-        config = pretrained.load_config(source)
+    def __init__(self, source: str, tensors: LazyTensors, dtype: DType, config: Any) -> None:
         self.source, self.tensors = source, tensors
-        self.quantization = pretrained.quantization_of(config) or {}
+        self.quantization = sources.quantization_of(config) or {}
         if dtype == "auto":
             stored = (_FLOATS.get(tensors.type_name(key)) for key in sorted(tensors))
             chosen = config.dtype or next(filter(None, stored), torch.float32)
         else:
-            chosen = getattr(torch, dtype)
+            chosen = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
         self.model = _build_skeleton(source, config, chosen)
         self.class_name = type(self.model).__name__
         self.module_names = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
@@ -144,11 +147,14 @@ class Reader:
                     f"Transformers has no rule to fuse them for {self.class_name}"
                 )
         # Transformers ignores these keys silently, even a whole multi-token prediction head.
-        ignored = unused.keys() - self._filter_keys(unexpected=unused).unexpected_keys
+        ignored = unused.keys() - filter_keys(self.model, unexpected=unused).unexpected_keys
         self.warn_of_unused(ignored)
         if not any(group.splits for group in groups.values()):
-            self.require_complete(groups)  # Report missing tensors before any is read.
+            require_complete(self.source, self.model, groups)  # Before any tensor is read.
         return {key: name for key, name in unused.items() if key not in ignored}
+
+    def grouped_keys(self) -> set[str]:
+        return {key for group in self._groups.values() for key in group.keys}
 
     def groups(self, description: str) -> Iterator[KeyGroup]:
         """Yields the groups in the order in which the model is saved, with a progress bar."""
@@ -202,18 +208,6 @@ class Reader:
         whole = (experts * shape[0], *shape[1:]) if shape else shape
         require_shape(name, whole, self.state[name].shape)
 
-    def _filter_keys(self, missing: Iterable[str] = (), unexpected: Iterable[str] = ()) -> Any:
-        """Removes the keys that the model's class allows to be missing or unexpected."""
-        keys = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
-        self.model._adjust_missing_and_unexpected_keys(keys)
-        return keys
-
-    def require_complete(self, present: Collection[str]) -> None:
-        """Raises if a tensor that the model needs is not present under any of its names."""
-        tied = self.tie_groups()
-        absent = [name for name in self.state if not any(each in present for each in tied[name])]
-        pretrained.refuse_missing(self.source, self.model, self._filter_keys(absent).missing_keys)
-
     def warn_of_unused(self, keys: Collection[str]) -> None:
         """Warns of tensors that the result will lack. A long list is summarized by module."""
         unused = sorted(key for key in keys if not _CONSTANTS.search(key))
@@ -231,13 +225,18 @@ class Reader:
 
 
 @contextmanager
-def open_reader(source: str, dtype: str) -> Iterator[Reader]:
-    with open_lazily(pretrained.find_checkpoint_files(source)) as tensors:
-        yield Reader(source, tensors, dtype)
+def open_reader(source: str, dtype: DType, config: Any = None, **hub: Any) -> Iterator[Reader]:
+    """Opens a checkpoint. A `config` replaces its own, and gets the dtype but no quantization."""
+    config = config or sources.load_config(source, **hub)
+    with open_lazily(sources.find_checkpoint_files(source, **hub)) as tensors:
+        reader = Reader(source, tensors, dtype, config)
+        if reader.model.can_generate():
+            reader.model.generation_config = sources.load_generation_config(source, **hub)
+        yield reader
 
 
 def warn_of_unused_tensors(source: str) -> None:
     """Warns of the tensors in a checkpoint that `from_pretrained` leaves out."""
-    if keys := pretrained.stored_keys(source):
-        reader = Reader(source, LazyTensors(), "float32")
+    if keys := sources.stored_keys(source):
+        reader = Reader(source, LazyTensors(), "float32", sources.load_config(source))
         reader.warn_of_unused(reader.group_keys(keys))

@@ -2,20 +2,41 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from tsquant.checkpoint import Manifest, hash_tensors, header_metadata, store
 from tsquant.checkpoint.shards import ShardWriter
-from tsquant.formats import Format
+from tsquant.formats import Format, StoredWeight
 from tsquant.integrations.transformers import TsQuantConfig
+from tsquant.integrations.transformers.adopting import Value
+from tsquant.integrations.transformers.loading import require_complete
 from tsquant.integrations.transformers.streaming.reader import Reader
 from tsquant.interop.huggingface import declare_untied
 from tsquant.model.report import Report, report_on_model
 from tsquant.model.storage import float_reasons
 from tsquant.tensor import QuantizedTensor
+
+# This yields the experts of a stack one at a time, with shape [1, out, in]. If their formats
+# differ, it is called again with those formats, and has to unify them.
+MakeExperts = Callable[[Collection[Format]], Iterator[Value]]
+
+
+class Destination(Protocol):
+    """Takes a model's tensors, under its own names."""
+
+    def add(self, name: str, value: Value) -> None: ...
+
+    def add_experts(self, name: str, make: MakeExperts) -> None: ...
+
+
+def refuse_mixed_stack(name: str, formats: Collection[Format]) -> None:
+    if len(formats) > 1:
+        listed = " and ".join(sorted(map(str, formats)))
+        raise ValueError(f"{name} is one tensor in the model, but its parts are {listed}")
 
 
 class Writer:
@@ -42,6 +63,13 @@ class Writer:
         if not self._reader.ties:
             declare_untied(self._reader.model.config)
 
+    def _as_tensor(self, name: str, value: Value) -> Tensor:
+        if not isinstance(value, StoredWeight):
+            return value
+        weight = QuantizedTensor._from_stored(value, self._reader.state[name].dtype)
+        value.components.clear()  # Free the components that the kernel has repacked.
+        return weight
+
     def _store(self, name: str, value: Tensor) -> tuple[dict[str, Tensor], Manifest]:
         if isinstance(self._reader.state[name], nn.Parameter):
             value = nn.Parameter(value, requires_grad=False)
@@ -56,11 +84,12 @@ class Writer:
             facts = {"nbytes": experts * value.nbytes, "format": value.format}
             self._report_fields[name] = facts | {"kernel": value.kernel, "reason": None}
 
-    def add(self, name: str, value: Tensor) -> None:
+    def add(self, name: str, value: Value) -> None:
         """Writes one tensor. A tied weight is written once, however many of its names arrive."""
         self._present.add(name)
         if not (names := self._saved_names(name)):
             return
+        value = self._as_tensor(name, value)
         tensors, manifest = self._store(names[0], value)
         if len(names) > 1:
             contents = header_metadata(manifest, hash_tensors(tensors))
@@ -74,12 +103,12 @@ class Writer:
         self._shards.add(tensors)
         self._record(names[0], manifest, value)
 
-    def _try_stack(self, name: str, experts: Iterator[Tensor]) -> set[Format]:
+    def _try_stack(self, name: str, experts: Iterator[Value]) -> set[Format]:
         """Writes experts as one stack, unless they differ in format. Returns their formats."""
         formats: set[Format] = set()
         keys: list[str] = []
         count = len(self._reader.state[name])
-        for expert in experts:
+        for expert in map(partial(self._as_tensor, name), experts):
             if isinstance(expert, QuantizedTensor):
                 formats.add(expert.format)
             if len(formats) > 1:
@@ -96,20 +125,12 @@ class Writer:
             self._shards.withdraw(keys)
         return formats
 
-    def add_experts(
-        self, name: str, make: Callable[[Collection[Format]], Iterator[Tensor]]
-    ) -> None:
-        """Writes a stack of experts, which `make` yields one at a time with shape [1, out, in].
-
-        If their formats differ, `make` is called again with those formats, and has to unify them.
-        """
+    def add_experts(self, name: str, make: MakeExperts) -> None:
+        """Writes a stack of experts, with one of them in memory at a time."""
         self._present.add(name)
         formats = self._try_stack(name, make(()))
         if len(formats) > 1:
-            formats = self._try_stack(name, make(formats))
-        if len(formats) > 1:
-            listed = " and ".join(sorted(map(str, formats)))
-            raise ValueError(f"{name} is one tensor in the model, but its parts are {listed}")
+            refuse_mixed_stack(name, self._try_stack(name, make(formats)))
 
     def _whole_manifest(self) -> Manifest:
         reasons, whole = float_reasons(self._reader.model), Manifest({}, {})
@@ -123,7 +144,7 @@ class Writer:
 
     def finish(self, config: TsQuantConfig) -> Report:
         """Writes the headers and configs, and returns the report of the model once loaded."""
-        self._reader.require_complete(self._present)
+        require_complete(self._reader.source, self._reader.model, self._present)
         self._shards.finish(self._whole_manifest())
         model = self._reader.model
         model.config.quantization_config = config

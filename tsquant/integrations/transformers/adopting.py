@@ -1,0 +1,158 @@
+"""Builds a Transformers model from weights that are already in memory, under the model's own names.
+
+The weights go through `from_pretrained`, so that devices, ties, sharding and its other keywords
+work as they do for a file. Its loader takes only plain tensors, so it gets an empty one for each
+name, and the op `Adopt` puts the real weight in its place.
+"""
+
+from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightConverter
+
+from tsquant.errors import CheckpointError, naming
+from tsquant.formats import StoredWeight, stored_nbytes
+from tsquant.formats.validation import check_weight
+from tsquant.integrations.transformers import parallel
+from tsquant.integrations.transformers.config import TsQuantConfig
+from tsquant.integrations.transformers.loading import (
+    LoadingOp,
+    kept_in_float32,
+    key_pattern,
+    require_complete,
+    require_shape,
+)
+from tsquant.interop.huggingface import declare_untied
+from tsquant.tensor import QuantizedTensor
+from tsquant.tensor.distributed.dtensor import is_quantized
+from tsquant.weights import find_weights
+
+Value = Tensor | StoredWeight
+FLOAT_IN_SOURCE = "float in the source"
+# Transformers creates the quantizer itself, so this is how the weights reach it.
+weights_to_adopt: ContextVar[dict[str, Value] | None] = ContextVar("weights_to_adopt", default=None)
+
+
+def _are_equal(first: Value, second: Value) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.equal(second)
+    if isinstance(first, Tensor) or isinstance(second, Tensor) or first.format != second.format:
+        return False
+    return all(part.equal(second.components[key]) for key, part in first.components.items())
+
+
+class Adopt(LoadingOp):
+    """Moves each of `weights` into the model. It empties that dict, so none is held twice."""
+
+    def __init__(self, model: PreTrainedModel, weights: dict[str, Value], dtype: torch.dtype):
+        super().__init__(model)
+        self._weights, self._kept_in_float32 = weights, kept_in_float32(model, dtype)
+        self._leaves = sorted({name.rpartition(".")[2] for name in weights})
+        self._sizes = {
+            name: stored_nbytes(value.format, value.matrix_shape)
+            for name, value in weights.items()
+            if isinstance(value, StoredWeight)
+        }
+        for name, value in weights.items():
+            if name not in self.skeleton:
+                raise CheckpointError(f"{type(model).__name__} has no place for {name}")
+            require_shape(name, value.shape, self.skeleton[name].shape)
+        self._resolve_ties(model)
+        require_complete("the checkpoint", model, weights)
+
+    def _resolve_ties(self, model: PreTrainedModel) -> None:
+        """Keeps one copy of a tied weight that came twice, or unties it if the copies differ."""
+        ties, weights = model.all_tied_weights_keys, self._weights
+        for alias, name in list(ties.items()):
+            if alias not in weights or name not in weights:
+                continue
+            if _are_equal(weights[alias], weights[name]):
+                del weights[alias]
+            else:
+                del ties[alias]
+                if not ties:
+                    declare_untied(model.config)
+
+    def converters(self) -> list[WeightConverter]:
+        """Returns a converter for each leaf name, such as "weight", that feeds this op."""
+        return [WeightConverter(key_pattern(leaf), leaf, [self]) for leaf in self._leaves]
+
+    def nbytes(self, name: str) -> int | None:
+        return self._sizes.get(name)
+
+    def _takes_whole(self, name: str) -> bool:
+        return True
+
+    def _convert(self, name: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        if (value := self._weights.pop(name, None)) is None:
+            return {}  # Transformers ties this name to its partner afterwards.
+        dtype = torch.float32 if name in self._kept_in_float32 else self.skeleton[name].dtype
+        if self._slot(name) is not None:
+            return {name: self._own_shard(name, value, dtype)}
+        (placeholder,) = inputs.values()
+        device = parallel.device_of_shards(self._filled) or placeholder.device
+        if isinstance(value, Tensor):
+            return {name: value.to(device, dtype)}
+        weight = QuantizedTensor._from_stored(value.to(device), dtype)
+        return {name: nn.Parameter(weight, requires_grad=False)}
+
+    def finish(self, model: PreTrainedModel) -> None:
+        super().finish(model)
+        if self._sizes:
+            for weight in find_weights(model):
+                if weight.value.ndim > 1 and not is_quantized(weight.value):
+                    weight.note_reason(FLOAT_IN_SOURCE)
+
+
+def _collect(source: str, weights: Iterable[tuple[str, Value]]) -> dict[str, Value]:
+    collected = {}
+    for name, value in weights:
+        with naming(f"{source}: {name}", CheckpointError):
+            if name in collected:
+                raise ValueError("it is stored twice")
+            if isinstance(value, StoredWeight):
+                check_weight(value)
+        collected[name] = value
+    return collected
+
+
+def adopt_weights(
+    source: str,
+    model_class: Any,
+    config: Any,
+    weights: Iterable[tuple[str, Value]],
+    keywords: Mapping[str, Any],
+) -> Any:
+    """Returns what `model_class.from_pretrained(..., **keywords)` would for these weights.
+
+    Args:
+        source: The name of the weights' origin, for messages and the model's `name_or_path`.
+        model_class: A Transformers model class.
+        config: The model's config, with no `quantization_config`. Its `dtype` is the default.
+        weights: Each tensor, with its name in the model's `state_dict` and its shape there. A tied
+            weight needs only one of its names. Nothing else should keep the tensors alive.
+        keywords: Keywords of `from_pretrained` that do not concern files, such as `device_map`
+            and `generation_config`.
+    """
+    collected = _collect(source, weights)
+    formats = [each.format for each in collected.values() if isinstance(each, StoredWeight)]
+    settings = TsQuantConfig._nearest(formats, None) if formats else TsQuantConfig()
+    config.quantization_config = settings
+    placeholders = dict.fromkeys(collected, torch.empty(0))
+    token = weights_to_adopt.set(collected)
+    try:
+        result = model_class.from_pretrained(
+            None, config=config, state_dict=placeholders, **keywords
+        )
+    except CheckpointError as error:
+        raise CheckpointError(f"{source}: {error}") from None
+    finally:
+        weights_to_adopt.reset(token)
+        del config.quantization_config
+    model = result[0] if keywords.get("output_loading_info") else result
+    model.name_or_path = model.config.name_or_path = source
+    return result

@@ -1,0 +1,172 @@
+"""Finds and reads a pretrained model's files. A `source` is a folder or a Hub name.
+
+`hub` stands for the keywords with which Transformers finds files, such as `revision` and `token`.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import (
+    ADAPTER_CONFIG_NAME,
+    CONFIG_NAME,
+    GENERATION_CONFIG_NAME,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
+)
+from transformers.utils.hub import cached_file, cached_files
+
+from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME, checkpoint_files, shard_names
+from tsquant.checkpoint.lazy import open_lazily
+from tsquant.errors import CheckpointError, naming
+from tsquant.integrations.transformers.config import METHOD
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt")
+# The files in which AutoGPTQ and AutoAWQ kept their settings, with the method of each.
+SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+
+def _find(source: str, name: str, **hub: Any) -> str | None:
+    return cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+def require_source(source: str) -> None:
+    """Raises for a path that does not exist, which Transformers would take for a Hub name."""
+    looks_like_path = source.startswith((".", "/", "~")) or source.endswith(".safetensors")
+    if looks_like_path and not Path(source).exists():
+        raise FileNotFoundError(f"{source} does not exist")
+
+
+def find_checkpoint_files(source: str, **hub: Any) -> list[Path]:
+    """Returns the safetensors files of a model, after downloading them if they are on the Hub."""
+    require_source(source)
+    if Path(source).exists():
+        return checkpoint_files(Path(source, hub.get("subfolder", "")))
+    index = None if _find(source, SINGLE_NAME, **hub) else _find(source, INDEX_NAME, **hub)
+    names = shard_names(Path(index)) if index else [SINGLE_NAME]
+    return [Path(path) for path in cached_files(source, names, **hub) or ()]
+
+
+def has_safetensors(source: str, **hub: Any) -> bool:
+    return any(_find(source, name, **hub) for name in (SINGLE_NAME, INDEX_NAME))
+
+
+def require_safetensors(source: str, **hub: Any) -> None:
+    if not has_safetensors(source, **hub):
+        raise ValueError(
+            f"{source} is already quantized, and only safetensors can be converted. "
+            "If it has one such file under another name, rename that to model.safetensors."
+        )
+
+
+def has_adapter(source: str, **hub: Any) -> bool:
+    return _find(source, ADAPTER_CONFIG_NAME, **hub) is not None
+
+
+def weight_files(source: str, **hub: Any) -> list[str]:
+    """Names the files of weights that Transformers loads, with their index if they have one."""
+    for name in (SINGLE_NAME, INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME):
+        if path := _find(source, name, **hub):
+            return [name, *(shard_names(Path(path)) if name.endswith(".json") else ())]
+    return []
+
+
+def stored_keys(source: str, **hub: Any) -> list[str]:
+    """Lists the tensors in a model's files. A file that cannot be read is named in the error."""
+    if has_safetensors(source, **hub):
+        with open_lazily(find_checkpoint_files(source, **hub)) as tensors:
+            return list(tensors)
+    keys: list[str] = []
+    for name in weight_files(source, **hub):
+        if name != WEIGHTS_INDEX_NAME:
+            path = str(cached_file(source, name, **hub))
+            try:
+                keys += load_state_dict(path, map_location="meta")
+            except Exception as error:  # A damaged pickle can raise nearly anything.
+                raise CheckpointError(f"{path} is truncated or damaged ({error})") from None
+    return keys
+
+
+def _read_settings_file(source: str, **hub: Any) -> dict[str, Any] | None:
+    names = {"q_group_size": "group_size", "w_bit": "bits"}
+    for file, method in SETTINGS_FILES.items():
+        if path := _find(source, file, **hub):
+            with naming(path):
+                settings = json.loads(Path(path).read_bytes())
+                if not isinstance(settings, dict):
+                    raise ValueError("it is not a JSON object")
+            return {"quant_method": method, **{names.get(k) or k: v for k, v in settings.items()}}
+    return None
+
+
+def load_config(source: str, **hub: Any) -> Any:
+    """Loads a config, with any quantization settings moved to `quantization_config`."""
+    require_source(source)
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub)
+    # compressed-tensors used to keep its settings under this key, and others in a separate file.
+    older = vars(config).pop("compression_config", None)
+    if not quantization_of(config) and (older := older or _read_settings_file(source, **hub)):
+        config.quantization_config = older
+    return config
+
+
+def quantization_of(config: Any) -> dict[str, Any] | None:
+    """Returns the `quantization_config`, which a multimodal model may keep in its text config."""
+    owners = (config, config.get_text_config(decoder=True))
+    found: Any = next(filter(None, (getattr(c, "quantization_config", None) for c in owners)), None)
+    return found.to_dict() if hasattr(found, "to_dict") else found
+
+
+def is_foreign(config: Any) -> bool:
+    """Tells whether a library other than tsquant has quantized the model."""
+    settings = quantization_of(config)
+    return settings is not None and settings.get("quant_method") != METHOD
+
+
+def holds_foreign_model(source: str) -> bool:
+    """Tells the same of a source, which may be a lone file or a model of an unknown kind."""
+    require_source(source)
+    if Path(source).is_file() or not _find(source, CONFIG_NAME):
+        return False
+    try:
+        return is_foreign(load_config(source))
+    except (ValueError, OSError):
+        return False  # tsquant's own files describe themselves, whatever is beside them.
+
+
+def saved_class(source: str, config: Any) -> Any:
+    """Returns the class that saved the model, so no head is dropped or randomly initialized."""
+    name = next(iter(config.architectures or ()), "AutoModel")
+    if not hasattr(transformers, name):
+        raise ValueError(f"{source} needs the class {name}, which Transformers does not have")
+    if name != "AutoModel":
+        return getattr(transformers, name)
+    seq2seq = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    mapping = seq2seq if config.is_encoder_decoder else transformers.MODEL_MAPPING
+    if type(config) not in mapping:
+        raise ValueError(f"the config of {source} must name its class under architectures")
+    found = mapping[type(config)]
+    return found[0] if isinstance(found, tuple | list) else found
+
+
+def load_generation_config(source: str, **hub: Any) -> GenerationConfig:
+    if _find(source, GENERATION_CONFIG_NAME, **hub):
+        return GenerationConfig.from_pretrained(source, **hub)
+    return GenerationConfig.from_pretrained(source, CONFIG_NAME, _from_model_config=True, **hub)
+
+
+def load_tokenizer(source: str) -> Any:
+    """Loads the tokenizer, if any. It skips the processor, which may need packages for images."""
+    if not any(_find(source, name) for name in _TOKENIZER_FILES):
+        return None
+    return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+
+
+def require_tokenizer(*sources: str) -> Any:
+    for source in sources:
+        if (tokenizer := load_tokenizer(source)) is not None:
+            return tokenizer
+    raise ValueError(f"{sources[0]} has no tokenizer, so it cannot read a text")
