@@ -143,7 +143,7 @@ def test_a_sliding_window_limits_the_context(path):
             {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 8.0}},
             "beta_fast=8",
         ),
-        ("qwen3", {"attention_bias": True}, "o_proj.bias: .* no such tensor"),
+        ("qwen3", {"attention_bias": True}, "attention_bias=True"),
         ("smollm3", {"no_rope_layers": [0]}, "no_rope_layers"),
         ("llama", {"is_causal": False}, "is_causal=False"),
         ("llama", {"vocab_size": 96}, "the model only 96"),
