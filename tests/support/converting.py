@@ -40,10 +40,10 @@ def assert_same_model(model, expected):
         assert tensor.equal(state[name]), name
 
 
-def assert_exact_and_fused(weight, expected):
+def assert_exact_and_fused(weight, expected, rtol=0):
     """Checks a weight against `expected`, its library's own `[out, in]` values, and its kernel."""
     assert isinstance(weight, tsquant.QuantizedTensor)
-    torch.testing.assert_close(weight.dequantize(), expected, rtol=0, atol=0)
+    torch.testing.assert_close(weight.dequantize(), expected, rtol=rtol, atol=0)
     inputs = torch.randn(3, weight.shape[1], dtype=weight.dtype)
     with runs_natively():
         outputs = F.linear(inputs, weight)

@@ -37,6 +37,10 @@ class LazyTensors:
         _, file = self._files[key]
         return file.get_slice(key).get_dtype()
 
+    def shape(self, key: str) -> tuple[int, ...]:
+        _, file = self._files[key]
+        return tuple(file.get_slice(key).get_shape())
+
     def read(self, key: str) -> Tensor:
         path, file = self._files[key]
         try:

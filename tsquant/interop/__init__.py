@@ -13,9 +13,11 @@ from tsquant.interop.awq import find_awq_layers
 from tsquant.interop.bitsandbytes import find_bitsandbytes_layers
 from tsquant.interop.compressed_tensors.reader import find_compressed_layers
 from tsquant.interop.compressed_tensors.target import COMPRESSED_TENSORS
+from tsquant.interop.fp8 import find_fp8_layers
 from tsquant.interop.fusing import gather_rows
 from tsquant.interop.gguf.target import GGUF
 from tsquant.interop.gptq.reader import find_gptq_layers
+from tsquant.interop.mxfp4 import find_mxfp4_layers
 from tsquant.interop.reading import ForeignModel, Found, Layer, ModuleInfo, Settings
 from tsquant.interop.target import Target
 from tsquant.interop.torchao.reader import find_torchao_layers
@@ -26,7 +28,10 @@ _READERS: dict[str, Callable[[ForeignModel], Found]] = {
     "awq": find_awq_layers,
     "bitsandbytes": find_bitsandbytes_layers,
     "compressed-tensors": find_compressed_layers,
+    "fp8": find_fp8_layers,
     "gptq": find_gptq_layers,
+    "mxfp4": find_mxfp4_layers,
+    "mxfp8": find_fp8_layers,
     "torchao": find_torchao_layers,
 }
 # A writer is imported by name when it is first used, since it may need an optional package.
@@ -52,7 +57,8 @@ def find_layers(
 ) -> Found:
     """Lists the quantized layers of a checkpoint. `ForeignModel` describes the arguments."""
     # Early bitsandbytes checkpoints name no method.
-    method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else None)
+    is_bitsandbytes = "load_in_4bit" in settings or "load_in_8bit" in settings
+    method = settings.get("quant_method", "bitsandbytes" if is_bitsandbytes else None)
     if not isinstance(method, str) or method not in _READERS:
         raise ValueError(
             f"it is already quantized by {method!r}, and only {', '.join(_READERS)} can be "

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from tsquant.checkpoint.lazy import LazyTensors
+from tsquant.errors import warn
 from tsquant.formats import StoredWeight
 
 Settings = Mapping[str, Any]
 Parts = dict[str, Tensor]
-Converter = Callable[[Settings, Parts, "ModuleInfo"], StoredWeight]
+Converter = Callable[[Settings, Parts, "ModuleInfo"], StoredWeight | Tensor]
 
 
 class ModuleInfo(NamedTuple):
@@ -21,6 +22,8 @@ class ModuleInfo(NamedTuple):
 
     names: Sequence[str]  # The module's names in the checkpoint and in the model.
     classes: Sequence[str]
+    # Set for a stack of experts whose float tensor the checkpoint would hold as `experts, in, out`.
+    is_stored_transposed: bool = False
 
     def matches(self, pattern: str) -> bool:
         """Tells whether a regular expression from the config matches the start of a name."""
@@ -34,7 +37,8 @@ class Layer(NamedTuple):
     """A quantized layer that has not been read yet, with the function that converts its parts."""
 
     keys: dict[str, str]  # The checkpoint's key for each part.
-    convert: Callable[[Parts, ModuleInfo], StoredWeight]
+    # This returns floats only for a layer that no format holds exactly.
+    convert: Callable[[Parts, ModuleInfo], StoredWeight | Tensor]
     # Most libraries turn a Conv1D into a linear layer, and so store its transpose.
     has_model_shape: bool = False
 
@@ -86,6 +90,15 @@ def take(
         wanted = ", ".join("any" if side is None else str(side) for side in shape)
         raise ValueError(f"its {name} has shape {tuple(tensor.shape)}, and not ({wanted})")
     return tensor
+
+
+def warn_of_dropped_rounding(roundings: Collection[str]) -> None:
+    """Warns that the source rounds these things at run time, and the converted model does not."""
+    if roundings:
+        warn(
+            f"the source rounds {' and '.join(sorted(roundings))} in a way that tsquant does "
+            "not. The weights convert exactly, and the result runs without that rounding."
+        )
 
 
 def positive(settings: Settings, name: str) -> int:

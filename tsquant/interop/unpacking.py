@@ -1,5 +1,6 @@
 """Converts other libraries' packed words, groups and zero points to the stored layout, exactly."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -23,8 +24,8 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def word_count(codes: int, bits: int) -> int:
-    return ceil_div(codes * bits, WORD_BITS)
+def word_count(codes: int, bits: int, word_bits: int = WORD_BITS) -> int:
+    return ceil_div(codes * bits, word_bits)
 
 
 def as_stream(words: Tensor, bits: int, count: int) -> Tensor:
@@ -46,7 +47,7 @@ def unpack_words(words: Tensor, bits: int, count: int | None = None) -> Tensor:
 
 def even_groups(columns: int, group_size: int) -> Tensor:
     """Returns the group index of each column, for consecutive groups of one size."""
-    return torch.arange(columns, device="cpu") // group_size
+    return torch.arange(columns, device="cpu") // min(group_size, columns)
 
 
 def dividing_size(step: int) -> int:
@@ -87,6 +88,20 @@ def grouped_weight(format: Format, components: Components, groups: Tensor) -> St
     for name in components.keys() & {"scale", "zero_point"}:
         components[name] = components[name][..., firsts]
     return StoredWeight(components, format, (*rows, columns))
+
+
+def blockwise_weight(
+    format: Format, stream: Tensor, columns: int, block: Sequence[int], **components: Tensor
+) -> StoredWeight:
+    """Builds a weight from `components` with one value for each `block`, which may span rows."""
+    shape = (*stream.shape[:-1], columns)
+    counts = [ceil_div(side, size) for side, size in zip(shape, block, strict=True)]
+    for name, values in components.items():
+        values = values.reshape(counts)
+        for axis, size in enumerate(block[:-1]):
+            values = values.index_select(axis, even_groups(shape[axis], size).to(values.device))
+        components[name] = values
+    return grouped_weight(format, components | {"qdata": stream}, even_groups(columns, block[-1]))
 
 
 def integer_weight(

@@ -99,6 +99,28 @@ def test_schemes(format, tmp_path):
         assert str(check(tmp_path, source, *compress(source, CASES[format]))) == format
 
 
+BLOCKS = {"type": "float", "strategy": "block"}
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        BLOCKS | {"block_structure": "16x32"},
+        {"num_bits": 4, "group_size": 32},
+        {"num_bits": 4, "group_size": 32, "strategy": None, "type": "INT"},
+        {"group_size": -1, "symmetric": False},
+        {"type": "Float", "strategy": "CHANNEL"},
+        {},
+    ],
+    ids=str,
+)
+def test_other_spellings_that_the_library_accepts(spelling, tmp_path):
+    source = llama()
+    tensors, settings, expected = compress(source, weights_only(**spelling))
+    settings["config_groups"]["group_0"]["weights"] = spelling
+    check(tmp_path, source, tensors, settings, expected)
+
+
 TOKENS = {"strategy": "token", "dynamic": True}
 
 

@@ -29,6 +29,15 @@ CASES = {
     "gptqmodel-3-v1": (GPTQMODEL | {"bits": 3}, "int3 g32 zero_point=int"),
     "gptqmodel-4-v2": (VERSION_2, "int4 g32 zero_point=int"),
     "gptqmodel-4-symmetric-v2": (VERSION_2 | {"sym": True}, "int4 g32"),
+    "gptqmodel-4-int16-v1": (GPTQMODEL | {"pack_dtype": "int16"}, "int4 g32 zero_point=int"),
+    "gptqmodel-2-int8-v1": (
+        GPTQMODEL | {"bits": 2, "pack_dtype": "int8"},
+        "int2 g32 zero_point=int",
+    ),
+    "gptqmodel-8-int64-v1": (
+        GPTQMODEL | {"bits": 8, "pack_dtype": "int64"},
+        "int8 g32 zero_point=int",
+    ),
     "autoawq-4": (AWQ, "int4 g32 zero_point=int"),
 }
 GATE = "model.layers.0.mlp.gate_proj"
@@ -70,6 +79,13 @@ def test_a_checkpoint_from_before_g_idx(tmp_path):
     write_llama(tmp_path, "autogptq-4-symmetric", GPTQ, g_idx=None)
     weight = converted(tmp_path).get_submodule(GATE).weight
     assert_exact_and_fused(weight, expected("autogptq-4-symmetric"))
+
+
+def test_three_bits_in_narrow_words_are_refused(tmp_path):
+    qweight = LAYERS["gptqmodel-3-v1.qweight"].T.contiguous().view(torch.int16).T
+    write_llama(tmp_path, "gptqmodel-3-v1", GPTQMODEL | {"bits": 3}, qweight=qweight)
+    with pytest.raises(ValueError, match="packs them correctly only in int32"):
+        converted(tmp_path)
 
 
 def test_wrapped_zero_points_of_an_unknown_writer(tmp_path):

@@ -55,8 +55,11 @@ def autogptq(bits, size, **grid):
     return stored(layer) | {"expected": layer(torch.eye(COLUMNS).half()).T}
 
 
-def gptqmodel(bits, size, version, **grid):
-    layer = import_module("gptqmodel.nn_modules.qlinear.torch").TorchLinear(
+def gptqmodel(bits, size, version, words=torch.int32, **grid):
+    kind = import_module("gptqmodel.nn_modules.qlinear.torch").TorchLinear
+    # The config accepts int64 and the packing code writes it, though no kernel reads it.
+    kind.SUPPORTS_PACK_DTYPES = [words]
+    layer = kind(
         bits=bits,
         group_size=size,
         sym=False,
@@ -64,11 +67,12 @@ def gptqmodel(bits, size, version, **grid):
         in_features=COLUMNS,
         out_features=ROWS,
         bias=False,
+        pack_dtype=words,
     )
     layer.pack_original(*draw(bits, size, **grid))
     expected = layer.dequantize_weight().T
     if version == 1:
-        config = SimpleNamespace(bits=bits, pack_dtype=torch.int32)
+        config = SimpleNamespace(bits=bits, pack_dtype=words)
         import_module("gptqmodel.utils.model").convert_gptq_v2_to_v1_format_module(layer, config)
     return stored(layer) | {"expected": expected}
 
@@ -95,6 +99,9 @@ if __name__ == "__main__":
         "gptqmodel-4-v2": gptqmodel(4, 32, 2, lowest_zero=0),
         "gptqmodel-4-symmetric-v2": gptqmodel(4, 32, 2),
         "autoawq-4": autoawq(32),
+        "gptqmodel-4-int16-v1": gptqmodel(4, 32, 1, torch.int16, lowest_zero=0, is_scattered=True),
+        "gptqmodel-2-int8-v1": gptqmodel(2, 32, 1, torch.int8, lowest_zero=0),
+        "gptqmodel-8-int64-v1": gptqmodel(8, 32, 1, torch.int64, lowest_zero=0),
     }
     tensors = {f"{case}.{n}": t.contiguous() for case in cases for n, t in cases[case].items()}
     save_file(tensors, Path(__file__).with_name("layers.safetensors"))

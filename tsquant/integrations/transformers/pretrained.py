@@ -62,8 +62,9 @@ def _import_checkpoint(
             keywords["generation_config"] = reader.model.generation_config
         weights = streaming.converted_weights(reader)
         result = adopt_weights(source, type(reader.model), config, weights, keywords)
+    model = result[0] if keywords.get("output_loading_info") else result
+    streaming.note_expanded_weights(reader, model)
     if sources.has_adapter(source, **hub):  # Transformers would load it along with float weights.
-        model = result[0] if keywords.get("output_loading_info") else result
         model.load_adapter(source, adapter_kwargs=dict(hub))
     return result
 

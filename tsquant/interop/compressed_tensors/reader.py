@@ -1,11 +1,19 @@
 """Reads the checkpoints of LLM Compressor, whose config gives each layer a scheme."""
 
+import re
 from dataclasses import replace
+from typing import Any
 
-from tsquant.errors import warn
 from tsquant.formats import Activations, StoredWeight
 from tsquant.interop.compressed_tensors.read_weights import convert_weight
-from tsquant.interop.reading import ForeignModel, Found, ModuleInfo, Parts, Settings
+from tsquant.interop.reading import (
+    ForeignModel,
+    Found,
+    ModuleInfo,
+    Parts,
+    Settings,
+    warn_of_dropped_rounding,
+)
 
 _MARKERS = ("weight_scale", "weight_packed")
 _OTHERS = ("weight", "weight_shape", "weight_zero_point", "weight_g_idx", "weight_global_scale")
@@ -16,14 +24,36 @@ _RUN_TIME_SUFFIXES = tuple(
     for part in ("scale", "zero_point", "global_scale")
 )
 _FUSED_LOCATIONS = ("weight_input", "weight_output")
+_ARGUMENT_KEYS = ("weights", "input_activations", "output_activations")
+_DEFAULTS: dict[str, Any] = {"num_bits": 8, "type": "int", "symmetric": True, "dynamic": False}
 _MODES: dict[object, Activations] = {"int": "int8", "float": "fp8"}
+
+
+def _spelled_out(arguments: object) -> Settings:
+    """Fills in the fields that the library would infer, and spells the others in one way."""
+    if not isinstance(arguments, dict):
+        raise ValueError(f"its scheme has {arguments!r:.80} in place of an object")
+    fields = _DEFAULTS | {key: value for key, value in arguments.items() if value is not None}
+    size = fields.get("group_size")
+    fields.setdefault(
+        "strategy", "tensor" if size is None else "channel" if size == -1 else "group"
+    )
+    for name in ("type", "strategy"):
+        fields[name] = str(fields[name]).lower()
+    if match := re.fullmatch(r" *(\d+) *x *(\d+) *", str(fields.get("block_structure"))):
+        fields["block_structure"] = [int(side) for side in match.groups()]
+    return fields
 
 
 def _schemes(settings: Settings) -> list[Settings]:
     groups = settings.get("config_groups")
     if not isinstance(groups, dict) or not all(isinstance(g, dict) for g in groups.values()):
         raise ValueError("its config_groups must spell out each scheme")
-    return list(groups.values())
+    return [
+        scheme
+        | {key: _spelled_out(scheme[key]) for key in _ARGUMENT_KEYS if scheme.get(key) is not None}
+        for scheme in groups.values()
+    ]
 
 
 def _matches(target: str, module: ModuleInfo) -> bool:
@@ -53,12 +83,11 @@ def _coarse_scales(arguments: Settings) -> str | None:
 
 def _describe(subject: str, arguments: Settings) -> str:
     """Describes a scheme, as in "inputs (static asymmetric per-tensor int8)"."""
-    timing = "dynamic" if arguments.get("dynamic") else "static"
-    symmetry = "" if arguments.get("symmetric", True) else " asymmetric"
-    element = f"{arguments.get('type', 'int')}{arguments.get('num_bits', 8)}"
+    timing = "dynamic" if arguments["dynamic"] else "static"
+    symmetry = "" if arguments["symmetric"] else " asymmetric"
+    element = f"{arguments['type']}{arguments['num_bits']}"
     scales = f" with {name} scales" if (name := _coarse_scales(arguments)) else ""
-    strategy = arguments.get("strategy") or "tensor"
-    return f"{subject} ({timing}{symmetry} per-{strategy} {element}{scales})"
+    return f"{subject} ({timing}{symmetry} per-{arguments['strategy']} {element}{scales})"
 
 
 def _activations(scheme: Settings) -> Activations:
@@ -79,17 +108,13 @@ def _check_config(settings: Settings) -> None:
     for name, group in transforms.items():
         if any(use.get("location") not in _FUSED_LOCATIONS for use in group.get("apply", ())):
             raise ValueError(f"its transform {name!r} runs with the model, which tsquant cannot do")
-    roundings = [("the key-value cache", settings.get("kv_cache_scheme"))]
+    cache = settings.get("kv_cache_scheme")
+    roundings = [("the key-value cache", cache and _spelled_out(cache))]
     for scheme in _schemes(settings):
         if not scheme.get("weights") or _activations(scheme) == "auto":
             roundings.append(("inputs", scheme.get("input_activations")))
         roundings.append(("outputs", scheme.get("output_activations")))
-    unmatched = {_describe(subject, arguments) for subject, arguments in roundings if arguments}
-    if unmatched:
-        warn(
-            f"the source rounds {' and '.join(sorted(unmatched))} in a way that tsquant does "
-            "not. The weights convert exactly, and the result runs without that rounding."
-        )
+    warn_of_dropped_rounding({_describe(subject, each) for subject, each in roundings if each})
 
 
 def _convert(settings: Settings, parts: Parts, module: ModuleInfo) -> StoredWeight:

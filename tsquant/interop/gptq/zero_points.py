@@ -35,7 +35,8 @@ _ERAS = (
     _Era((7, 0, 0), (7, 3, 1), by_config_bits=True, by_field_at_3_bits=True),
     _Era((0, 0, 0), (6, 0, 3), by_config_bits=True, by_field_at_3_bits=False),
 )
-# What GPTQModel subtracts from consecutive words. At 3 bits, this is not 1 in every field.
+# What GPTQModel subtracts from consecutive words. At 3 bits, this is not 1 in every field. It uses
+# the same numbers for words of any size, so the upper half of an int64 keeps its zero points.
 _WORD_OFFSETS = {
     2: [0x55555555],
     3: [0x24924924, 0x92492492, 0x49249249],
@@ -70,7 +71,7 @@ def _restore(words: Tensor, bits: int, era: _Era) -> Tensor:
     if bits == 3 and era.by_field_at_3_bits:
         fields = _add_to_fields(F.pad(words, (0, -width % bits)), bits)
         return pack_bits(fields, bits).view(torch.int32)[:, :width]
-    return (words + torch.tensor(_WORD_OFFSETS[bits]).repeat(width)[:width]).int()
+    return (words + torch.tensor(_WORD_OFFSETS[bits]).repeat(width)[:width]).to(words.dtype)
 
 
 def _readings(words: Tensor, bits: int, rows: int, settings: Settings) -> list[Tensor]:

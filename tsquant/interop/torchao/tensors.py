@@ -12,25 +12,18 @@ from tsquant.formats import FORMATS, Format, StoredWeight
 from tsquant.formats.bits import pack_bits
 from tsquant.formats.validation import check_weight
 from tsquant.interop.torchao.settings import KERNEL_OPTIONS, Fields, activations_of, plain
-from tsquant.interop.unpacking import ceil_div, even_groups, grouped_weight, unpack_words
+from tsquant.interop.unpacking import blockwise_weight, ceil_div, unpack_words
 
 
 def _blockwise(
     format: Format, codes: Tensor, block: Sequence[int], **components: Tensor
 ) -> StoredWeight:
-    """Builds a weight from `components` with one value for each `block`, which may span rows."""
+    """Builds a weight from unpacked codes, with the scale type of its `components`."""
     columns, width = codes.shape[-1], block[-1]
     if width < columns and width % 16:
         raise ValueError(f"its groups have {width} columns, which is no multiple of 16")
-    counts = [ceil_div(side, size) for side, size in zip(codes.shape, block, strict=True)]
-    for name, values in components.items():
-        values = values.reshape(counts)
-        for axis, size in enumerate(block[:-1]):
-            values = values.repeat_interleave(size, axis).narrow(axis, 0, codes.shape[axis])
-        components[name] = values
     format = replace(format, scale_type=plain(components["scale"].dtype))
-    components["qdata"] = pack_bits(codes, format.bits)
-    return grouped_weight(format, components, even_groups(columns, width))
+    return blockwise_weight(format, pack_bits(codes, format.bits), columns, block, **components)
 
 
 def _integers(fields: Fields) -> StoredWeight:

@@ -3,6 +3,7 @@
 from tsquant.integrations.transformers.streaming.convert import (
     convert_checkpoint,
     converted_weights,
+    note_expanded_weights,
 )
 from tsquant.integrations.transformers.streaming.quantize import quantize_checkpoint
 from tsquant.integrations.transformers.streaming.reader import open_reader, warn_of_unused_tensors
@@ -10,6 +11,7 @@ from tsquant.integrations.transformers.streaming.reader import open_reader, warn
 __all__ = [
     "convert_checkpoint",
     "converted_weights",
+    "note_expanded_weights",
     "open_reader",
     "quantize_checkpoint",
     "warn_of_unused_tensors",

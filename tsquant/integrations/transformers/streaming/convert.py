@@ -1,13 +1,14 @@
 """Converts a checkpoint that another library has quantized, without rounding it again."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from transformers.core_model_loading import Transpose
 
-from tsquant.errors import naming
+from tsquant.errors import naming, warn
 from tsquant.formats import Activations, Format, StoredWeight
 from tsquant.formats.validation import check_weight
 from tsquant.integrations.transformers import TsQuantConfig
@@ -15,6 +16,7 @@ from tsquant.integrations.transformers.adopting import FLOAT_IN_SOURCE, Value
 from tsquant.integrations.transformers.streaming.memory import Collector
 from tsquant.integrations.transformers.streaming.quantize import plans_by_name, quantize_group
 from tsquant.integrations.transformers.streaming.reader import KeyGroup, Reader, open_reader
+from tsquant.integrations.transformers.streaming.restacking import restack_experts
 from tsquant.integrations.transformers.streaming.writer import Destination, Writer
 from tsquant.interop import Layer, ModuleInfo, find_layers, gather_rows
 from tsquant.model.options import Choice, Options
@@ -23,6 +25,7 @@ from tsquant.model.selection import WeightPlan, select
 from tsquant.weights import find_weights, role_of
 
 _PROBE_WIDTH = 3  # With two columns, a probe could not detect interleaved halves.
+_NO_FORMAT = "no format holds the source's blocks at this width"
 
 
 def _owner(name: str) -> str:
@@ -56,42 +59,57 @@ def _source_rows(probe: Tensor) -> Tensor | None:
     return rows if probe.equal(intact) else None
 
 
+def _lone_transpose(group: KeyGroup) -> Transpose | None:
+    """Returns the operation of a converter that only swaps the last two axes of a stack."""
+    match group.converter and group.converter.operations:
+        case [Transpose(dim0=1, dim1=2) as operation] if len(group.keys) == 1:
+            return operation
+    return None
+
+
 class _Converter:
     """Turns the quantized layers of a foreign checkpoint into the model's `StoredWeight`s."""
 
     def __init__(self, reader: Reader, layers: dict[str, Layer], activations: Activations) -> None:
         self._reader, self._layers, self._activations = reader, layers, activations
-        matrices = [w for w in find_weights(reader.model, reader.ties) if w.value.ndim == 2]
-        self._transposed = {p.name for w in matrices if role_of(w).transposed for p in w.places}
+        weights = find_weights(reader.model, reader.ties)
+        self._weights = {place.name: weight for weight in weights for place in weight.places}
+        self._expanded: set[str] = set()  # The weights that had to become floats.
 
-    def _read(self, key: str, group: KeyGroup) -> StoredWeight:
+    def _is_transposed(self, name: str) -> bool:
+        """Tells whether the last two axes of the model's tensor are `in, out`."""
+        return name in self._weights and role_of(self._weights[name]).transposed
+
+    def _is_stored_transposed(self, key: str, group: KeyGroup) -> bool:
+        """Tells the same of a stack of experts in the checkpoint, which loading may transpose."""
+        if key not in self._reader.tensors or len(shape := self._reader.tensors.shape(key)) != 3:
+            return False
+        operation, fits = _lone_transpose(group), shape == self._reader.state[group.name].shape
+        is_turned = operation is not None and not (operation.check_dims and fits)
+        return is_turned != self._is_transposed(group.name)
+
+    def _read(self, key: str, group: KeyGroup) -> Value:
         # Experts are linear layers in a checkpoint, and bare parameters in the model.
         module = self._reader.model.get_submodule(_owner(group.name))
         kind = nn.Linear if group.converter else type(module)
-        place = ModuleInfo(
-            (_owner(key), _owner(group.name)), [each.__name__ for each in kind.__mro__]
-        )
+        names, classes = (_owner(key), _owner(group.name)), [each.__name__ for each in kind.__mro__]
+        place = ModuleInfo(names, classes, self._is_stored_transposed(key, group))
         layer = self._layers[key]
         with naming(key):
             parts = {part: self._reader.tensors.read(stored) for part, stored in layer.keys.items()}
             weight = layer.convert(parts, place)
-            check_weight(weight)
+            if isinstance(weight, StoredWeight):
+                check_weight(weight)
         return weight
 
-    def _stored_weights(
-        self, group: KeyGroup, stack_formats: Collection[Format]
+    def _rearranged(
+        self, group: KeyGroup, weights: dict[str, StoredWeight], stack_formats: Collection[Format]
     ) -> Iterator[tuple[str, StoredWeight]]:
         """Yields a group's weights, fused or split as the model's converter does for floats.
 
         The converter cannot run on packed codes, so it runs on probes: narrow tensors of indices.
         Its result shows where each row goes, and whether rows stay whole.
         """
-        weights = {key: self._read(key, group) for key in group.keys}
-        if not group.converter:
-            key, weight = weights.popitem()
-            transposed = group.name in self._transposed and not self._layers[key].has_model_shape
-            yield group.name, weight.with_transposed(transposed)
-            return
         refusal = f"{group.name} is made from its stored parts in a way that would round them again"
         if any(len(weight.shape) != 2 for weight in weights.values()):
             raise ValueError(refusal)
@@ -106,15 +124,46 @@ class _Converter:
             weight = gather_rows(name, list(weights.values()), rows, stack_formats)
             yield name, weight.with_transposed(transposed)
 
+    def _values(
+        self, group: KeyGroup, stack_formats: Collection[Format]
+    ) -> Iterable[tuple[str, Value]]:
+        """Reads a group's layers, and returns the model's tensors that they make up."""
+        values = {key: self._read(key, group) for key in group.keys}
+        key, first = next(iter(values.items()))
+        is_out_by_in = not self._layers[key].has_model_shape
+        transposed = is_out_by_in and self._is_transposed(group.name)
+        is_whole_stack = is_out_by_in and len(first.shape) == 3 and _lone_transpose(group)
+        if isinstance(first, StoredWeight) and (is_whole_stack or not group.converter):
+            return [(group.name, first.with_transposed(transposed))]
+        if isinstance(first, Tensor) and not group.converter:
+            return [(group.name, first.mT.contiguous() if transposed else first)]
+        stored = {key: v for key, v in values.items() if isinstance(v, StoredWeight)}
+        floats = {key: v for key, v in values.items() if isinstance(v, Tensor)}
+        if stored and floats:
+            raise ValueError(f"{group.name} is one tensor in the model, but its parts differ")
+        if floats:
+            return group.convert(self._reader.model, floats.__getitem__).items()
+        return self._rearranged(group, stored, stack_formats)
+
     def _tensors(
         self, group: KeyGroup, stack_formats: Collection[Format] = ()
-    ) -> Iterator[tuple[str, StoredWeight]]:
-        for name, stored in self._stored_weights(group, stack_formats):
-            self._reader.require_shape(name, stored.shape, group.experts)
-            if self._activations != "auto":
-                format = replace(stored.format, activations=self._activations)
-                stored = stored._replace(format=format)
-            yield name, stored
+    ) -> Iterator[tuple[str, Value]]:
+        for name, value in self._values(group, stack_formats):
+            self._reader.require_shape(name, value.shape, group.experts)
+            if isinstance(value, Tensor):
+                value = value.to(self._reader.state[name].dtype)
+                self._weights[name].note_reason(_NO_FORMAT)
+                self._expanded.add(name)
+            elif self._activations != "auto":
+                value = value._replace(format=replace(value.format, activations=self._activations))
+            yield name, value
+
+    def warn_of_expanded_weights(self) -> None:
+        if self._expanded:
+            warn(
+                f"{len(self._expanded)} of the weights, such as {min(self._expanded)}, are held as "
+                f"floats, because {_NO_FORMAT}. Their values are exact, and they take more memory."
+            )
 
     def convert_group(
         self, group: KeyGroup, plans: Mapping[str, WeightPlan], writer: Destination
@@ -148,6 +197,7 @@ def _plan_embeddings(reader: Reader, options: Options) -> list[WeightPlan]:
 
 def _find_converter(reader: Reader, activations: Activations) -> _Converter:
     """Finds the quantized layers, and assigns every key of the checkpoint to the model."""
+    restack_experts(reader)
     with naming(reader.source):
         layers, dropped = find_layers(reader.tensors, reader.quantization, reader.rename)
     taken = {*dropped, *(key for layer in layers.values() for key in layer.keys.values())}
@@ -164,6 +214,15 @@ def converted_weights(reader: Reader) -> Iterator[tuple[str, Value]]:
     for group in reader.groups("Converting"):
         converter.convert_group(group, {}, collector)
         yield from collector.drain()
+    converter.warn_of_expanded_weights()
+
+
+def note_expanded_weights(reader: Reader, model: nn.Module) -> None:
+    """Tells the model that was made from `converted_weights` which of them had to become floats."""
+    expanded = {w.name for w in find_weights(reader.model) if w.noted_reason == _NO_FORMAT}
+    for weight in find_weights(model):
+        if weight.name in expanded:
+            weight.note_reason(_NO_FORMAT)
 
 
 def convert_checkpoint(
@@ -180,5 +239,8 @@ def convert_checkpoint(
         plans = plans_by_name(_plan_embeddings(reader, options))
         for group in reader.groups("Converting"):
             converter.convert_group(group, plans, writer)
+        converter.warn_of_expanded_weights()
+        if not writer.manifest.quantized:
+            raise ValueError(f"none of the weights in {source} can stay quantized")
         formats = (record.format for record in writer.manifest.quantized.values())
         return writer.finish(TsQuantConfig._nearest(formats, embeddings))

@@ -124,12 +124,13 @@ class Reader:
         prefix = self.model.base_model_prefix
         return rename_source_key(key, self._renamings, [], prefix, self.state)[0]
 
-    def group_keys(self, keys: Iterable[str]) -> dict[str, str]:
-        """Assigns keys to the model's tensors. Returns those left over, each with its new name."""
+    def match_keys(self, keys: Iterable[str]) -> tuple[dict[str, KeyGroup], dict[str, str]]:
+        """Returns the keys of each of the model's tensors, and the new names of the other keys."""
         prefix, state = self.model.base_model_prefix, self.state
         converters = self._converters + missing_converters(self.model)
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-        groups, unused = self._groups, {}
+        groups: dict[str, KeyGroup] = {}
+        unused = {}
         for key in sorted(keys, key=dot_natural_key):
             name, pattern = rename_source_key(key, self._renamings, converters, prefix, state)
             if name not in state and key in state:
@@ -139,7 +140,13 @@ class Reader:
                 groups.setdefault(name, KeyGroup(name, converter)).keys[key] = pattern
             else:
                 unused[key] = name
-        unfilled = {name.rpartition(".")[0] for name in state.keys() - groups.keys()}
+        return groups, unused
+
+    def group_keys(self, keys: Iterable[str]) -> dict[str, str]:
+        """Assigns keys to the model's tensors. Returns those left over, each with its new name."""
+        groups, unused = self.match_keys(keys)
+        self._groups = groups
+        unfilled = {name.rpartition(".")[0] for name in self.state.keys() - groups.keys()}
         for key, name in unused.items():
             if (match := re.match(r"(.*experts)\.\d+\.", name)) and match[1] in unfilled:
                 raise ValueError(
