@@ -128,12 +128,11 @@ def architectures(session):
 
 @nox.session
 def llama_cpp(session):
-    """GGUF exports, run by llama.cpp. Building it takes minutes."""
+    """GGUF files, checked against llama.cpp. Building it takes minutes."""
     # Its multimodal library is not needed.
     session.env["CMAKE_ARGS"] = "-DLLAVA_BUILD=OFF"
     install_checkout(session, *group("test", "llama-cpp"))
-    tests = "tests/interop/gguf/test_llama_cpp.py"
-    session.run("pytest", "-m", "llama_cpp", tests, *session.posargs)
+    session.run("pytest", "-m", "llama_cpp", "tests/interop/gguf", *session.posargs)
 
 
 @nox.session

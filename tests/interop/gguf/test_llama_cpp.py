@@ -1,12 +1,10 @@
 """GGUF files in llama.cpp itself. It takes long to build, so only `nox -s llama_cpp` runs these."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 from checks import assert_near, float_twin
 from decoders import decoder, quantized
-from vocabularies import KINDS, SIZE, TEMPLATE, TEXT, small_tokenizer
+from vocabularies import SIZE, small_tokenizer
 
 import tsquant
 
@@ -62,14 +60,3 @@ def test_each_type_of_block(tmp_path):
         decoder(dtype=torch.bfloat16), "lut4", overrides=overrides, skip="*.gate_proj"
     )
     assert_same_logits(model, tmp_path)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_same_tokens(tmp_path, kind):
-    tokenizer = small_tokenizer(kind)
-    lost = {"qwen2": "GGUF cannot record.*NFC", "default": "GGUF cannot record.*prepend_scheme"}
-    with pytest.warns(tsquant.TsQuantWarning, match=lost[kind]) if kind in lost else nullcontext():
-        engine = in_llama_cpp(quantized(decoder()), tmp_path, tokenizer)
-    for text in (TEXT, "the deck<think></s>"):
-        assert engine.tokenize(text.encode(), special=True) == tokenizer.encode(text)
-    assert engine.metadata["tokenizer.chat_template"] == TEMPLATE

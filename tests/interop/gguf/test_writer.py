@@ -1,17 +1,14 @@
 """GGUF files, as the gguf package reads them."""
 
 import copy
-from contextlib import nullcontext
 from dataclasses import replace
 
 import gguf
 import pytest
 import torch
-import transformers
 from decoders import decoder, quantized
 from samples import token_ids
-from tokenizers import AddedToken, pre_tokenizers
-from vocabularies import KINDS, SIZE, TEMPLATE, byte_level, small_tokenizer, wrapped
+from vocabularies import small_tokenizer
 
 import tsquant
 from tsquant.formats import FORMATS
@@ -109,23 +106,6 @@ def test_untrained_tokens_need_the_target(path, calibration):
     assert_exact(quantized(model, target="gguf", calibration=calibration), export(model, path))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_tokenizer_and_its_template(path, kind):
-    tokenizer, model = small_tokenizer(kind), quantized(decoder())
-    model.generation_config.eos_token_id = [2, 7]
-    lost = {"qwen2": "NFC", "default": "prepend_scheme"}.get(kind)
-    with pytest.warns(tsquant.TsQuantWarning, match=lost) if lost else nullcontext():
-        fields = fields_of(export(model, path, tokenizer))
-    assert (fields["pre"], fields["chat_template"]) == (kind, TEMPLATE)
-    assert fields["model"] == ("llama" if kind == "default" else "gpt2")
-    assert fields["add_bos_token"] == (kind in ("default", "llama-bpe", "tekken"))
-    assert (fields["bos_token_id"], fields["eos_token_id"], fields["eot_token_id"]) == (1, 2, 7)
-    assert len(fields["tokens"]) == SIZE
-    assert all(fields["tokens"][index] == text for text, index in tokenizer.get_vocab().items())
-    kinds = [fields["token_type"][i] for i in (1, tokenizer.get_vocab()["<think>"], SIZE - 1)]
-    assert [gguf.TokenType(each).name for each in kinds] == ["CONTROL", "USER_DEFINED", "UNUSED"]
-
-
 def test_a_sliding_window_limits_the_context(path):
     with pytest.warns(tsquant.TsQuantWarning, match="only up to 64 tokens"):
         reader = export(quantized(decoder("mistral", sliding_window=64)), path)
@@ -155,16 +135,6 @@ def test_what_llama_cpp_would_run_wrongly_is_refused(path, kind, changes, messag
     assert not any(path.parent.iterdir())
 
 
-def test_a_tokenizer_is_needed_that_llama_cpp_follows(path):
-    model = quantized(decoder())
-    with pytest.raises(ValueError, match="pass tokenizer="):
-        tsquant.export(model, path, to="gguf")
-    with pytest.raises(ValueError, match=r"Punctuation.*other tokens"):
-        export(model, path, wrapped(byte_level(pre_tokenizers.Punctuation())))
-    with pytest.raises(ValueError, match="WordPiece"):
-        export(model, path, transformers.BertTokenizer())
-
-
 def test_a_failure_leaves_an_earlier_file_whole(path):
     model = quantized(decoder())
     export(model, path)
@@ -192,44 +162,6 @@ def test_a_target_refuses_settings_and_kept_formats_before_any_work():
         tsquant.quantize_(decoder(hidden_act="gelu"), target="gguf")
     with pytest.raises(ValueError, match="nf4"):
         tsquant.quantize_(quantized(decoder(), "nf4"), "int4", target="gguf")
-
-
-def test_a_token_that_strips_spaces_is_pointed_out(path):
-    tokenizer = copy.deepcopy(small_tokenizer())
-    tokenizer.add_tokens([AddedToken(tokenizer.eos_token, rstrip=True, special=True)], True)
-    with pytest.warns(tsquant.TsQuantWarning, match="treats the text beside it"):
-        tsquant.export(quantized(decoder()), path, to="gguf", tokenizer=tokenizer)
-
-
-def test_stop_tokens_beyond_the_third_are_named(path):
-    model = quantized(decoder())
-    model.generation_config.eos_token_id = [7, 8, 2, 9, 10]
-    with pytest.warns(tsquant.TsQuantWarning, match=r"lacks eos_token_id 9 \(.*, 10 \("):
-        fields = fields_of(export(model, path))
-    assert [fields[f"{kind}_token_id"] for kind in ("eos", "eot", "eom")] == [2, 7, 8]
-
-
-def test_generation_settings_are_held_or_named(path):
-    model = quantized(decoder())
-    settings = {"temperature": 0.5, "top_k": 7, "top_p": 0.75, "repetition_penalty": 1.25}
-    model.generation_config.update(do_sample=True, suppress_tokens=[5], **settings)
-    with pytest.warns(tsquant.TsQuantWarning, match=r"settings suppress_tokens=\[5\]$"):
-        fields = fields_of(export(model, path))
-    keys = ("temp", "top_k", "top_p", "penalty_repeat")
-    assert [fields[f"general.sampling.{key}"] for key in keys] == list(settings.values())
-    model.generation_config = transformers.GenerationConfig(do_sample=False)
-    assert fields_of(export(model, path))["general.sampling.temp"] == 0
-
-
-def test_several_chat_templates(path):
-    model, tokenizer = quantized(decoder()), copy.deepcopy(small_tokenizer())
-    tokenizer.chat_template = {"default": TEMPLATE, "tool-use": "tools"}
-    with pytest.warns(tsquant.TsQuantWarning, match="'tool-use' as 'tool_use'"):
-        fields = fields_of(export(model, path, tokenizer))
-    assert (fields["chat_template"], fields["chat_template.tool_use"]) == (TEMPLATE, "tools")
-    tokenizer.chat_template["tool_use"] = "other tools"
-    with pytest.raises(ValueError, match="cannot tell the chat templates"):
-        export(model, path, tokenizer)
 
 
 def test_a_buffer_and_a_suffix_of_words_are_refused(path):

@@ -70,6 +70,20 @@ class GgufFile:
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
 
+    def value(self, key: str, kind: type, default: Any = None) -> Any:
+        """Returns the metadata under `key`, which must have the type `kind` if it is there."""
+        value = self.metadata.get(key, default)
+        if key in self.metadata and type(value) is not kind:
+            raise CheckpointError(f"{self.path}: {key!r} is not of the type {kind.__name__}")
+        return value
+
+    def values(self, key: str, *kinds: type) -> list[Any]:
+        """Returns the list under `key`, or an empty one. Its items must be of one of `kinds`."""
+        values = self.value(key, list, [])
+        if values and type(values[0]) not in kinds:  # All the items of a list have one type.
+            raise CheckpointError(f"{self.path}: {key!r} is not a list of {kinds[0].__name__}")
+        return values
+
     def read(self, name: str) -> Tensor:
         """Returns a copy of a tensor's bytes, in the shape `[*shape[:-1], bytes per row]`."""
         info = self.tensors[name]

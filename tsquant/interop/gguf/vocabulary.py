@@ -1,148 +1,121 @@
-"""Writes a tokenizer and its chat template as GGUF metadata.
-
-llama.cpp has only a few built-in tokenizers, so each step of tokenizer.json must match one of them.
-"""
+"""Writes a tokenizer as GGUF metadata: its tokens, their roles and its chat templates."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
 from typing import Any
 
 import gguf
 from gguf import TokenType
 
 from tsquant.errors import warn
-
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-_REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}"
-_TEKKEN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# llama.cpp's name for each pre-tokenizer, by its splitting steps and its `ignore_merges`.
-_PRE_TOKENIZERS = {
-    (("ByteLevel",), False): "gpt-2",
-    (("Digits", "ByteLevel"), False): "smollm",
-    ((rf"{_WORDS}|\p{{N}}|{_REST}",), False): "qwen2",
-    ((_LLAMA3,), True): "llama-bpe",
-    ((_LLAMA3,), False): "smaug-bpe",
-    ((_TEKKEN,), True): "tekken",
-}
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_SPACE_STEPS = (
-    {"type": "Prepend", "prepend": _SPACE},
-    {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
+from tsquant.interop.gguf import special_tokens
+from tsquant.interop.gguf.tokenizer import PRE_TOKENIZER_SETTING
+from tsquant.interop.gguf.tokenizer_models import (
+    Entry,
+    describe_model,
+    unsupported,
+    warn_of_other_tokens,
 )
 
-Step = dict[str, Any]
+_CLEAN_SPACES_KEY = "tokenizer.ggml.clean_spaces"
 
 
-def _unsupported(feature: str) -> ValueError:
-    return ValueError(
-        f"the tokenizer has {feature}, so llama.cpp would give other tokens for a text; "
-        "export to 'compressed-tensors'"
-    )
-
-
-def _warn_of_other_tokens(feature: str) -> None:
-    warn(f"GGUF cannot record {feature}, so llama.cpp gives other tokens for some texts")
-
-
-def _steps(step: Step | None) -> Iterator[Step]:
-    if step and step["type"] == "Sequence":
-        for inner in step["pretokenizers" if "pretokenizers" in step else "normalizers"]:
-            yield from _steps(inner)
-    elif step:
-        yield step
-
-
-def _splits(steps: list[Step]) -> Iterator[str]:
-    for step in steps:
-        match step:
-            case {"type": "NFC"}:
-                _warn_of_other_tokens("the tokenizer's Unicode normalization (NFC)")
-            case {"use_regex": False, "add_prefix_space": False}:
-                pass
-            case {"type": "ByteLevel", "add_prefix_space": False} | {"individual_digits": True}:
-                yield step["type"]
-            case {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
-                yield pattern
-            case _:
-                raise _unsupported(f"the step {step}")
-
-
-def _merges(model: dict[str, Any]) -> list[list[str]]:
-    return [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-
-
-def _describe_byte_pairs(writer: gguf.GGUFWriter, model: dict[str, Any], steps: list[Step]) -> None:
-    splitter = (tuple(_splits(steps)), bool(model.get("ignore_merges")))
-    if splitter not in _PRE_TOKENIZERS or all(step["type"] != "ByteLevel" for step in steps):
-        raise _unsupported(f"a way to split words that is not known here, {splitter[0]}")
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_PRE_TOKENIZERS[splitter])
-    writer.add_token_merges([" ".join(pair) for pair in _merges(model)])
-
-
-def _describe_pieces(
-    writer: gguf.GGUFWriter, model: dict[str, Any], steps: list[Step], tokens: list[str]
-) -> None:
-    """Writes a SentencePiece model, whose scores are recovered from the order of the merges."""
-    for step in steps:
-        is_plain = step["type"] == "Metaspace" and not step["split"]
-        if not is_plain and step not in _SPACE_STEPS:
-            raise _unsupported(f"the step {step}")
-        if step.get("prepend_scheme") == "first":
-            _warn_of_other_tokens("that no space follows a special token (prepend_scheme='first')")
-    if model.get("ignore_merges"):
-        raise _unsupported("ignore_merges beside SentencePiece's byte pairs")
-    merges = _merges(model)
-    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
-    writer.add_tokenizer_model("llama")
-    writer.add_tokenizer_pre("default")
-    writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-    writer.add_add_space_prefix(
-        any(s["type"] == "Prepend" or s.get("prepend_scheme", "never") != "never" for s in steps)
-    )
-
-
-def _tokens(document: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
-    model = document["model"]
-    entries = {index: (token, TokenType.NORMAL) for token, index in model["vocab"].items()}
+def _entries(document: dict[str, Any], size: int) -> list[Entry]:
+    """Lists the text and type of the token for each of the `size` rows of the embedding."""
+    entries = {index: (t, TokenType.NORMAL) for t, index in document["model"]["vocab"].items()}
     for added in document["added_tokens"]:
         kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
         entries[added["id"]] = (added["content"], kind)
-    flags = ("lstrip", "rstrip", "single_word")
-    if odd := [each["content"] for each in document["added_tokens"] if any(map(each.get, flags))]:
-        names = ", ".join(map(repr, odd))
-        _warn_of_other_tokens(f"how each of the tokens {names} treats the text beside it")
-    if max(entries) >= size:
+    beyond = [entry for index, entry in entries.items() if index >= size]
+    if any(kind != TokenType.CONTROL for _, kind in beyond):
         raise ValueError(
             f"the tokenizer has {max(entries) + 1:,} tokens, and the model only {size:,}; "
             "pass the model's own tokenizer"
         )
-    for index, (token, _) in entries.items() if model.get("byte_fallback") else ():
-        if re.fullmatch("<0x[0-9A-F]{2}>", token):
-            entries[index] = (token, TokenType.BYTE)
-        elif token == model["unk_token"]:
-            entries[index] = (token, TokenType.UNKNOWN)
-    listed = [entries.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(size)]
-    return [token for token, _ in listed], [kind for _, kind in listed]
+    if beyond:  # The text-only Gemma 3 has no row for its tokenizer's image token.
+        names = ", ".join(repr(token) for token, _ in beyond)
+        warn(f"the model has no embedding for the special tokens {names}, so the file lacks them")
+    return [entries.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(size)]
 
 
-def _describe_stops(writer: gguf.GGUFWriter, tokenizer: Any, stops: Any, size: int) -> None:
-    """Writes the stop tokens. A chat model may have many, and GGUF has room for three."""
-    listed = [tokenizer.eos_token_id, *(stops if isinstance(stops, list | tuple) else [stops])]
-    stops = [stop for stop in dict.fromkeys(listed) if stop is not None and 0 <= stop < size]
-    adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-    for add, stop in zip(adders, stops, strict=False):
-        add(stop)
-    if lost := [f"{i} ({tokenizer.convert_ids_to_tokens(i)!r})" for i in stops[len(adders) :]]:
+def _strips_like_phi3(tokenizer: Any) -> bool:
+    added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
+    stripping = {text for text, token in added.items() if token.rstrip}
+    return stripping == special_tokens.stripping_in_phi3(added)
+
+
+def _adapt_name(writer: gguf.GGUFWriter, tokenizer: Any) -> None:
+    """Adapts the model's name, from which llama.cpp concludes whether tokens strip spaces."""
+    name = writer.kv_data[0][gguf.Keys.General.NAME]
+    if not _strips_like_phi3(tokenizer):
+        name.value = special_tokens.PHI3_NAME.sub(r"\1_3", name.value)
+    elif not special_tokens.PHI3_NAME.search(name.value):
+        name.value += " (phi3)"
+
+
+def _warn_of_lost_settings(tokenizer: Any) -> None:
+    keeps_rstrip = _strips_like_phi3(tokenizer)
+    if odd := [
+        repr(token.content)
+        for token in tokenizer.added_tokens_decoder.values()
+        if token.lstrip or token.single_word or (token.rstrip and not keeps_rstrip)
+    ]:
+        warn_of_other_tokens(f"how each of the tokens {', '.join(odd)} treats the text beside it")
+    if tokenizer.split_special_tokens:
+        warn_of_other_tokens("split_special_tokens")
+
+
+def _token_ids(name: str, owners: list[Any], size: int) -> list[int]:
+    """Lists the ids that tokenizers and configs have under `name`, each once and in order."""
+    values = [getattr(owner, name, None) for owner in owners]
+    ids = [i for value in values for i in (value if isinstance(value, list | tuple) else [value])]
+    return [index for index in dict.fromkeys(ids) if index is not None and 0 <= index < size]
+
+
+def _describe_roles(
+    writer: gguf.GGUFWriter, tokenizer: Any, configs: list[Any], size: int, is_bert: bool
+) -> None:
+    """Writes the ids of BOS, EOS and the like, and which of them go around a text."""
+    found = {role: _token_ids(f"{role}_id", [tokenizer], size) for role in special_tokens.ROLE_KEYS}
+    if is_bert:
+        found["bos_token"] = _token_ids("cls_token_id", [tokenizer], size)
+        found["eos_token"] = found["sep_token"]
+    # Qwen's BOS is only in its config. Left without an id, llama.cpp would take token 11.
+    found["eos_token"] = found["eos_token"] + _token_ids("eos_token_id", configs, size)
+    found["bos_token"] += _token_ids("bos_token_id", configs, size) + found["eos_token"]
+    for role, ids in found.items():
+        if ids:
+            writer.add_uint32(special_tokens.ROLE_KEYS[role], ids[0])
+    first, last = found["bos_token"][:1], found["eos_token"][:1]
+    bare, framed = (tokenizer.encode("a", add_special_tokens=each) for each in (False, True))
+    frames = {
+        (adds_bos, adds_eos): [*first * adds_bos, *bare, *last * adds_eos]
+        for adds_bos in (False, True)
+        for adds_eos in (False, True)
+        if not is_bert or (adds_bos and adds_eos)  # llama.cpp always frames a text for BERT.
+    }
+    if not (adds := next((adds for adds, ids in frames.items() if ids == framed), None)):
+        raise unsupported("other tokens around a text than its first and last")
+    writer.add_add_bos_token(adds[0])
+    writer.add_add_eos_token(adds[1])
+
+
+def _describe_stops(
+    writer: gguf.GGUFWriter, stops: list[int], tokens: list[str], template: str
+) -> None:
+    """Writes the end-of-turn token, and the stop tokens that llama.cpp would not know by itself."""
+    # llama.cpp closes an interrupted reply with this token. It is the EOS token, unless the chat
+    # template ends its turns with another stop token, as those of Gemma and Phi-3 do.
+    end_of_turn = next((stop for stop in stops if tokens[stop] in template), stops[0])
+    writer.add_eot_token_id(end_of_turn)
+    known = special_tokens.stops_by_text(set(tokens))
+    others = [stop for stop in stops[1:] if stop != end_of_turn and tokens[stop] not in known]
+    for key, stop in zip(special_tokens.SPARE_STOP_KEYS, others, strict=False):
+        writer.add_uint32(key, stop)
+    if lost := [f"{i} ({tokens[i]!r})" for i in others[len(special_tokens.SPARE_STOP_KEYS) :]]:
         warn(
-            f"GGUF has room for three stop tokens, so the file lacks eos_token_id "
+            f"GGUF has no room for more stop tokens, so the file lacks eos_token_id "
             f"{', '.join(lost)}. Pass those to llama.cpp as stop strings."
         )
 
@@ -163,48 +136,32 @@ def _describe_templates(writer: gguf.GGUFWriter, templates: str | dict[str, str]
     writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
 
 
-def _describe_special_tokens(writer: gguf.GGUFWriter, tokenizer: Any) -> None:
-    first, last = tokenizer.bos_token_id, tokenizer.eos_token_id
-    for add, index in (
-        (writer.add_bos_token_id, first),
-        (writer.add_unk_token_id, tokenizer.unk_token_id),
-        (writer.add_pad_token_id, tokenizer.pad_token_id),
-        (writer.add_sep_token_id, tokenizer.sep_token_id),
-        (writer.add_mask_token_id, tokenizer.mask_token_id),
-    ):
-        if index is not None:
-            add(index)
-    if tokenizer.split_special_tokens:
-        _warn_of_other_tokens("split_special_tokens")
-    bare, framed = (tokenizer.encode("a", add_special_tokens=each) for each in (False, True))
-    if framed not in (bare, [first, *bare], [*bare, last], [first, *bare, last]):
-        raise _unsupported("other tokens around a text than its first and last")
-    writer.add_add_bos_token(framed[: len(bare)] != bare)
-    writer.add_add_eos_token(framed[-len(bare) :] != bare)
-
-
 def describe_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any, model: Any) -> None:
-    """Writes the tokenizer, and refuses or warns where llama.cpp would give other tokens."""
+    """Writes the tokenizer, and refuses or warns where llama.cpp would give other tokens.
+
+    The writer must have the model's name already.
+    """
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(
             "a GGUF file holds its tokenizer, which must be one that has a tokenizer.json; "
             "pass tokenizer=AutoTokenizer.from_pretrained(...)"
         )
     document = json.loads(tokenizer.backend_tokenizer.to_str())
-    if (kind := document["model"]["type"]) != "BPE":
-        raise _unsupported(f"a {kind} model in place of byte pairs")
-    for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
-        if value := document["model"].get(setting):
-            raise _unsupported(f"{setting}={value!r}")
-    tokens, kinds = _tokens(document, model.config.vocab_size)
-    steps = [*_steps(document["normalizer"]), *_steps(document["pre_tokenizer"])]
-    if TokenType.BYTE in kinds:
-        _describe_pieces(writer, document["model"], steps, tokens)
-    else:
-        _describe_byte_pairs(writer, document["model"], steps)
+    if (kind := document["model"]["type"]) not in ("BPE", "WordPiece"):
+        raise unsupported(f"a {kind} model in place of byte pairs or WordPiece")
+    config, generation = model.config.get_text_config(), getattr(model, "generation_config", None)
+    size, hint = config.vocab_size, tokenizer.init_kwargs.get(PRE_TOKENIZER_SETTING)
+    entries = describe_model(writer, document, _entries(document, size), hint)
+    tokens = [token for token, _ in entries]
+    if twice := [token for token, count in Counter(tokens).items() if count > 1]:
+        raise unsupported(f"two tokens that GGUF spells as {twice[0]!r}")
     writer.add_token_list(tokens)
-    writer.add_token_types(kinds)
-    _describe_special_tokens(writer, tokenizer)
-    _describe_stops(writer, tokenizer, model.generation_config.eos_token_id, len(tokens))
+    writer.add_token_types([kind for _, kind in entries])
+    writer.add_bool(_CLEAN_SPACES_KEY, bool(tokenizer.clean_up_tokenization_spaces))
+    _adapt_name(writer, tokenizer)
+    _warn_of_lost_settings(tokenizer)
+    _describe_roles(writer, tokenizer, [config, generation], size, kind == "WordPiece")
+    if generation and (stops := _token_ids("eos_token_id", [tokenizer, generation], size)):
+        _describe_stops(writer, stops, tokens, str(tokenizer.chat_template))
     if tokenizer.chat_template:
         _describe_templates(writer, tokenizer.chat_template)
