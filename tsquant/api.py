@@ -299,7 +299,8 @@ def export(
         model: A model that was quantized with `target=` set to the same value as `to`.
         path: A file for "gguf", and a new or empty folder for "compressed-tensors".
         to: "gguf" for llama.cpp, or "compressed-tensors" for vLLM and SGLang.
-        tokenizer: The tokenizer to write, with its chat template. "gguf" needs one.
+        tokenizer: The tokenizer to write, with its chat template. "gguf" needs one. It defaults to
+            `model.tokenizer`, which a model from a GGUF file has.
 
     Raises:
         TypeError: `model` or `tokenizer` is not from Transformers.
@@ -325,12 +326,14 @@ def from_pretrained(source: str | os.PathLike[str], **kwargs: Any) -> Any:
     weights keep their values and are never expanded to floats, and that library is not needed.
 
     Args:
-        source: A folder or a Hub name.
+        source: A folder, a Hub name or a GGUF file.
         kwargs: Keywords of Transformers' `from_pretrained`, such as `dtype`, `device_map`,
             `revision` or a field of the config. A float source also takes `quantization_config`.
+            `gguf_file` names a GGUF file in a folder or repository.
 
     Returns:
-        The model, which can be optimized, saved with `save_pretrained` and exported.
+        The model, which can be optimized, saved with `save_pretrained` and exported. The model of a
+        GGUF file has the file's tokenizer as `model.tokenizer`.
 
     Raises:
         ValueError: The checkpoint is damaged, lacks a weight, or cannot be converted exactly.
@@ -346,7 +349,7 @@ def from_pretrained(source: str | os.PathLike[str], **kwargs: Any) -> Any:
     """
     from tsquant.integrations.transformers.pretrained import open_model
 
-    return open_model(os.fspath(source), **kwargs)
+    return open_model(os.fspath(source), True, **kwargs)
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> Report:

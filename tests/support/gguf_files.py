@@ -9,6 +9,7 @@ import tsquant
 from tsquant.formats import StoredWeight
 from tsquant.interop.gguf.container import open_gguf
 from tsquant.interop.gguf.reader import model_options, read_config, read_tensors
+from tsquant.interop.gguf.writer import write_gguf
 
 
 def exported(model, path):
@@ -62,4 +63,27 @@ def altered(source, path, keys=(), tensors=lambda tensors: None):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
+
+
+def split_in_parts(path, out):
+    """Writes a file again in parts, which are named after `out`. Returns their paths."""
+    reader = gguf.GGUFReader(path)
+    architecture = reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(out, architecture, split_max_tensors=5)
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return sorted(out.parent.glob(f"{out.stem}-*.gguf"))
+
+
+def float_file(model, path):
+    """Writes a float model, which `export` refuses."""
+    write_gguf(model, path, small_tokenizer())
     return path

@@ -22,7 +22,7 @@ needs_the_server = pytest.mark.skipif(
 @contextmanager
 def running(source, *flags):
     command = [sys.executable, "-m", "tsquant", "serve", source, "--port", "0", *flags]
-    log = Path(source) / "log.txt"
+    log = Path(source) / "log.txt" if Path(source).is_dir() else Path(f"{source}.log")
     with (
         log.open("w") as errors,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as process,

@@ -74,7 +74,7 @@ def _describe_replay(result: dict[str, Any]) -> str:
 
 @common.with_quantization_flags
 def bench(
-    target: Annotated[str, Argument(help="A model's folder or Hub name, or OUTPUTSxINPUTS.")],
+    target: Annotated[str, Argument(help="A folder, Hub name, GGUF file or OUTPUTSxINPUTS.")],
     flags: common.QuantizationFlags,
     dtype: common.DTypeFlag = common.DType.auto,
     rows: Annotated[str, Option(help="Input row counts to time a layer at.")] = "1,16,256",

@@ -35,7 +35,7 @@ _DTYPE_HELP = "The type to compute in: float32, bfloat16, float16, or auto for t
 DTypeFlag = Annotated[DType, Option(help=_DTYPE_HELP, metavar="<dtype>")]
 _KV_CACHE_HELP = "Quantize the KV cache, which otherwise stays float."
 KvCacheFlag = Annotated[KvCache | None, Option(help=_KV_CACHE_HELP)]
-LanguageModelArgument = Annotated[str, Argument(help="A language model's folder or Hub name.")]
+LanguageModelArgument = Annotated[str, Argument(help="A model's folder, Hub name or GGUF file.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 
 _FORMAT = Option("--format", "-f", help=f"One of {', '.join(FORMATS)}.", show_default="int8")

@@ -34,7 +34,7 @@ def _require_comparable(model: Any, reference: Any, reference_name: str) -> None
 
 
 def evaluate(
-    quantized: Annotated[str, Argument(help="A quantized language model: folder or name.")],
+    quantized: Annotated[str, Argument(help="A quantized model: folder, name or GGUF file.")],
     reference: Annotated[str, Option(help="The float model that it was made from.")],
     text: Annotated[Path, Option(help="A text or JSON Lines file, in UTF-8.")],
     windows: Annotated[int, Option(min=1, help="Windows to read from the file's start.")] = 8,

@@ -14,7 +14,7 @@ from tsquant.model.tables import format_bytes
 
 
 def export(
-    model: Annotated[str, typer.Argument(help="A tsquant model: its folder or Hub name.")],
+    model: Annotated[str, typer.Argument(help="A quantized model: folder, Hub name or GGUF file.")],
     out: Annotated[Path, typer.Argument(help="A file for gguf, or else a new folder.")],
     to: Annotated[str, typer.Option(help="gguf or compressed-tensors.")],
     dtype: DTypeFlag = DType.auto,
@@ -23,10 +23,13 @@ def export(
     """Write a quantized model for llama.cpp, vLLM or SGLang, without rounding it again."""
     target = find_target("to", to)
     target.check_destination(out)  # Before the model is loaded, which may take long.
-    sources.require_source(model)
-    tokenizer = sources.require_tokenizer(model) if target.is_single_file else None
+    file = sources.open_gguf_model(model)
+    if target.is_single_file:
+        tokenizer = sources.require_tokenizer(model)
+    else:  # A folder's tokenizer is copied with its other files.
+        tokenizer = file.tokenizer_or_warn() if file else None
     loaded = pretrained.load_pretrained(model, dtype.value)
-    export_model(loaded, out, to, tokenizer, Sidecars(model, out))
+    export_model(loaded, out, to, tokenizer, None if file else Sidecars(model, out))
     nbytes = sum(path.stat().st_size for path in (out, *out.rglob("*")) if path.is_file())
     if as_json:
         print_json({"path": str(out), "to": to, "nbytes": nbytes})

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from tsquant.api import from_pretrained, summary
+from tsquant.api import summary
 from tsquant.checkpoint import verify
 from tsquant.cli.common import JsonFlag, print_json, print_text
-from tsquant.integrations.transformers import sources
+from tsquant.integrations.transformers import pretrained, sources
 from tsquant.model.report import report_on_checkpoint
 from tsquant.model.storage import require_checkpoint
 from tsquant.model.tables import format_bytes
@@ -15,7 +15,7 @@ from tsquant.model.tables import format_bytes
 
 def _inspect_import(source: str, as_json: bool) -> None:
     """Lists another library's weights as tsquant holds them, for which it converts them all."""
-    report = summary(from_pretrained(source))
+    report = summary(pretrained.load_pretrained(source, "auto"))
     if as_json:
         print_json(report.to_dict() | {"verified": None})
     else:
@@ -23,7 +23,7 @@ def _inspect_import(source: str, as_json: bool) -> None:
 
 
 def inspect(
-    checkpoint: Annotated[str, typer.Argument(help="A safetensors file, a folder or a Hub name.")],
+    checkpoint: Annotated[str, typer.Argument(help="A safetensors or GGUF file, folder or name.")],
     as_json: JsonFlag = False,
 ) -> None:
     """List the weights of a quantized checkpoint, and check its data for damage."""

@@ -11,6 +11,7 @@ from tsquant.cli import common
 from tsquant.cli.results import replacing_result, require_replaceable
 from tsquant.cli.texts import read_windows
 from tsquant.integrations.transformers import TsQuantConfig, pretrained, sources, streaming
+from tsquant.integrations.transformers.gguf import find_gguf
 from tsquant.integrations.transformers.sidecars import Sidecars, copy_sidecars
 from tsquant.integrations.transformers.traits import calibration_shape
 from tsquant.model.report import Report
@@ -38,7 +39,8 @@ def _quantize_in_memory(
 ) -> Report:
     if calibration and calibration != "self" and not Path(calibration).exists():
         raise FileNotFoundError(f"{calibration} does not exist; --calibration takes a file or self")
-    streaming.warn_of_unused_tensors(source)
+    if not find_gguf(source):
+        streaming.warn_of_unused_tensors(source)
     on_load = config if calibration is None else None
     model = pretrained.load_pretrained(source, dtype, on_load, must_be_float=True)
     if getattr(model, "peft_config", None):  # `save_pretrained` would write the adapter alone.
@@ -63,7 +65,6 @@ def _require_convertible(source: str, flags: dict[str, Any]) -> None:
                 f"{source} is already quantized, and --{name.replace('_', '-')} would round it "
                 "again. Leave that out to convert it exactly, or start from the float model."
             )
-    sources.require_safetensors(source)
 
 
 def _sample_text(model: Any, tokenizer: Any, prompt: str) -> str:
@@ -81,7 +82,7 @@ def _sample_text(model: Any, tokenizer: Any, prompt: str) -> str:
 
 @common.with_quantization_flags
 def quantize(
-    model: Annotated[str, Argument(help="A Transformers model: its folder or Hub name.")],
+    model: Annotated[str, Argument(help="A model: its folder, Hub name or GGUF file.")],
     out: Annotated[Path, Argument(help="A new folder, or one with an earlier result.")],
     flags: common.QuantizationFlags,
     target: Annotated[str | None, _TARGET] = None,
@@ -93,9 +94,11 @@ def quantize(
     """Quantize a model, or convert another library's, and save it with its other files."""
     config = flags.to_config(target)
     require_replaceable(out)
-    source_config = sources.load_config(model)
+    file, source_config = sources.open_gguf_model(model), sources.load_config(model)
     if is_quantized := bool(sources.quantization_of(source_config)):
         _require_convertible(model, vars(flags) | {"target": target, "calibration": calibration})
+        if not file:
+            sources.require_safetensors(model)
     if prompt:
         tokenizer = sources.load_tokenizer(model)
         kind = sources.saved_class(model, source_config)
@@ -103,14 +106,17 @@ def quantize(
             raise ValueError(
                 "--prompt needs a model that generates text from text, with a tokenizer"
             )
-    sidecars = Sidecars(model, out).fetch()
+    sidecars = {} if file else Sidecars(model, out).fetch()
     with replacing_result(out) as draft:
+        if file and (own_tokenizer := file.tokenizer_or_warn()) is not None:
+            own_tokenizer.save_pretrained(draft)
         if is_quantized:
             options = config._options()
             embeddings = None if flags.embeddings == "auto" else options.embeddings
-            report = streaming.convert_checkpoint(
-                model, dtype.value, embeddings, options.activations, draft
-            )
+            convert = streaming.convert_gguf if file else streaming.convert_checkpoint
+            report = convert(model, dtype.value, embeddings, options.activations, draft)
+        elif calibration is None and file:
+            report = streaming.quantize_gguf(model, dtype.value, config, draft)
         elif calibration is None and sources.has_safetensors(model):
             report = streaming.quantize_checkpoint(model, dtype.value, config, draft)
         else:  # Calibration runs the float model, and a pickle cannot be read piecemeal.

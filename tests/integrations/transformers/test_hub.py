@@ -10,7 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 from checks import run_python
+from decoders import decoder, quantized
+from gguf_files import split_in_parts
 from samples import logits, tiny_llama, token_ids
+from vocabularies import export_with
 
 import tsquant
 
@@ -69,6 +72,17 @@ def hub():
         server.shutdown()
 
 
+def run_against(hub, script, tmp_path):
+    environment = {
+        "HF_ENDPOINT": hub.url,
+        "HF_HOME": str(tmp_path / "cache"),
+        "HF_TOKEN": "for-the-mock",
+        "HF_HUB_DISABLE_XET": "1",
+        "no_proxy": "127.0.0.1",
+    }
+    return run_python("-c", script, cwd=tmp_path, env=os.environ | environment).stdout
+
+
 def test_a_pushed_model_loads_by_name(hub, tmp_path):
     model = tiny_llama()
     model.save_pretrained(tmp_path / "float")
@@ -81,15 +95,31 @@ model.push_to_hub("someone/tiny", max_shard_size="20kB")
 torch.save(Auto.from_pretrained("someone/tiny")(torch.load("ids.pt")).logits, "logits.pt")
 tsquant.cli.app(["inspect", "someone/tiny"])
 """
-    environment = {
-        "HF_ENDPOINT": hub.url,
-        "HF_HOME": str(tmp_path / "cache"),
-        "HF_TOKEN": "for-the-mock",
-        "HF_HUB_DISABLE_XET": "1",
-        "no_proxy": "127.0.0.1",
-    }
-    output = run_python("-c", script, cwd=tmp_path, env=os.environ | environment).stdout
+    output = run_against(hub, script, tmp_path)
     tsquant.quantize_(model, "int4")
     assert "model.safetensors.index.json" in hub.files
     assert torch.load(tmp_path / "logits.pt").equal(logits(model))
     assert "int4 g32" in output
+
+
+@pytest.mark.slow
+def test_gguf_files_load_by_name(hub, tmp_path):
+    model = quantized(decoder(), "int4", target="gguf")
+    whole = export_with(tmp_path / "whole.gguf", "gpt-2", model)
+    parts = split_in_parts(whole, tmp_path / "split.gguf")
+    hub.files |= {path.name: path.read_bytes() for path in (whole, *parts)}
+    hub.files["config.json"] = model.config.to_json_string().encode()
+    script = f"""
+import tsquant, tsquant.cli
+try:
+    tsquant.from_pretrained("someone/tiny")
+except ValueError as error:
+    print(error)
+split = tsquant.from_pretrained("someone/tiny", gguf_file="{parts[0].name}")
+print(tsquant.summary(split).nbytes)
+tsquant.cli.app(["inspect", "someone/tiny/whole.gguf"])
+"""
+    refusal, nbytes, *report = run_against(hub, script, tmp_path).splitlines()
+    assert f"2 GGUF files: {parts[0].name}, whole.gguf" in refusal
+    assert int(nbytes) == tsquant.summary(tsquant.from_pretrained(whole)).nbytes
+    assert any("int4 g32" in line for line in report)

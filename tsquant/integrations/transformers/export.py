@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tsquant.checkpoint.atomic import drafting
 from tsquant.integrations.transformers.sidecars import (
@@ -58,6 +58,9 @@ def export_model(
     """Writes the export. `sidecars` are the other files of the folder that the model came from."""
     target = find_target("to", to)
     target.check_destination(path)
+    own = getattr(model, "tokenizer", None)  # A model from a GGUF file has one.
+    if tokenizer is None and isinstance(own, PreTrainedTokenizerBase):
+        tokenizer = own
     _require_exportable(model, target, tokenizer)
     if sidecars is None:
         warn_of_files_beside(str(model.name_or_path), path)

@@ -9,7 +9,11 @@ import torch
 from tsquant.integrations.transformers import sources, streaming
 from tsquant.integrations.transformers.adopting import adopt_weights
 from tsquant.integrations.transformers.config import TsQuantConfig
+from tsquant.integrations.transformers.gguf import GgufModel
 from tsquant.integrations.transformers.loading import refuse_missing
+from tsquant.integrations.transformers.quantizer import update_quantizers
+from tsquant.model.pipeline import plan_quantization
+from tsquant.model.source import ModelInMemory
 
 # These keywords of Transformers' `from_pretrained` say where the files are.
 _HUB_KEYWORDS = (
@@ -40,7 +44,7 @@ def _import_keywords(source: str, config: Any, keywords: Mapping[str, Any]) -> d
         if not hasattr(config, name):
             raise TypeError(
                 f"{name}= is not a field of {type(config).__name__}, and does not apply to "
-                f"{source}, which another library has quantized"
+                f"{source}, which another library has written"
             )
         if name in config.sub_configs and isinstance(value, dict):
             getattr(config, name).update(value)
@@ -62,11 +66,37 @@ def _import_checkpoint(
             keywords["generation_config"] = reader.model.generation_config
         weights = streaming.converted_weights(reader)
         result = adopt_weights(source, type(reader.model), config, weights, keywords)
-    model = result[0] if keywords.get("output_loading_info") else result
+    model = _model_of(result)
     streaming.note_expanded_weights(reader, model)
     if sources.has_adapter(source, **hub):  # Transformers would load it along with float weights.
         model.load_adapter(source, adapter_kwargs=dict(hub))
     return result
+
+
+def _import_gguf(source: str, file: GgufModel, keywords: dict[str, Any]) -> Any:
+    """Loads a GGUF file, without rounding it again unless it is float and `keywords` ask for it."""
+    if "config" in keywords:
+        raise TypeError("a GGUF file has its own config; pass the fields to change as keywords")
+    if (quantization := keywords.pop("quantization_config", None)) is not None:
+        _refuse_quantized(source, file.is_quantized)
+        if not isinstance(quantization, TsQuantConfig) or quantization._options().calibrated:
+            raise TypeError("a GGUF file takes only a TsQuantConfig that needs no calibration")
+    config = copy.deepcopy(file.config)
+    keywords = _import_keywords(source, config, keywords) | sources.class_options(config)
+    model_class = sources.saved_class(source, config)
+    if model_class.can_generate() and not keywords.get("generation_config"):
+        keywords["generation_config"] = file.generation_config()
+    result = adopt_weights(source, model_class, config, file.weights(), keywords)
+    if quantization is not None:
+        in_memory = ModelInMemory(_model_of(result))
+        in_memory.quantize(plan_quantization(in_memory, quantization._options()))
+        update_quantizers(in_memory.model, quantization)
+    return result
+
+
+def _model_of(result: Any) -> Any:
+    """Returns the model of a result that may be the pair that `output_loading_info` asks for."""
+    return result[0] if isinstance(result, tuple) else result
 
 
 def _load_with_transformers(
@@ -74,6 +104,8 @@ def _load_with_transformers(
 ) -> Any:
     """Loads a float or tsquant checkpoint, but raises where any weight would be left random."""
     model_class = sources.saved_class(source, config)
+    if options := sources.class_options(config):  # Beside a source, they would go to the config.
+        keywords = _import_keywords(source, config, keywords) | options | {"config": config}
     forced = {"output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
         model, outcome = model_class.from_pretrained(source, **hub, **{**keywords, **forced})
@@ -87,22 +119,27 @@ def _load_with_transformers(
     return (model, outcome) if keywords.get("output_loading_info") else model
 
 
-def _refuse_quantized(source: str, config: Any) -> None:
-    if sources.quantization_of(config):
+def _refuse_quantized(source: str, is_quantized: bool) -> None:
+    if is_quantized:
         raise ValueError(f"{source} is already quantized; start from the float model")
 
 
-def open_model(source: str, **keywords: Any) -> Any:
-    """Implements `tsquant.from_pretrained`."""
+def open_model(source: str, with_tokenizer: bool, /, **keywords: Any) -> Any:
+    """Implements `tsquant.from_pretrained`. `with_tokenizer` concerns only a GGUF file."""
     keywords = {name: value for name, value in keywords.items() if not _is_unset(name, value)}
     if "torch_dtype" in keywords:
         keywords.setdefault("dtype", keywords.pop("torch_dtype"))
     hub, keywords = _split(keywords, _HUB_KEYWORDS)
+    if file := sources.open_gguf_model(source, keywords.pop("gguf_file", None), **hub):
+        result = _import_gguf(source, file, keywords)
+        if with_tokenizer:
+            _model_of(result).tokenizer = file.tokenizer_or_warn()
+        return result
     given = keywords.get("config", source)
     is_config = hasattr(given, "to_dict")
     config = copy.deepcopy(given) if is_config else sources.load_config(str(given), **hub)
     if "quantization_config" in keywords:
-        _refuse_quantized(source, config)
+        _refuse_quantized(source, bool(sources.quantization_of(config)))
     if not sources.is_foreign(config):
         return _load_with_transformers(source, config, hub, keywords)
     keywords.pop("config", None)
@@ -123,5 +160,5 @@ def load_pretrained(
 ) -> Any:
     """Opens the model of a command."""
     if must_be_float:
-        _refuse_quantized(source, sources.load_config(source))
-    return open_model(source, dtype=dtype, quantization_config=quantization)
+        _refuse_quantized(source, bool(sources.quantization_of(sources.load_config(source))))
+    return open_model(source, False, dtype=dtype, quantization_config=quantization)

@@ -1,4 +1,4 @@
-"""Finds and reads a pretrained model's files. A `source` is a folder or a Hub name.
+"""Finds and reads a pretrained model's files. A `source` is a folder, a Hub name or a GGUF file.
 
 `hub` stands for the keywords with which Transformers finds files, such as `revision` and `token`.
 """
@@ -23,6 +23,8 @@ from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME, checkpoint_files, 
 from tsquant.checkpoint.lazy import open_lazily
 from tsquant.errors import CheckpointError, naming
 from tsquant.integrations.transformers.config import METHOD
+from tsquant.integrations.transformers.gguf import GgufModel, find_gguf
+from tsquant.interop.gguf.reader import model_options
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt")
 # The files in which AutoGPTQ and AutoAWQ kept their settings, with the method of each.
@@ -38,6 +40,13 @@ def require_source(source: str) -> None:
     looks_like_path = source.startswith((".", "/", "~")) or source.endswith(".safetensors")
     if looks_like_path and not Path(source).exists():
         raise FileNotFoundError(f"{source} does not exist")
+
+
+def open_gguf_model(source: str, gguf_file: str | None = None, **hub: Any) -> GgufModel | None:
+    """Opens the GGUF file that `source` stands for, or returns None if it is another model."""
+    require_source(source)
+    path = find_gguf(source, gguf_file, **hub)
+    return GgufModel(path) if path else None
 
 
 def find_checkpoint_files(source: str, **hub: Any) -> list[Path]:
@@ -104,7 +113,10 @@ def _read_settings_file(source: str, **hub: Any) -> dict[str, Any] | None:
 
 def load_config(source: str, **hub: Any) -> Any:
     """Loads a config, with any quantization settings moved to `quantization_config`."""
-    require_source(source)
+    if file := open_gguf_model(source, **hub):
+        if file.is_quantized:
+            file.config.quantization_config = {"quant_method": "gguf"}
+        return file.config
     config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub)
     # compressed-tensors used to keep its settings under this key, and others in a separate file.
     older = vars(config).pop("compression_config", None)
@@ -129,6 +141,8 @@ def is_foreign(config: Any) -> bool:
 def holds_foreign_model(source: str) -> bool:
     """Tells the same of a source, which may be a lone file or a model of an unknown kind."""
     require_source(source)
+    if find_gguf(source):
+        return True
     if Path(source).is_file() or not _find(source, CONFIG_NAME):
         return False
     try:
@@ -152,7 +166,14 @@ def saved_class(source: str, config: Any) -> Any:
     return found[0] if isinstance(found, tuple | list) else found
 
 
+def class_options(config: Any) -> dict[str, Any]:
+    """Returns the arguments for the model's class. A BERT from a GGUF file may lack its pooler."""
+    return model_options(config) if hasattr(config, "gguf_origin") else {}
+
+
 def load_generation_config(source: str, **hub: Any) -> GenerationConfig:
+    if file := open_gguf_model(source, **hub):
+        return file.generation_config()
     if _find(source, GENERATION_CONFIG_NAME, **hub):
         return GenerationConfig.from_pretrained(source, **hub)
     return GenerationConfig.from_pretrained(source, CONFIG_NAME, _from_model_config=True, **hub)
@@ -160,6 +181,8 @@ def load_generation_config(source: str, **hub: Any) -> GenerationConfig:
 
 def load_tokenizer(source: str) -> Any:
     """Loads the tokenizer, if any. It skips the processor, which may need packages for images."""
+    if file := open_gguf_model(source):
+        return file.tokenizer()
     if not any(_find(source, name) for name in _TOKENIZER_FILES):
         return None
     return AutoTokenizer.from_pretrained(source, trust_remote_code=False)

@@ -217,6 +217,12 @@ def _open_part(path: Path) -> GgufFile:
     return GgufFile(path, metadata, tensors)
 
 
+def is_gguf(path: Path) -> bool:
+    """Tells a GGUF file by its first bytes. Ollama, for one, stores them without a suffix."""
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
 def part_names(name: str) -> list[str]:
     """Returns the names of all the parts of the file that `name` is one part of, in order."""
     if not (match := _PART_NAME.fullmatch(name)) or not (count := int(match["count"])):

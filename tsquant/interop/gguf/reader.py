@@ -215,12 +215,15 @@ def _read_parameter(
     return (value.mT if storage.transposed else value).reshape(placement.shape).contiguous()
 
 
-def read_tensors(file: GgufFile, config: Any) -> Iterator[tuple[str, Tensor | StoredWeight]]:
+def read_tensors(
+    file: GgufFile, config: Any, only: str | None = None
+) -> Iterator[tuple[str, Tensor | StoredWeight]]:
     """Yields the model's parameters by name, one at a time. A tied output head is left out.
 
-    Float tensors keep the file's dtype.
+    Float tensors keep the file's dtype. `only` names a type, to which the result is limited.
     """
     with naming(str(file.path), CheckpointError):
         plan = _plan(file, ARCHITECTURES[config.model_type](config))
     for placement, sources in plan:
-        yield placement.parameter, _read_parameter(file, placement, sources)
+        if only in (None, file.tensors[sources[0].name].type):
+            yield placement.parameter, _read_parameter(file, placement, sources)

@@ -1,7 +1,6 @@
 """The GGUF target: which models llama.cpp runs, and which formats its blocks store exactly."""
 
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 from torch import nn
@@ -38,8 +37,6 @@ class Gguf(Target):
     is_single_file = True
 
     def check_destination(self, path: Path) -> None:
-        if not find_spec("gguf"):
-            raise ValueError("an export to gguf needs the gguf package: pip install gguf")
         if path.is_dir():
             raise IsADirectoryError(
                 f"{path} is a folder; give the name of a file, such as model.gguf"

@@ -221,7 +221,7 @@ def write_gguf(model: Any, path: Path, tokenizer: Any) -> None:
     # A parameter that fills two tensors is packed once.
     rows_of_bytes = lru_cache(maxsize=1)(_rows_of_bytes)
     with closing(gguf.GGUFWriter(path, architecture.name)) as writer:
-        writer.add_name(Path(model.config.name_or_path).name or path.stem)
+        writer.add_name(Path(model.config.name_or_path).name.removesuffix(".gguf") or path.stem)
         writer.add_file_type(_file_type(parameters))
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _describe_architecture(writer, architecture)

@@ -185,7 +185,7 @@ class _Converter:
             writer.add(name, weight)
 
 
-def _plan_embeddings(reader: Reader, options: Options) -> list[WeightPlan]:
+def plan_embeddings(reader: Reader, options: Options) -> list[WeightPlan]:
     weights = find_weights(reader.model, reader.ties)
     for weight in weights:
         weight.note_reason(FLOAT_IN_SOURCE if weight.value.ndim > 1 else None)
@@ -236,7 +236,7 @@ def convert_checkpoint(
     options = Options.parse(embeddings=embeddings, activations=activations)
     with open_reader(source, dtype) as reader:
         converter, writer = _find_converter(reader, activations), Writer(reader, folder)
-        plans = plans_by_name(_plan_embeddings(reader, options))
+        plans = plans_by_name(plan_embeddings(reader, options))
         for group in reader.groups("Converting"):
             converter.convert_group(group, plans, writer)
         converter.warn_of_expanded_weights()

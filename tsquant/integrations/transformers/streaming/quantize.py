@@ -87,13 +87,16 @@ class _CheckpointOnDisk(Source):
             quantize_group(self._reader, group, named, self._writer)
 
 
-def quantize_checkpoint(source: str, dtype: str, config: TsQuantConfig, folder: Path) -> Report:
-    """Writes the model that `from_pretrained(source, quantization_config=config)` would load."""
-    options = config._options()
-    with open_reader(source, dtype) as reader:
-        writer = Writer(reader, folder)
-        checkpoint = _CheckpointOnDisk(reader, writer)
-        checkpoint.quantize(plan_quantization(checkpoint, options))
-        report = writer.finish(config)
+def quantize_reader(reader: Reader, config: TsQuantConfig, folder: Path) -> Report:
+    options, writer = config._options(), Writer(reader, folder)
+    checkpoint = _CheckpointOnDisk(reader, writer)
+    checkpoint.quantize(plan_quantization(checkpoint, options))
+    report = writer.finish(config)
     require_within_budget(options.bits, report)
     return report
+
+
+def quantize_checkpoint(source: str, dtype: str, config: TsQuantConfig, folder: Path) -> Report:
+    """Writes the model that `from_pretrained(source, quantization_config=config)` would load."""
+    with open_reader(source, dtype) as reader:
+        return quantize_reader(reader, config, folder)

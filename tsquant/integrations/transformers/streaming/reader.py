@@ -84,7 +84,7 @@ def _build_skeleton(source: str, config: Any, dtype: torch.dtype) -> Any:
         vars(each).pop("quantization_config", None)
     model_class = sources.saved_class(source, config)
     with ContextManagers(model_class.get_init_context(dtype, False, False, None)):
-        model = model_class(copy.deepcopy(config))
+        model = model_class(copy.deepcopy(config), **sources.class_options(config))
     kept = kept_in_float32(model, dtype)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name in kept and tensor.is_floating_point():
