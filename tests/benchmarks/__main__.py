@@ -6,6 +6,7 @@ import encoders
 import experts
 import exports
 import generation
+import gguf_files
 import layers
 import layouts
 import lora
@@ -27,6 +28,7 @@ BENCHMARKS = [
         layouts,
         models,
         generation,
+        gguf_files,
         contexts,
         serving,
         encoders,

@@ -98,7 +98,7 @@ class Subject:
         return model
 
     def gguf(self):
-        make = partial(peers.q4_0_throughout, self.name, self.llama_cpp)
+        make = partial(peers.gguf_file, self.name, self.llama_cpp, "--pure Q4_0")
         return kept(self.folder / "q4_0.gguf", make)
 
     def llama_cpp_rates(self):

@@ -73,11 +73,13 @@ def llama_cpp(name, source, text, recipes):
             yield _dequantized(name, path)
 
 
-def q4_0_throughout(name, source, result):
+def gguf_file(name, source, recipe, result):
+    """The recipe is the flags and the type for llama-quantize."""
+    *flags, kind = recipe.split()
     plain, converter = result.with_suffix(".f16.gguf"), source / "convert_hf_to_gguf.py"
     weights = snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     _run(sys.executable, converter, weights, "--outtype", "f16", "--outfile", plain)
-    _run(source / "build/bin/llama-quantize", "--pure", plain, result, "Q4_0")
+    _run(source / "build/bin/llama-quantize", *flags, plain, result, kind)
     plain.unlink()
 
 

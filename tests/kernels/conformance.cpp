@@ -97,10 +97,10 @@ struct Weight {
         codes(layout.rows * ceil_div(layout.columns * layout.bits, 8), 1),
         scales(layout.rows * layout.groups, layout.scale_size),
         zeros(layout.rows * layout.groups, layout.zero_size),
-        outer(layout.rows, 4 * layout.has_outer_scale) {
+        outer(layout.rows * layout.outer_count, layout.outer_size) {
     const auto random_scale = [&]() -> uint32_t {
       if (layout.scale_type == ScaleType::kE8M0) return 124 + pick(4);
-      if (layout.scale_type == ScaleType::kInt8) return pick(256);
+      if (layout.scale_type == ScaleType::kInt8 || layout.is_nested()) return pick(256);
       return kScales[static_cast<int>(layout.scale_type)].random_code();
     };
     codes.fill([&] {
@@ -112,7 +112,10 @@ struct Weight {
       return layout.zero_point == ZeroPoint::kFloat ? random_scale() : pick(1 << layout.bits);
     });
     // Small enough that no output overflows float16.
-    outer.fill([] { return kFloats[0].random_code() - (6 << 23); });
+    outer.fill([&] {
+      return layout.is_nested() ? kScales[0].random_code() - (6 << 10)
+                                : kFloats[0].random_code() - (6 << 23);
+    });
     if (pick(2))
       for (int64_t i = 0; i < layout.columns; ++i) column_scales.push_back((pick(5) + 4) / 8.0f);
     if (pick(2)) {
@@ -134,6 +137,14 @@ struct Weight {
     if (layout.scale_type == ScaleType::kInt8) return factor * static_cast<int8_t>(code);
     return factor * kScales[static_cast<int>(layout.scale_type)].value(code);
   }
+  double group_value(int64_t row, int64_t group, bool is_zero) const {
+    const bool is_pair = layout.scale_type == ScaleType::kNestedPair;
+    const uint32_t code = (is_zero && !is_pair ? zeros : scales)[row * layout.groups + group];
+    if (!layout.is_nested()) return scale_value(code, row);
+    const int64_t index = is_zero * layout.super_groups + (group >> layout.super_shift);
+    const int integer = !is_pair ? static_cast<int8_t>(code) : is_zero ? code >> 4 : code & 15;
+    return integer * kScales[0].value(outer[row * layout.outer_count + index]);
+  }
   double at(int64_t row, int64_t column) const {
     const int64_t first_bit = row * ceil_div(layout.columns * layout.bits, 8) * 8;
     int code = 0;
@@ -141,32 +152,35 @@ struct Weight {
       const int64_t position = first_bit + column * layout.bits + bit;
       code |= (codes[position / 8] >> position % 8 & 1) << bit;
     }
-    const int64_t group = row * layout.groups + column / layout.group_size;
-    const double scale = scale_value(scales[group], row);
+    const int64_t group = column / layout.group_size;
+    const double scale = group_value(row, group, false);
     if (layout.element == Element::kLevels) return layout.levels[code] * scale;
     if (layout.element == Element::kE4M3) return kScales[3].value(code) * scale;
-    if (layout.zero_point == ZeroPoint::kFloat)
-      return code * scale + scale_value(zeros[group], row);
-    const int zero = layout.zero_size ? zeros[group] : 1 << (layout.bits - 1);
+    if (layout.zero_point == ZeroPoint::kFloat) return code * scale + group_value(row, group, true);
+    const int zero = layout.zero_size ? zeros[row * layout.groups + group] : 1 << (layout.bits - 1);
     return (code - zero) * scale;
   }
 };
 
 Layout random_layout(int backend, float (&levels)[16]) {
-  const int element = std::max(pick(5) - 2, 0), scale_type = pick(6);
+  const int element = std::max(pick(5) - 2, 0), scale_type = pick(8);
+  const bool is_nested = scale_type > 5;
   const int fields[] = {element,
                         element == 1 ? 3 + pick(2)
                         : element    ? 8
                                      : 2 + pick(7),
                         pick(2) ? pick(4) : pick(17),
                         scale_type,
-                        element ? 0 : pick(3),
-                        scale_type == 5 || pick(2),
+                        element     ? 0
+                        : is_nested ? 2 * pick(2)
+                                    : pick(3),
+                        !is_nested && (scale_type == 5 || pick(2)),
                         element == 1 ? pick(3) : 0,
                         pick(4),
-                        backend};
+                        backend,
+                        pick(5)};
   int64_t descriptor = 0;
-  for (int i = 8; i >= 0; --i) descriptor = descriptor << 5 | fields[i];
+  for (int i = 9; i >= 0; --i) descriptor = descriptor << 5 | fields[i];
   for (float& level : levels) level = (pick(256) - 128.0f) / (fields[6] ?: 7);
   return parse_layout(descriptor, 1 + pick(90), 1 + pick(pick(4) ? 200 : 1500),
                       element == 1 ? levels : nullptr);

@@ -8,7 +8,7 @@ from torch import nn
 
 import tsquant
 from tsquant.formats import FORMATS
-from tsquant.formats.table import LUT3
+from tsquant.formats.table import K_QUANTS, LUT3
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -40,6 +40,7 @@ LAYOUTS = {
     "int5-zero-float": compact(FORMATS["int5"], zero_point="float", column_scale=True),
     "int8-zero-int": compact(FORMATS["int8"], zero_point="int", column_scale=True),
     "fp8-columns": replace(FORMATS["fp8"], column_scale=True),
+    **{name.lower(): K_QUANTS[name] for name in ("Q2_K", "Q4_K", "Q6_K", "IQ4_XS")},
 }
 
 

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from tsquant.algorithms.awq import data_free_scales
+from tsquant.algorithms.nested_scales import encode_nested
 from tsquant.algorithms.scale_search import Fit, search_scales
 from tsquant.algorithms.statistics import Statistics, matrices_of, measure, row_blocks
 from tsquant.formats import Components, Format, StoredWeight, decode
 from tsquant.formats.bits import pack_bits
 from tsquant.formats.codec import encode_groups, group_parameters, split_groups
 from tsquant.formats.format import E4M3_MAX
-from tsquant.formats.scales import encode_scales
+from tsquant.formats.scales import FLOAT16_STEP, encode_float16, encode_scales, round_up_below
 
 _FLOAT16 = torch.finfo(torch.float16)
-_FLOAT16_STEP = 2.0**-24  # The spacing of float16's subnormal values.
 _FLOAT32 = torch.finfo(torch.float32)
 _COARSE_INT8 = 8  # Below this, neighbouring int8 scales are far apart.
 
@@ -28,15 +28,19 @@ _COARSE_INT8 = 8  # Below this, neighbouring int8 scales are far apart.
 Method = Callable[[int, Tensor, Format, Statistics], Components]
 
 
+def _has_float16_scales(format: Format) -> bool:
+    return format.scale_type == "float16" or format.super_group is not None
+
+
 def _fits_float16(format: Format, statistics: Statistics, is_rewrite: bool) -> bool:
     peak = statistics.largest_peak if is_rewrite else statistics.smallest_peak
     smallest_scale = (peak or math.inf) / format.largest_magnitude
-    return statistics.largest_peak <= _FLOAT16.max / 2 and smallest_scale >= 8 * _FLOAT16_STEP
+    return statistics.largest_peak <= _FLOAT16.max / 2 and smallest_scale >= 8 * FLOAT16_STEP
 
 
 def require_scale_type(weight: Tensor, format: Format) -> None:
     """Raises a ValueError if the format has float16 scales and the weight is out of range."""
-    if format.scale_type != "float16":
+    if not _has_float16_scales(format):
         return
     for matrix in matrices_of(weight):
         statistics = measure(matrix, format)
@@ -47,12 +51,6 @@ def require_scale_type(weight: Tensor, format: Format) -> None:
             )
 
 
-def _round_up_below(scale: Tensor, limit: float, step: float) -> Tensor:
-    """Rounds scales under `limit` away from zero, as rounding down would clip the absmax."""
-    rounded_up = (scale.abs() / step).ceil().copysign(scale) * step
-    return torch.where(scale.abs() < limit, rounded_up, scale)
-
-
 def _encode_fit(fit: Fit, format: Format, outer_scale: Tensor) -> Components:
     if format.scale_type == "int8":
         largest = fit.scale.abs()
@@ -61,9 +59,9 @@ def _encode_fit(fit: Fit, format: Format, outer_scale: Tensor) -> Components:
         outer_scale = (largest.amax(-1, keepdim=True) / 127).clamp_(min=_FLOAT32.tiny)
     scale = fit.scale / outer_scale
     if format.scale_type == "float16":
-        scale = _round_up_below(scale, _FLOAT16.tiny, _FLOAT16_STEP)
+        scale = encode_float16(scale)
     elif format.scale_type == "int8":
-        scale = _round_up_below(scale, _COARSE_INT8, 1)
+        scale = round_up_below(scale, _COARSE_INT8, 1)
     stored = {"scale": encode_scales(scale, format.scale_type)}
     if fit.zero is not None and format.zero_point == "int":
         stored["zero_point"] = fit.zero.to(torch.uint8)
@@ -77,7 +75,11 @@ def _encode_fit(fit: Fit, format: Format, outer_scale: Tensor) -> Components:
 def _quantize_block(
     block: Tensor, format: Format, importance: Tensor, outer_scale: Tensor
 ) -> Components:
-    stored = _encode_fit(search_scales(block, format, importance, outer_scale), format, outer_scale)
+    fit = search_scales(block, format, importance, outer_scale)
+    if format.super_group:
+        stored = encode_nested(fit, block, format, importance)
+    else:
+        stored = _encode_fit(fit, format, outer_scale)
     # Codes are chosen against the scales as stored, so that they make up for the scales' rounding.
     codes = encode_groups(split_groups(block, format), format, *group_parameters(stored, format))
     stored["qdata"] = pack_bits(codes.flatten(-2)[:, : block.shape[1]], format.bits)
@@ -146,13 +148,14 @@ def quantize_with(
     update (`is_rewrite`) cannot change the format, so it gives a few tiny groups coarse scales.
     A `shared_peak` sets the tensor scale, in place of the weight's own absmax.
     """
-    if format.scale_type == "int8" and format.outer_scale != "row":
+    if format.scale_type == "int8" and not (format.outer_scale == "row" or format.super_group):
         raise ValueError(f"{format!r} can be loaded, but weights cannot be rounded to it")
     matrices = matrices_of(weight)
     measured = [measure(matrix, format)._replace(shared_peak=shared_peak) for matrix in matrices]
     fits_float16 = all(_fits_float16(format, each, is_rewrite) for each in measured)
-    if format.scale_type == "float16" and not fits_float16:
-        format = replace(format, scale_type="bfloat16")
+    if _has_float16_scales(format) and not fits_float16:
+        plain = format.with_plain_scales("bfloat16")
+        format = replace(plain, outer_scale=format.outer_scale)
     if weight.ndim == 2:
         return StoredWeight(method(0, weight, format, measured[0]), format, tuple(weight.shape))
     stack = StoredWeight.zeros(format, weight.shape, weight.device)

@@ -101,7 +101,8 @@ def _zero_point_fits(groups: Tensor, format: Format, importance: Tensor, columns
             yield Fit(scale, centre - scale * mean_code), codes.mul_(scale).add_(centre)
 
 
-def _best(candidates: Fits, groups: Tensor, importance: Tensor) -> Fit:
+def best_fit(candidates: Fits, groups: Tensor, importance: Tensor) -> Fit:
+    """Returns, for each group, the candidate with the least weighted squared error."""
     scored = (
         (fit, rounded.sub_(groups).square_().mul_(importance).sum(-1, keepdim=True))
         for fit, rounded in candidates
@@ -152,7 +153,7 @@ def search_scales(block: Tensor, format: Format, importance: Tensor, outer_scale
     else:
         fits = _zero_point_fits if format.zero_point else _symmetric_fits
         candidates = fits(groups, format, importance, columns)
-    scale, zero = _best(candidates, groups, importance)
+    scale, zero = best_fit(candidates, groups, importance)
     if is_coarse:
         # Undoes the rounding of the division by `unit`, which must not tip a power of two upwards.
         scale = scale * (1 - 2**-20)

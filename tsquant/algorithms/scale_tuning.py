@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tsquant.formats import Components, Format
 from tsquant.formats.scales import decode_scales, encode_scales
+from tsquant.formats.stored import SUPER_COMPONENTS
 
 
 def is_tunable(format: Format) -> bool:
@@ -41,6 +42,9 @@ class ScaleCorrections:
         factor = (self.rows + self.matrix).exp()
         if format.outer_scale == "row":
             result["outer_scale"] = result["outer_scale"] * factor
+        elif format.super_group:
+            for name in result.keys() & SUPER_COMPONENTS:
+                result[name] = encode_scales(result[name] * factor, "float16")
         else:
             for name in ("scale", "zero_point") if format.zero_point == "float" else ("scale",):
                 values = decode_scales(result[name], format.scale_type) * factor

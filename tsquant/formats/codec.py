@@ -75,10 +75,9 @@ def nested_integers(components: Components, format: Format) -> tuple[Tensor, Ten
 
 def _nested_parameters(components: Components, format: Format) -> tuple[Tensor, Tensor | None]:
     scale, zero = nested_integers(components, format)
-    count = (format.super_group or 0) // format.group_width(0)
 
     def scaled(integers: Tensor, name: str) -> Tensor:
-        factors = components[name].float().repeat_interleave(count, -1)
+        factors = components[name].float().repeat_interleave(format.groups_per_super_group, -1)
         return (integers * factors[..., : integers.shape[-1]])[..., None]
 
     return scaled(scale, "super_scale"), None if zero is None else scaled(zero, "super_zero")

@@ -140,6 +140,10 @@ class Format:
         return E4M3_MAX if self.element == "e4m3" else self.midpoint
 
     @property
+    def groups_per_super_group(self) -> int:
+        return self.super_group // self.group_width(0) if self.super_group else 1
+
+    @property
     def scale_range(self) -> tuple[int, int]:
         """The least and the greatest nested scale. It is signed unless there is a zero point."""
         least = 0 if self.zero_point else -(1 << (self.scale_bits - 1))

@@ -14,6 +14,7 @@ STORAGE_DTYPES: dict[ScaleType, torch.dtype] = {
     "e8m0": torch.uint8,
     "int8": torch.int8,
 }
+FLOAT16_STEP = 2.0**-24  # The spacing of float16's subnormal values.
 
 
 def to_e4m3(values: Tensor) -> Tensor:
@@ -36,6 +37,18 @@ def encode_scales(scales: Tensor, scale_type: ScaleType) -> Tensor:
         return scales.round().clamp(-128, 127).to(torch.int8)
     dtype = STORAGE_DTYPES[scale_type]
     return scales.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
+def round_up_below(scales: Tensor, limit: float, step: float) -> Tensor:
+    """Rounds scales under `limit` away from zero, as rounding down would clip the absmax."""
+    rounded_up = (scales.abs() / step).ceil().copysign(scales) * step
+    return torch.where(scales.abs() < limit, rounded_up, scales)
+
+
+def encode_float16(scales: Tensor) -> Tensor:
+    """Rounds scales to float16. Subnormal ones, which are coarse, round away from zero."""
+    tiny = torch.finfo(torch.float16).tiny
+    return encode_scales(round_up_below(scales, tiny, FLOAT16_STEP), "float16")
 
 
 def decode_scales(stored: Tensor, scale_type: ScaleType) -> Tensor:

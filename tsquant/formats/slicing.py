@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tsquant.formats.bits import pack_bits, row_bytes, unpack_bits
 from tsquant.formats.format import SUPER_GROUP, Format, GroupSize
-from tsquant.formats.stored import StoredWeight, component_specs
+from tsquant.formats.stored import SUPER_COMPONENTS, StoredWeight, component_specs
 
 _SMALLEST_GROUP = 16
 _PERMUTED = "its columns are stored in another order, so its inputs cannot be split"
@@ -32,17 +32,8 @@ def _spans(format: Format, columns: int = 0) -> dict[str, int]:
     """Returns how many columns share one entry, for each component that groups the columns."""
     spans = dict.fromkeys(("scale", "zero_point"), format.group_width(columns))
     if format.super_group:
-        spans |= dict.fromkeys(("super_scale", "super_zero"), format.super_group)
+        spans |= dict.fromkeys(SUPER_COMPONENTS, format.super_group)
     return spans
-
-
-def _dividing(format: Format, *widths: int) -> Format:
-    """Returns `format` with the largest groups and super-groups that also divide `widths`."""
-    return replace(
-        format,
-        group_size=math.gcd(format.group_width(0), *widths),
-        super_group=format.super_group and math.gcd(format.super_group, *widths),
-    )
 
 
 def _with_groups_of(format: Format, other: Format) -> Format | None:
@@ -77,7 +68,8 @@ def format_for_cuts(format: Format, columns: Iterable[int]) -> Format:
             f"a shard would start at input {bad[0]}, inside a group of {format.group_size}, and "
             f"groups can be split only at multiples of {_SMALLEST_GROUP}"
         )
-    return _dividing(format, *cuts)
+    super_group = format.super_group and math.gcd(format.super_group, *cuts)
+    return replace(format, group_size=math.gcd(format.group_size, *cuts), super_group=super_group)
 
 
 def _cut_codes(qdata: Tensor, bits: int, kept: range, columns: int) -> Tensor:

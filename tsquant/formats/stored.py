@@ -13,6 +13,8 @@ from tsquant.formats.scales import STORAGE_DTYPES
 
 Components = dict[str, Tensor]
 Item = TypeVar("Item")
+# The float16 factors of nested scales, and of nested zero points.
+SUPER_COMPONENTS = ("super_scale", "super_zero")
 
 
 class ComponentSpec(NamedTuple):
@@ -44,7 +46,7 @@ def component_specs(format: Format, shape: Sequence[int]) -> dict[str, Component
         height = rows if format.outer_scale == "row" else None
         specs["outer_scale"] = spec(height, None, torch.float32)
     if format.super_group:
-        for name in ("super_scale", "super_zero") if format.zero_point else ("super_scale",):
+        for name in SUPER_COMPONENTS if format.zero_point else SUPER_COMPONENTS[:1]:
             specs[name] = spec(rows, math.ceil(columns / format.super_group), torch.float16)
     if format.column_scale:
         specs["column_scale"] = spec(None, columns, torch.float32)

@@ -7,21 +7,16 @@ import torch
 from torch import Tensor
 
 from tsquant.formats import Format, StoredWeight
-from tsquant.formats.codec import group_parameters
+from tsquant.formats.codec import flatten_scales
 
 _SHARED_BY_ROWS = ("column_scale", "permutation")
 
 
 def _widen(weight: StoredWeight, formats: Collection[Format]) -> StoredWeight:
     """Returns the same values in a layout that has every optional component of `formats`."""
+    if len({(f.scale_type, bool(f.outer_scale), f.super_group, f.scale_bits) for f in formats}) > 1:
+        weight = flatten_scales(weight)
     components, format, (rows, columns) = dict(weight.components), weight.format, weight.shape
-    if len({(each.scale_type, bool(each.outer_scale)) for each in formats}) > 1:
-        scale, zero = group_parameters(components, format)
-        components["scale"] = scale[..., 0]
-        if zero is not None and format.zero_point == "float":
-            components["zero_point"] = zero[..., 0]
-        components.pop("outer_scale", None)
-        format = replace(format, scale_type="float32", outer_scale=None)
     if format.outer_scale:
         components["outer_scale"] = components["outer_scale"].expand(rows, 1)
         format = replace(format, outer_scale="row")

@@ -91,6 +91,7 @@ class Target:
         for is_used, feature in (
             (format.column_scale, "scales for columns"),
             (format.permutation, "permutation of columns"),
+            (format.super_group, "nested scales"),
             (format.scale_type == "int8" or format.outer_scale == "row", "compact scales"),
             (format.levels == LUT3.levels, "uneven levels at 3 bits"),
         ):

@@ -6,6 +6,8 @@ from pathlib import Path
 from torch import nn
 
 from tsquant.formats import FORMATS, Format
+from tsquant.formats.format import SUPER_GROUP
+from tsquant.formats.table import K_QUANTS
 from tsquant.interop.gguf.architectures import architecture_of
 from tsquant.interop.gguf.blocks import block_type
 from tsquant.interop.gguf.storage import Order, Storage, block_order, ordered
@@ -29,6 +31,23 @@ def _why_not_reordered(weight: Weight, format: Format, order: Order) -> Unsuppor
         return None
     reason = f"llama.cpp takes its inputs in an order that splits blocks of {width}"
     return Unsupported(reason, skip_option(weight) if width == BLOCK else None)
+
+
+def _why_no_type(format: Format, columns: int) -> Unsupported | None:
+    """Checks that one of GGML's types represents every value of the format."""
+    has_type = block_type(format, columns) is not None
+    if format.super_group:
+        reason = f"its types with nested scales have whole blocks of {SUPER_GROUP} inputs"
+        return None if has_type else Unsupported(reason)
+    if not has_type and format.zero_point:
+        reason = f"none of its types has a zero point beside {format.bits} bits"
+        return Unsupported(reason, "zero_point=None")
+    if not has_type:
+        nearest = "int8" if format.bits == 8 else "lut4"
+        return Unsupported(f"no type of block matches {format.name}", f"format={nearest!r}")
+    if format.group_size != "row" and format.group_size % BLOCK:
+        return Unsupported(f"each block of {BLOCK} has one scale", f"group_size={BLOCK}")
+    return None
 
 
 class Gguf(Target):
@@ -61,23 +80,17 @@ class Gguf(Target):
             format = replace(format, permutation=False)  # The writer checks the order itself.
         elif storage.columns and (split := _why_not_reordered(weight, format, storage.columns)):
             return split
-        if unsupported := self.unsupported_layout(format):
+        plain = format.with_plain_scales("float16") if format.super_group else format
+        if unsupported := self.unsupported_layout(plain) or _why_no_type(format, columns):
             return unsupported
-        if block_type(format, columns) is None:
-            if format.zero_point:
-                reason = f"none of its types has a zero point beside {format.bits} bits"
-                return Unsupported(reason, "zero_point=None")
-            nearest = "int8" if format.bits == 8 else "lut4"
-            return Unsupported(f"no type of block matches {format.name}", f"format={nearest!r}")
-        if format.group_size != "row" and format.group_size % BLOCK:
-            return Unsupported(f"each block of {BLOCK} has one scale", f"group_size={BLOCK}")
         if format.activations in ("int8", "fp8"):
             return Unsupported("llama.cpp does not round whole tokens", "activations='auto'")
         return None
 
     def candidate_formats(self, weight: Weight) -> list[Format]:
         offset = [replace(FORMATS[name], zero_point="float") for name in ("int4", "int5")]
-        return [FORMATS["lut4"], FORMATS["mxfp4"], *offset, FORMATS["int5"], FORMATS["int8"]]
+        plain = [FORMATS["lut4"], FORMATS["mxfp4"], *offset, FORMATS["int5"]]
+        return [*plain, *K_QUANTS.values(), FORMATS["int8"]]
 
 
 GGUF = Gguf()

@@ -12,7 +12,9 @@ from tsquant.formats.scales import STORAGE_DTYPES
 
 _FIELD_BITS = 5
 # The positions of the descriptor's fields.
-_ELEMENT, _BITS, _GROUP_SIZE, _SCALE_TYPE, _ZERO_POINT, _OUTER_SCALE, _, _ACTIVATIONS = range(8)
+_ELEMENT, _BITS, _GROUP_SIZE, _SCALE_TYPE, _ZERO_POINT, _OUTER_SCALE = range(6)
+_ACTIVATIONS, _SUPER_SHIFT = 7, 9
+_SCALE_TYPES = (*get_args(ScaleType), "nested", "nested pair")
 PANEL_ROWS = 16
 TABLE_LEVELS = 16
 _CHUNK_COLUMNS = 32
@@ -29,6 +31,12 @@ def _level_factor(format: Format) -> int:
     return 0
 
 
+def _scale_type(format: Format) -> str:
+    if format.super_group:
+        return "nested pair" if format.shares_scale_byte else "nested"
+    return format.scale_type
+
+
 @cache
 def describe(format: Format, backend: int) -> int:
     """Packs a format and a backend into one descriptor, as each op argument costs time per call."""
@@ -36,12 +44,13 @@ def describe(format: Format, backend: int) -> int:
         get_args(Element).index(format.element),
         format.bits,
         0 if format.group_size == "row" else format.group_size // 16,
-        get_args(ScaleType).index(format.scale_type),
+        _SCALE_TYPES.index(_scale_type(format)),
         (None, "int", "float").index(format.zero_point),
         format.outer_scale is not None,
         _level_factor(format),
         get_args(Activations).index(format.activations),
         backend,
+        int(math.log2(format.groups_per_super_group)),
     )
     return sum(field << _FIELD_BITS * position for position, field in enumerate(fields))
 
@@ -57,9 +66,15 @@ def group_count(descriptor: int, columns: int) -> int:
 def stored_widths(descriptor: int, columns: int) -> tuple[int, int, int, int]:
     """Returns the bytes in one row of the codes, scales, zero points and second-level scales."""
     groups = group_count(descriptor, columns)
-    scale_size = STORAGE_DTYPES[get_args(ScaleType)[_field(descriptor, _SCALE_TYPE)]].itemsize
-    zero_size = (0, 1, scale_size)[_field(descriptor, _ZERO_POINT)]
     codes = row_bytes(columns, _field(descriptor, _BITS))
+    scale_type = _SCALE_TYPES[_field(descriptor, _SCALE_TYPE)]
+    zero_point = _field(descriptor, _ZERO_POINT)
+    if scale_type not in STORAGE_DTYPES:
+        super_groups = -(-groups // 2 ** _field(descriptor, _SUPER_SHIFT))
+        zeros = groups if zero_point and scale_type == "nested" else 0
+        return codes, groups, zeros, super_groups * (4 if zero_point else 2)
+    scale_size = STORAGE_DTYPES[scale_type].itemsize
+    zero_size = (0, 1, scale_size)[zero_point]
     return codes, groups * scale_size, groups * zero_size, 4 * _field(descriptor, _OUTER_SCALE)
 
 

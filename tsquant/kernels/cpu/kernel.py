@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tsquant.formats import Components, Format, component_specs
 from tsquant.formats.codec import level_table, map_columns
+from tsquant.formats.stored import SUPER_COMPONENTS
 from tsquant.kernels.base import Kernel, Linear, Packed
 from tsquant.kernels.cpu import library, ops
 from tsquant.kernels.cpu.descriptor import PANEL_ROWS, TABLE_LEVELS, describe, stores_energies
@@ -64,6 +65,9 @@ class CpuKernel(Kernel):
 
     def pack(self, components: Components, format: Format, rows: int, columns: int) -> Packed:
         absent = components["qdata"].new_empty(rows, 0)
+        if format.super_group:  # The native code takes these factors as its outer scales.
+            factors = [components[name] for name in SUPER_COMPONENTS if name in components]
+            components = components | {"outer_scale": torch.cat(factors, -1)}
         matrices = [
             _as_bytes(components[name].expand(rows, -1)) if name in components else absent
             for name in _COMPONENT_ORDER
@@ -82,6 +86,9 @@ class CpuKernel(Kernel):
         unpacked = ops.unpack(weight.parts["panels"], *self._layout(weight))
         matrices = dict(zip(_COMPONENT_ORDER, unpacked, strict=True)) | weight.parts
         specs = component_specs(weight.format, (weight.rows, weight.columns))
+        if factors := [name for name in SUPER_COMPONENTS if name in specs]:
+            pieces = matrices["outer_scale"].chunk(len(factors), -1)
+            matrices |= {n: piece.contiguous() for n, piece in zip(factors, pieces, strict=True)}
         return {
             name: matrices[name].view(spec.dtype)[: spec.shape[0]] for name, spec in specs.items()
         }

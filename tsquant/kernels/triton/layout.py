@@ -36,6 +36,8 @@ class Layout(NamedTuple):
     zero_point: str
     outer_scale: str
     has_column_scale: bool
+    super_group: int  # This is 0 unless scales are nested.
+    shares_scale_byte: bool
 
 
 @cache
@@ -53,6 +55,8 @@ def layout_of(format: Format, rows: int, columns: int) -> Layout:
         format.zero_point or "",
         format.outer_scale or "",
         format.column_scale,
+        format.super_group or 0,
+        format.shares_scale_byte,
     )
 
 
@@ -63,6 +67,8 @@ class Operands(NamedTuple):
     scale: Tensor
     zero_point: Tensor
     outer_scale: Tensor
+    super_scale: Tensor
+    super_zero: Tensor
     levels: Tensor
     column_scale: Tensor
     permutation: Tensor

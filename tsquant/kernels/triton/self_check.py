@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tsquant.errors import warn_once
+from tsquant.formats.stored import SUPER_COMPONENTS
 from tsquant.kernels.base import Packed
 from tsquant.kernels.reference import REFERENCE
 from tsquant.kernels.triton import launchers
@@ -26,7 +27,7 @@ def _sample(weight: Packed) -> tuple[Tensor, Packed]:
     """Returns evenly spaced row indices, and those rows on the CPU in the stored layout."""
     count = min(weight.rows, _SAMPLE_ROWS)
     rows = torch.arange(count, device="cpu") * (weight.rows - 1) // max(1, count - 1)
-    by_row = {"codes", "scale", "zero_point"}
+    by_row = {"codes", "scale", "zero_point", *SUPER_COMPONENTS}
     if weight.format.outer_scale == "row":
         by_row.add("outer_scale")
     parts = {n: (p[..., rows, :] if n in by_row else p).cpu() for n, p in weight.parts.items()}

@@ -120,8 +120,9 @@ def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
         values = floats_of(source).to(weight.device, weight.dtype).expand(weight.shape)
         source = weight._from_float(values, weight.format, spec.transposed, is_rewrite=True)
     if source.format != weight.format:
+        kind = "nested" if spec.format.super_group else spec.format.scale_type
         raise RuntimeError(
-            f"{cause} gave values out of range for the {spec.format.scale_type} scales of "
+            f"{cause} gave values out of range for the {kind} scales of "
             "this quantized weight. Assign them to its .data, which may change the scale type."
         )
     weight._take_parts(source)

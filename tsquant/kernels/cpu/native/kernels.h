@@ -63,7 +63,7 @@ struct Components {
   uint8_t* codes;
   uint8_t* scales;
   uint8_t* zeros;
-  uint8_t* outer_scales;  // One float32 for each row.
+  uint8_t* outer_scales;  // Each row's float32, or its factors for nested scales.
 };
 
 // Asks the system for huge pages. This affects only memory that has not been written yet.

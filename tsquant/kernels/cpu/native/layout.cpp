@@ -32,12 +32,13 @@ Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns, const flo
   layout.element = static_cast<Element>(next(2));
   layout.bits = next(8);
   layout.group_size = 16 * next(16);
-  layout.scale_type = static_cast<ScaleType>(next(5));
+  layout.scale_type = static_cast<ScaleType>(next(7));
   layout.zero_point = static_cast<ZeroPoint>(next(2));
   layout.has_outer_scale = next(1);
   layout.level_factor = next(2);
   layout.activations = static_cast<Activations>(next(3));
   layout.backend = next(31);
+  layout.super_shift = next(4);
   layout.levels = levels;
 
   const bool is_integer = layout.element == Element::kInteger;
@@ -45,7 +46,9 @@ Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns, const flo
   const int least_bits = is_integer ? 2 : has_levels ? 3 : 8, most_bits = has_levels ? 4 : 8;
   check(descriptor == 0 && least_bits <= layout.bits && layout.bits <= most_bits &&
             (is_integer || layout.zero_point == ZeroPoint::kNone) &&
-            (has_levels || layout.level_factor == 0),
+            (has_levels || layout.level_factor == 0) &&
+            !(layout.is_nested() &&
+              (layout.has_outer_scale || layout.zero_point == ZeroPoint::kInteger)),
         "the layout descriptor is not valid");
   check(has_levels == (levels != nullptr), "a table of levels goes with a format that has levels");
 
@@ -58,7 +61,13 @@ Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns, const flo
                          ? layout.scale_size
                          : layout.zero_point == ZeroPoint::kInteger;
 
-  layout.scales_at = layout.has_outer_scale ? kLineBytes : 0;
+  if (layout.scale_type == ScaleType::kNestedPair) layout.zero_size = 0;
+  layout.super_groups = layout.is_nested() ? ceil_div(layout.groups, 1 << layout.super_shift) : 0;
+  layout.outer_count = layout.has_outer_scale +
+                       layout.super_groups * (layout.zero_point == ZeroPoint::kNone ? 1 : 2);
+  layout.outer_size = layout.is_nested() ? 2 : 4;
+
+  layout.scales_at = layout.outer_count * kPanelRows * layout.outer_size;
   layout.zeros_at = layout.scales_at + layout.groups * kPanelRows * layout.scale_size;
   const int64_t zeros_end = layout.zeros_at + layout.groups * kPanelRows * layout.zero_size;
   layout.codes_at = ceil_div(zeros_end, kLineBytes) * kLineBytes;

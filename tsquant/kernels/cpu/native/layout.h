@@ -2,7 +2,9 @@
 //
 // A panel holds [outer scales][scales][zero points][codes], each part interleaved so that one
 // vector load serves neighbouring rows. An outer scale is a float32 that multiplies all scales of a
-// row. A chunk of codes takes `bits` lines of 64 bytes, and a line has a 32-bit word for each row.
+// row. With nested scales, the outer scales are the float16 factors of each super-group: first
+// those of the scales, then those of the zero points. A chunk of codes takes `bits` lines of 64
+// bytes, and a line has a 32-bit word for each row.
 #pragma once
 
 #include <cstdint>
@@ -17,9 +19,10 @@ constexpr int kPanelRows = 16;
 constexpr int kChunkColumns = 32;
 constexpr int kLineBytes = 64;
 
-// kernels/cpu/descriptor.py lists these in the same order.
+// kernels/cpu/descriptor.py lists these in the same order. A nested scale is an int8, and a nested
+// pair is a byte that has a scale in its low half and a zero point in its high half.
 enum class Element { kInteger, kLevels, kE4M3 };
-enum class ScaleType { kFloat16, kBFloat16, kFloat32, kE4M3, kE8M0, kInt8 };
+enum class ScaleType { kFloat16, kBFloat16, kFloat32, kE4M3, kE8M0, kInt8, kNested, kNestedPair };
 enum class ZeroPoint { kNone, kInteger, kFloat };
 enum class Activations { kAuto, kFloat, kInt8, kFp8 };
 
@@ -49,10 +52,12 @@ struct Layout {
   int backend;          // The index of the first backend to try.
   const float* levels;  // A table of 16, or null. 3-bit codes use the first 8.
 
-  int64_t panels, chunks, groups;
-  int scale_size, zero_size;
+  int64_t panels, chunks, groups, super_groups, outer_count;
+  int super_shift;  // A super-group has 2^super_shift groups.
+  int scale_size, zero_size, outer_size;
   int64_t scales_at, zeros_at, codes_at, panel_bytes;
 
+  TSQ_INLINE bool is_nested() const { return scale_type >= ScaleType::kNested; }
   TSQ_INLINE bool fits_int8() const { return element == Element::kInteger || level_factor != 0; }
   // True if products may round their input to digits, for which they need the columns' energies.
   TSQ_INLINE bool needs_energies() const {

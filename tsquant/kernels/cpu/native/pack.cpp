@@ -100,7 +100,10 @@ void move_panel(const Layout& layout, uint8_t* panel, const Components& stored, 
   const int rows = least(kPanelRows, layout.rows - first_row);
   const int64_t first_group = first_row * layout.groups;
   if constexpr (kPacking) std::memset(panel, 0, layout.codes_at);
-  if (layout.has_outer_scale) copy<kPacking>(panel, stored.outer_scales + 4 * first_row, 4 * rows);
+  if (layout.outer_count)
+    move_group_values<kPacking>(
+        panel, stored.outer_scales + first_row * layout.outer_count * layout.outer_size,
+        layout.outer_count, rows, layout.outer_size);
   move_group_values<kPacking>(panel + layout.scales_at,
                               stored.scales + first_group * layout.scale_size, layout.groups, rows,
                               layout.scale_size);

@@ -26,7 +26,7 @@ struct StoredWidths {
   int64_t of[4];
   explicit StoredWidths(const Layout& layout)
       : of{ceil_div(layout.columns * layout.bits, 8), layout.groups * layout.scale_size,
-           layout.groups * layout.zero_size, layout.has_outer_scale ? 4 : 0} {}
+           layout.groups * layout.zero_size, layout.outer_count * layout.outer_size} {}
 };
 
 Components components_in(Tensor (&parts)[4]) {

@@ -38,15 +38,35 @@ def _group_values(
 
 
 @triton.jit
+def _super_factors(
+    part: tl.tensor, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Loads the factor of nested scales for each run of columns that `_group_values` has."""
+    COUNT: tl.constexpr = (L.columns + L.super_group - 1) // L.super_group
+    first = (part + rows * COUNT)[:, None]
+    if L.groups == 1 or L.super_group >= WIDTH:
+        factors = tl.load(first + tl.minimum(start // L.super_group, COUNT - 1))
+    else:
+        columns = start + L.group_size * tl.arange(0, WIDTH // L.group_size)
+        factors = tl.load(first + tl.minimum(columns // L.super_group, COUNT - 1)[None, :])
+    return factors.to(tl.float32)
+
+
+@triton.jit
 def group_scales(
-    part: tl.tensor,
     weight: Operands,
     rows: tl.tensor,
     start: tl.tensor,
     L: tl.constexpr,
     WIDTH: tl.constexpr,
+    IS_ZERO: tl.constexpr,
 ) -> tl.tensor:
-    stored = _group_values(part, rows, start, L, WIDTH)
+    """Returns the scales of a tile in float32, or with `IS_ZERO` its float zero points."""
+    if L.shares_scale_byte:
+        stored = (_group_values(weight.scale, rows, start, L, WIDTH) >> (4 if IS_ZERO else 0)) & 15
+    else:
+        part = weight.zero_point if IS_ZERO else weight.scale
+        stored = _group_values(part, rows, start, L, WIDTH)
     if L.scale_type == "e4m3":
         scales = from_e4m3(stored)
     elif L.scale_type == "e8m0":
@@ -54,7 +74,10 @@ def group_scales(
         scales = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     else:
         scales = stored.to(tl.float32)
-    if L.outer_scale == "row":
+    if L.super_group != 0:
+        factors = weight.super_zero if IS_ZERO else weight.super_scale
+        scales *= _super_factors(factors, rows, start, L, WIDTH)
+    elif L.outer_scale == "row":
         scales *= tl.load(weight.outer_scale + rows)[:, None]
     elif L.outer_scale == "tensor":
         # `rows` spans all experts, so `rows // L.rows` is the expert's index.
@@ -97,14 +120,14 @@ def decode(
     weight: Operands, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """Returns the tile in float32, without column scales. Columns past the last are zero."""
-    scales = group_scales(weight.scale, weight, rows, start, L, WIDTH)
+    scales = group_scales(weight, rows, start, L, WIDTH, False)
     values = _elements(weight, rows, start, L, WIDTH)
     values = values.reshape(rows.shape[0], scales.shape[1], WIDTH // scales.shape[1])
     if L.zero_point == "int":
         values -= _group_values(weight.zero_point, rows, start, L, WIDTH).to(tl.float32)[:, :, None]
     values *= scales[:, :, None]
     if L.zero_point == "float":
-        values += group_scales(weight.zero_point, weight, rows, start, L, WIDTH)[:, :, None]
+        values += group_scales(weight, rows, start, L, WIDTH, True)[:, :, None]
     values = values.reshape(rows.shape[0], WIDTH)
     if L.columns % WIDTH != 0:
         values = tl.where(start + tl.arange(0, WIDTH)[None, :] < L.columns, values, 0.0)

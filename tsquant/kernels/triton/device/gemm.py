@@ -123,7 +123,7 @@ def matmul(
             if IN_BYTES:
                 # Each block is added here, since fp8 tensor cores keep fewer bits of a sum.
                 dots = tl.dot(byte_operands(weight, rows, start, L, WIDTH), values).to(tl.float32)
-                sums += dots * group_scales(weight.scale, weight, rows, start, L, WIDTH)
+                sums += dots * group_scales(weight, rows, start, L, WIDTH, False)
             else:
                 tile = decode(weight, rows, start, L, WIDTH)
                 if L.has_column_scale:

@@ -2,6 +2,13 @@
 // add() for a quad, and each call reads four bytes of input, broadcast to all lanes.
 #pragma once
 
+// Tells whether a weight's integer products are summed by ByteDot<5>. Half a chunk of 6-bit codes
+// has as small a sum as a whole chunk of 5-bit codes.
+TSQ_INLINE bool sums_shorts(const Layout& layout) {
+  return byte_dot_width(5) == 5 && layout.element == Element::kInteger &&
+         layout.bits <= 5 + layout.splits_chunks();
+}
+
 template <int kBits>
 struct Int8Math {
   using Input = int8_t;
@@ -12,9 +19,7 @@ struct Int8Math {
   TSQ_INLINE static Sum add(Sum sum, Words weights, Words inputs) {
     return ByteDot<kBits>::add(sum, weights, inputs);
   }
-  TSQ_INLINE static Floats finish(Sum sum, int32_t initial) {
-    return to_floats(ByteDot<kBits>::finish(sum, initial));
-  }
+  TSQ_INLINE static Floats finish(Sum sum) { return to_floats(ByteDot<kBits>::finish(sum)); }
 };
 
 // An 11-bit weight as 7 high and 4 low bits, for levels that are not int8 values.
@@ -31,12 +36,14 @@ struct TwoDigitMath {
   };
   static constexpr int kSteps = 1;
 
-  TSQ_INLINE static Sum start(int32_t initial) { return {High::start(0), Low::start(initial)}; }
+  TSQ_INLINE static Sum start(int32_t initial) {
+    return {High::start(initial / 16), Low::start(0)};
+  }
   TSQ_INLINE static Sum add(Sum sum, Digits weights, Words inputs) {
     return {High::add(sum.high, weights.high, inputs), Low::add(sum.low, weights.low, inputs)};
   }
-  TSQ_INLINE static Floats finish(Sum sum, int32_t initial) {
-    return to_floats(High::finish(sum.high, 0) * 16 + Low::finish(sum.low, initial));
+  TSQ_INLINE static Floats finish(Sum sum) {
+    return to_floats(High::finish(sum.high) * 16 + Low::finish(sum.low));
   }
 };
 
@@ -44,7 +51,7 @@ struct FloatSums {
   using Sum = Floats;
 
   TSQ_INLINE static Sum start(int32_t initial) { return (Floats)(Ints{} + initial); }
-  TSQ_INLINE static Floats finish(Sum sum, int32_t) { return sum; }
+  TSQ_INLINE static Floats finish(Sum sum) { return sum; }
 };
 
 template <class Kind>
@@ -72,7 +79,7 @@ struct Int16Math {
   TSQ_INLINE static Sum add(Sum sum, Words weights, Words inputs) {
     return short_dot(sum, weights, inputs);
   }
-  TSQ_INLINE static Floats finish(Sum sum, int32_t) { return to_floats(sum); }
+  TSQ_INLINE static Floats finish(Sum sum) { return to_floats(sum); }
 
   TSQ_INLINE static Words pair_weights(Words signed_bytes, int step) {
     typedef int16_t Shorts __attribute__((vector_size(kVectorBytes)));

@@ -2,17 +2,17 @@
 // of output columns, hence the name ColumnVector. See kernels.h for terms.
 #pragma once
 
+// Reads scales of the types that are neither float16 nor nested.
 TSQ_INLINE Floats load_scales(const uint8_t* from, ScaleType type) {
-  if (__builtin_expect(type == ScaleType::kFloat16, true)) return load_float16(from);
+  if (type == ScaleType::kInt8) return to_floats(load_signed_bytes(from));
   if (type == ScaleType::kE8M0) return (Floats)larger(load_bytes(from) << 23, Words{} + (1 << 22));
   if (type == ScaleType::kE4M3) return shift_e4m3(load_bytes(from) << 24) * kE4M3Factor;
   if (type == ScaleType::kBFloat16) return load_bfloat16(from);
-  if (type == ScaleType::kInt8) return to_floats((Ints)(load_bytes(from) << 24) >> 24);
   return load<Floats>(from);
 }
 
 struct ColumnVector {
-  const uint8_t *codes, *scales, *zeros;
+  const uint8_t *codes, *scales, *zeros, *factors;
   Floats outer_scale;
 
   ColumnVector() = default;
@@ -20,6 +20,7 @@ struct ColumnVector {
       : codes(panel + layout.codes_at + 4 * lane),
         scales(panel + layout.scales_at + layout.scale_size * lane),
         zeros(panel + layout.zeros_at + layout.zero_size * lane),
+        factors(panel + 2 * lane),
         outer_scale(layout.has_outer_scale ? load<Floats>(panel + 4 * lane) : splat(1)) {}
 
   // Returns vector `index` of the tile at `first_panel`. Past the end, the last panel repeats.
@@ -29,13 +30,27 @@ struct ColumnVector {
     return {layout, product.packed + panel * layout.panel_bytes, index % kPanelVectors * kLanes};
   }
 
+  // Returns the group's scale, or with kIsZero its float zero point.
+  template <bool kIsZero>
+  TSQ_INLINE Floats group_value(const Layout& layout, int64_t group) const {
+    const ScaleType type = layout.scale_type;
+    const uint8_t* values = kIsZero ? zeros : scales;
+    if (__builtin_expect(type == ScaleType::kFloat16, true))
+      return load_float16(values + group * kPanelRows * 2) * outer_scale;
+    if (!layout.is_nested())
+      return load_scales(values + group * kPanelRows * layout.scale_size, type) * outer_scale;
+    const int64_t index = (group >> layout.super_shift) + (kIsZero ? layout.super_groups : 0);
+    const Floats factor = load_float16(factors + index * kPanelRows * 2);
+    if (__builtin_expect(type == ScaleType::kNested, true))
+      return to_floats(load_signed_bytes(values + group * kPanelRows)) * factor;
+    const Words pair = load_bytes(scales + group * kPanelRows);
+    return to_floats(kIsZero ? pair >> 4 : pair & 15) * factor;
+  }
   TSQ_INLINE Floats scale(const Layout& layout, int64_t group) const {
-    return load_scales(scales + group * kPanelRows * layout.scale_size, layout.scale_type) *
-           outer_scale;
+    return group_value<false>(layout, group);
   }
   TSQ_INLINE Floats float_zero(const Layout& layout, int64_t group) const {
-    return load_scales(zeros + group * kPanelRows * layout.zero_size, layout.scale_type) *
-           outer_scale;
+    return group_value<true>(layout, group);
   }
   TSQ_INLINE Floats integer_zero(int64_t group) const {
     return to_floats(load_bytes(zeros + group * kPanelRows));

@@ -68,6 +68,29 @@ TSQ_INLINE void store_chunk(int8_t* to, const Ints (&codes)[kVectors]) {
   unroll<kVectors>([&](auto i) TSQ_LAMBDA { store_bytes(to + i * kLanes, codes[i]); });
 }
 
+// Writes a block's `sum` and `initial`, both of which follow from the sums of its codes.
+template <class Input>
+TSQ_INLINE void write_sums(const Layout& layout, const Ints (&codes)[kChunkVectors], float step,
+                           Block<Input>& block) {
+  const int bias = operand_bias(layout, Math::kInt8);
+  if (!sums_shorts(layout))
+    return sum_halves(codes, layout.splits_chunks(), [&](int half, int32_t total) TSQ_LAMBDA {
+      block.initial[half] = -bias * total;
+      block.sum[half] = step * total;
+    });
+  // The last two columns of each quad move up by 16 bits, so that one sum gives both totals.
+  Words shifts;
+  Ints paired[kChunkVectors];
+  for (int lane = 0; lane < kLanes; ++lane) shifts[lane] = lane % 4 / 2 * 16;
+  unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA { paired[i] = (Ints)((Words)codes[i] << shifts); });
+  sum_halves(paired, layout.splits_chunks(), [&](int half, int32_t totals) TSQ_LAMBDA {
+    const int16_t low = totals, high = (totals - low) >> 16;
+    block.initial[half] = static_cast<uint16_t>(-bias * low) | static_cast<uint32_t>(-bias * high)
+                                                                   << 16;
+    block.sum[half] = step * (low + high);
+  });
+}
+
 // Rounds a chunk to multiples of `step`, which must be large enough for them to fit in `Input`.
 template <class Input>
 TSQ_INLINE Rounding round_block(const Layout& layout, const ChunkEnergies& energies,
@@ -91,10 +114,7 @@ TSQ_INLINE Rounding round_block(const Layout& layout, const ChunkEnergies& energ
   });
   store_chunk(block.values, codes);
   block.scale = layout.level_factor == 2 ? step / 2 : step;
-  sum_halves(codes, layout.splits_chunks(), [&](int half, int32_t total) TSQ_LAMBDA {
-    block.initial[half] = -operand_bias(layout, Math::kInt8) * total;
-    block.sum[half] = step * total;
-  });
+  write_sums(layout, codes, step, block);
   return rounding;
 }
 

@@ -130,6 +130,11 @@ struct TileJob {
     }
   }
 
+  template <class Kind, class Decoder>
+  void multiply_bytes() const {
+    plan.decodes_once ? decode_integers_once<Kind>() : stream<Kind, Decoder>();
+  }
+
   void run() const {
 #ifdef TSQ_SHORT_DOT
     if (plan.math == Math::kInt16) return decode_integers_once<Int16Math>();
@@ -146,8 +151,9 @@ struct TileJob {
       using Decoder = typename decltype(tag)::type;
       if (plan.math == Math::kFloat32) return stream<Float32Math, Decoder>();
       if constexpr (Decoder::kFitsInt8) {
-        using Kind = Int8Math<byte_dot_width(Decoder::kOperandBits)>;
-        plan.decodes_once ? decode_integers_once<Kind>() : stream<Kind, Decoder>();
+        if constexpr (Decoder::kOperandBits == 6 && byte_dot_width(5) == 5)
+          if (sums_shorts(product.layout)) return multiply_bytes<Int8Math<5>, Decoder>();
+        multiply_bytes<Int8Math<byte_dot_width(Decoder::kOperandBits)>, Decoder>();
       }
     });
   }

@@ -49,11 +49,8 @@ struct PackedWeights {
         stream_bytes(bytes_per_chunk * ceil_div(layout.chunks, 1 << stream_bits)),
         share(floor_div(1 << kShareBits, ceil_div(task.rows, plan.strip_rows))),
         to_second_level(kStreamsToSecondLevel) {
-    for (int v = 0; v < kVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v)
       columns[v] = ColumnVector::in_tile(product, task.first_panel, v);
-      if constexpr (std::is_same_v<Decoder, TwoDigitDecoder>)
-        columns[v].outer_scale *= decoder.unit;
-    }
   }
 
   TSQ_INLINE void seek(int64_t chunk) {
@@ -78,7 +75,9 @@ struct PackedWeights {
   TSQ_INLINE bool splits_chunks() const { return layout.splits_chunks(); }
   TSQ_INLINE bool has_offsets() const { return layout.zero_point != ZeroPoint::kNone; }
   TSQ_INLINE Floats scale(int v, const RecordHeader& header, int half) const {
-    return columns[v].scale(layout, header.group[half]);
+    const Floats scale = columns[v].scale(layout, header.group[half]);
+    if constexpr (std::is_same_v<Decoder, TwoDigitDecoder>) return scale * decoder.unit;
+    return scale;
   }
   TSQ_INLINE Floats offset(int v, const RecordHeader& header, int half, Floats scale) const {
     return columns[v].offset(layout, header.group[half], scale);

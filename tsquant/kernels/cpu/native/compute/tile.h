@@ -43,8 +43,8 @@ __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const u
         Floats scales[kVectors];
         unroll<kVectors>([&](auto v) TSQ_LAMBDA { scales[v] = weights.scale(v, header, half); });
         for_each_cell([&](int row, int v) TSQ_LAMBDA {
-          Floats sum = Arithmetic::finish(sums[row][v][0], blocks[row].initial[half]);
-          if constexpr (kChains == 2) sum += Arithmetic::finish(sums[row][v][1], 0);
+          Floats sum = Arithmetic::finish(sums[row][v][0]);
+          if constexpr (kChains == 2) sum += Arithmetic::finish(sums[row][v][1]);
           totals[row][v] = fma(sum, scales[v] * blocks[row].scale, totals[row][v]);
         });
         if (!weights.has_offsets()) return;

@@ -6,7 +6,7 @@ constexpr int kLanes = 8;
 
 constexpr TileShape kStreamTile{3, 2}, kInt8Tile{4, 2}, kFloatTile{6, 2};
 constexpr bool kSignedBytes = true;
-constexpr int byte_dot_width(int bits) { return bits <= 4 ? 4 : bits <= 7 ? 7 : 8; }
+constexpr int byte_dot_width(int bits) { return bits <= 5 ? 5 : bits <= 7 ? 7 : 8; }
 #define TSQ_SHORT_DOT 1
 
 TSQ_INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
@@ -35,6 +35,9 @@ TSQ_INLINE Ints alternate_lanes(Ints low, Ints high) {
 
 TSQ_INLINE Words load_bytes(const void* from) {
   return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+}
+TSQ_INLINE Ints load_signed_bytes(const void* from) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
 }
 TSQ_INLINE Words load_shorts(const void* from) {
   return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from));
@@ -77,18 +80,18 @@ struct FloatTable {
   }
 };
 
-// vpmaddubsw adds two products into 16 bits, with saturation. A whole chunk of 4-bit products fits
-// there, a pair of 7-bit ones does, and 8-bit weights fit once their sign has moved to the input.
+// vpmaddubsw adds two products into 16 bits, with saturation. A pair of 7-bit products fits there,
+// and 8-bit weights fit once their sign has moved to the input. With 5 bits, a whole chunk is
+// summed in 16 bits, which may wrap around on the way: its sum fits once the codes' bias is
+// cancelled.
 template <int kBits>
 struct ByteDot {
-  static constexpr bool kSumsShorts = kBits <= 4;
+  static constexpr bool kSumsShorts = kBits == 5;
 
   TSQ_INLINE static __m256i widen(__m256i shorts) {
     return _mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
   }
-  TSQ_INLINE static Ints start(int32_t initial) {
-    return Ints{} + (kSumsShorts || kBits == 8 ? 0 : initial);
-  }
+  TSQ_INLINE static Ints start(int32_t initial) { return Ints{} + (kBits == 8 ? 0 : initial); }
   TSQ_INLINE static Ints add(Ints sum, Words weights, Words inputs) {
     const __m256i w = (__m256i)weights, x = (__m256i)inputs;
     const __m256i pairs = kBits == 8
@@ -98,9 +101,7 @@ struct ByteDot {
     asm("" : "+x"(sum));  // Stops the compiler from regrouping sums and spilling registers.
     return sum;
   }
-  TSQ_INLINE static Ints finish(Ints sum, int32_t initial) {
-    return kSumsShorts ? (Ints)widen((__m256i)sum) + initial : sum;
-  }
+  TSQ_INLINE static Ints finish(Ints sum) { return kSumsShorts ? (Ints)widen((__m256i)sum) : sum; }
 };
 
 // Adds the products of the two int16 values in each lane. For 8-bit weights this beats ByteDot,

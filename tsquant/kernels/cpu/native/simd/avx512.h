@@ -20,6 +20,9 @@ TSQ_INLINE Ints alternate_lanes(Ints low, Ints high) {
 TSQ_INLINE Words load_bytes(const void* from) {
   return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from));
 }
+TSQ_INLINE Ints load_signed_bytes(const void* from) {
+  return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
+}
 TSQ_INLINE Words load_shorts(const void* from) {
   return (Words)_mm512_cvtepu16_epi32(load<__m256i>(from));
 }

@@ -5,20 +5,18 @@
 
 constexpr TileShape kStreamTile{4, 2}, kInt8Tile{6, 2}, kFloatTile{6, 4};
 constexpr bool kSignedBytes = true;
-constexpr int byte_dot_width(int bits) { return bits <= 4 ? 4 : bits <= 7 ? 7 : 8; }
+constexpr int byte_dot_width(int bits) { return bits <= 5 ? 5 : bits <= 7 ? 7 : 8; }
 #define TSQ_SHORT_DOT 1
 
 // This is the ByteDot of avx2.h, except that AVX-512 moves a sign under a mask.
 template <int kBits>
 struct ByteDot {
-  static constexpr bool kSumsShorts = kBits <= 4;
+  static constexpr bool kSumsShorts = kBits == 5;
 
   TSQ_INLINE static __m512i widen(__m512i shorts) {
     return _mm512_madd_epi16(shorts, _mm512_set1_epi16(1));
   }
-  TSQ_INLINE static Ints start(int32_t initial) {
-    return Ints{} + (kSumsShorts || kBits == 8 ? 0 : initial);
-  }
+  TSQ_INLINE static Ints start(int32_t initial) { return Ints{} + (kBits == 8 ? 0 : initial); }
   TSQ_INLINE static Ints add(Ints sum, Words weights, Words inputs) {
     __m512i w = (__m512i)weights, x = (__m512i)inputs;
     if constexpr (kBits == 8) {
@@ -30,9 +28,7 @@ struct ByteDot {
     asm("" : "+v"(sum));  // Stops the compiler from regrouping sums and spilling registers.
     return sum;
   }
-  TSQ_INLINE static Ints finish(Ints sum, int32_t initial) {
-    return kSumsShorts ? (Ints)widen((__m512i)sum) + initial : sum;
-  }
+  TSQ_INLINE static Ints finish(Ints sum) { return kSumsShorts ? (Ints)widen((__m512i)sum) : sum; }
 };
 
 // Adds the products of the two int16 values in each lane.

@@ -17,7 +17,7 @@ struct ByteDot {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
     return sum;
   }
-  TSQ_INLINE static Ints finish(Ints sum, int32_t) { return sum; }
+  TSQ_INLINE static Ints finish(Ints sum) { return sum; }
 };
 
 TSQ_INLINE Ints short_dot(Ints sum, Words weights, Words inputs) {

@@ -26,6 +26,9 @@ TSQ_INLINE Ints alternate_lanes(Ints low, Ints high) {
 TSQ_INLINE Words load_bytes(const void* from) {
   return (Words)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from)))));
 }
+TSQ_INLINE Ints load_signed_bytes(const void* from) {
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
+}
 TSQ_INLINE Words load_shorts(const void* from) { return (Words)vmovl_u16(load<uint16x4_t>(from)); }
 TSQ_INLINE Floats load_float16(const void* from) {
   return (Floats)vcvt_f32_f16(load<float16x4_t>(from));
@@ -65,7 +68,7 @@ struct ByteDot {
   TSQ_INLINE static Ints add(Ints sum, Words weights, Words inputs) {
     return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
   }
-  TSQ_INLINE static Ints finish(Ints sum, int32_t) { return sum; }
+  TSQ_INLINE static Ints finish(Ints sum) { return sum; }
 };
 
 TSQ_INLINE Ints short_dot(Ints sum, Words weights, Words inputs) {

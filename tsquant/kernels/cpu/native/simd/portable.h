@@ -40,6 +40,7 @@ typedef uint8_t NarrowBytes __attribute__((vector_size(kLanes)));
 TSQ_INLINE Words load_bytes(const void* from) {
   return __builtin_convertvector(load<NarrowBytes>(from), Words);
 }
+TSQ_INLINE Ints load_signed_bytes(const void* from) { return (Ints)(load_bytes(from) << 24) >> 24; }
 TSQ_INLINE Words load_shorts(const void* from) {
   return __builtin_convertvector(load<NarrowWords>(from), Words);
 }
@@ -101,7 +102,8 @@ struct FloatTable {
 };
 
 // Accumulates in each lane `initial` plus up to eight dot products, each of four kBits-bit weights
-// and four int8 inputs.
+// and four int8 inputs. ByteDot<5> keeps two 16-bit sums in a lane, for the first two and the last
+// two columns of each quad, and so its `initial` is a pair of int16 values.
 template <int kBits>
 struct ByteDot {
   typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
@@ -113,7 +115,7 @@ struct ByteDot {
                                 odd_bytes(weights << 8) * odd_bytes(inputs << 8));
     return sum + ((Ints)pairs >> 16) + ((Ints)(pairs << 16) >> 16);
   }
-  TSQ_INLINE static Ints finish(Ints sum, int32_t) { return sum; }
+  TSQ_INLINE static Ints finish(Ints sum) { return sum; }
 };
 
 // Adds the products of the two int16 values in each lane.
