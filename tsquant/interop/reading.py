@@ -101,6 +101,14 @@ def warn_of_dropped_rounding(roundings: Collection[str]) -> None:
         )
 
 
+def section(settings: Settings, name: str) -> Settings:
+    """Returns an object within the settings, which is empty if they lack it."""
+    value = settings.get(name) or {}
+    if not isinstance(value, dict):
+        raise ValueError(f"{name}={value!r:.80} is not valid; it must be a JSON object")
+    return value
+
+
 def positive(settings: Settings, name: str) -> int:
     value = settings.get(name)
     if type(value) is not int or value < 1:

@@ -12,6 +12,7 @@ from tsquant.integrations.transformers.config import TsQuantConfig
 from tsquant.integrations.transformers.gguf import GgufModel
 from tsquant.integrations.transformers.loading import refuse_missing
 from tsquant.integrations.transformers.quantizer import update_quantizers
+from tsquant.integrations.transformers.skeleton import build_skeleton
 from tsquant.model.pipeline import plan_quantization
 from tsquant.model.source import ModelInMemory
 
@@ -99,19 +100,23 @@ def _model_of(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result
 
 
+def _reads_other_files(keywords: Mapping[str, Any]) -> bool:
+    """Tells whether the caller asks for weights other than those that `sources` finds."""
+    return "variant" in keywords or keywords.get("use_safetensors") is False
+
+
 def _load_with_transformers(
     source: str, config: Any, hub: Mapping[str, Any], keywords: Mapping[str, Any]
 ) -> Any:
     """Loads a float or tsquant checkpoint, but raises where any weight would be left random."""
     model_class = sources.saved_class(source, config)
+    # This names a damaged file, and refuses an absurd config before Transformers acts on it.
+    if not _reads_other_files(keywords) and (extent := sources.measure(source, **hub)).tensors:
+        build_skeleton(source, copy.deepcopy(config), torch.float32, extent)
     if options := sources.class_options(config):  # Beside a source, they would go to the config.
         keywords = _import_keywords(source, config, keywords) | options | {"config": config}
     forced = {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    try:
-        model, outcome = model_class.from_pretrained(source, **hub, **{**keywords, **forced})
-    except Exception:
-        sources.stored_keys(source, **hub)  # If a damaged file is the cause, this error says which.
-        raise
+    model, outcome = model_class.from_pretrained(source, **hub, **{**keywords, **forced})
     mismatched = sorted(outcome["mismatched_keys"])
     if mismatched and not keywords.get("ignore_mismatched_sizes"):
         raise ValueError(f"the shape of {mismatched[0][0]} in {source} does not fit its config")
@@ -135,6 +140,8 @@ def open_model(source: str, with_tokenizer: bool, /, **keywords: Any) -> Any:
         if with_tokenizer:
             _model_of(result).tokenizer = file.tokenizer_or_warn()
         return result
+    if not _reads_other_files(keywords) and hub.pop("force_download", False):
+        sources.download_again(source, **hub)
     given = keywords.get("config", source)
     is_config = hasattr(given, "to_dict")
     config = copy.deepcopy(given) if is_config else sources.load_config(str(given), **hub)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import (
     ADAPTER_CONFIG_NAME,
@@ -24,6 +25,7 @@ from tsquant.checkpoint.lazy import open_lazily
 from tsquant.errors import CheckpointError, naming
 from tsquant.integrations.transformers.config import METHOD
 from tsquant.integrations.transformers.gguf import GgufModel, find_gguf
+from tsquant.integrations.transformers.limits import Extent, check_config, check_headers
 from tsquant.interop.gguf.reader import model_options
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt")
@@ -86,7 +88,8 @@ def weight_files(source: str, **hub: Any) -> list[str]:
 def stored_keys(source: str, **hub: Any) -> list[str]:
     """Lists the tensors in a model's files. A file that cannot be read is named in the error."""
     if has_safetensors(source, **hub):
-        with open_lazily(find_checkpoint_files(source, **hub)) as tensors:
+        check_headers(files := find_checkpoint_files(source, **hub))
+        with open_lazily(files) as tensors:
             return list(tensors)
     keys: list[str] = []
     for name in weight_files(source, **hub):
@@ -97,6 +100,22 @@ def stored_keys(source: str, **hub: Any) -> list[str]:
             except Exception as error:  # A damaged pickle can raise nearly anything.
                 raise CheckpointError(f"{path} is truncated or damaged ({error})") from None
     return keys
+
+
+def measure(source: str, **hub: Any) -> Extent:
+    """Counts the tensors and bytes in a model's files. Both are 0 if it has no such files."""
+    count = len(stored_keys(source, **hub))
+    paths = (str(cached_file(source, name, **hub)) for name in weight_files(source, **hub))
+    return Extent(count, sum(Path(path).stat().st_size for path in paths))
+
+
+def download_again(source: str, **hub: Any) -> None:
+    """Replaces the cached copies of a model's files, which later steps look up many times."""
+    names = (CONFIG_NAME, GENERATION_CONFIG_NAME, INDEX_NAME, WEIGHTS_INDEX_NAME, *SETTINGS_FILES)
+    for name in names:
+        _find(source, name, **hub, force_download=True)
+    for name in weight_files(source, **hub):
+        _find(source, name, **hub, force_download=name not in names)
 
 
 def _read_settings_file(source: str, **hub: Any) -> dict[str, Any] | None:
@@ -117,7 +136,11 @@ def load_config(source: str, **hub: Any) -> Any:
         if file.is_quantized:
             file.config.quantization_config = {"quant_method": "gguf"}
         return file.config
-    config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub)
+    try:
+        check_config(source, PreTrainedConfig.get_config_dict(source, **hub)[0])
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub)
+    except (StrictDataclassError, ArithmeticError, RecursionError) as error:
+        raise CheckpointError(f"the config of {source} is not valid: {error}") from None
     # compressed-tensors used to keep its settings under this key, and others in a separate file.
     older = vars(config).pop("compression_config", None)
     if not quantization_of(config) and (older := older or _read_settings_file(source, **hub)):

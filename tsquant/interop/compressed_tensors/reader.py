@@ -12,6 +12,7 @@ from tsquant.interop.reading import (
     ModuleInfo,
     Parts,
     Settings,
+    section,
     warn_of_dropped_rounding,
 )
 
@@ -101,12 +102,13 @@ def _activations(scheme: Settings) -> Activations:
 
 def _check_config(settings: Settings) -> None:
     """Refuses settings that change outputs, and warns of quantization that conversion drops."""
-    sparsity = (settings.get("sparsity_config") or {}).get("format", "dense")
+    sparsity = section(settings, "sparsity_config").get("format", "dense")
     if sparsity != "dense":
         raise ValueError(f"its weights are stored as {sparsity!r}, and only dense ones convert")
-    transforms = (settings.get("transform_config") or {}).get("config_groups") or {}
-    for name, group in transforms.items():
-        if any(use.get("location") not in _FUSED_LOCATIONS for use in group.get("apply", ())):
+    transforms = section(section(settings, "transform_config"), "config_groups")
+    for name in transforms:
+        uses = section(transforms, name).get("apply", ())
+        if any(use.get("location") not in _FUSED_LOCATIONS for use in uses):
             raise ValueError(f"its transform {name!r} runs with the model, which tsquant cannot do")
     cache = settings.get("kv_cache_scheme")
     roundings = [("the key-value cache", cache and _spelled_out(cache))]

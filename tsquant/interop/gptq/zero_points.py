@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tsquant.errors import warn_once
 from tsquant.formats.bits import pack_bits
-from tsquant.interop.reading import ModuleInfo, Settings
+from tsquant.interop.reading import ModuleInfo, Settings, section
 from tsquant.interop.unpacking import WORD_BITS, unpack_words
 
 
@@ -90,9 +90,9 @@ def _is_symmetric(settings: Settings, module: ModuleInfo) -> bool:
     fallback = meta.get("fallback") or meta.get("failsafe")
     if isinstance(fallback, dict) and fallback.get("strategy", "rtn") != "rtn":
         return False
-    for pattern, overrides in (settings.get("dynamic") or {}).items():
+    for pattern in (rules := section(settings, "dynamic")):
         if module.matches(pattern.removeprefix("+:")):
-            return bool(overrides.get("sym", settings.get("sym")))
+            return bool(section(rules, pattern).get("sym", settings.get("sym")))
     return bool(settings.get("sym"))
 
 

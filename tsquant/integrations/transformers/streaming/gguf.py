@@ -29,7 +29,7 @@ class _GgufReader(Reader):
     def __init__(self, source: str, dtype: str) -> None:
         file = sources.open_gguf_model(source)
         assert file is not None
-        super().__init__(source, LazyTensors(), dtype, file.config)
+        super().__init__(source, LazyTensors(), dtype, file.config, None)
         self._file, self.pending = file, dict[str, Any]()  # The tensor of the current group.
         if self.model.can_generate():
             self.model.generation_config = file.generation_config()

@@ -22,18 +22,17 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
-from transformers.utils import ContextManagers
 
 from tsquant.checkpoint.lazy import LazyTensors, open_lazily
 from tsquant.errors import warn
 from tsquant.integrations.transformers import sources
+from tsquant.integrations.transformers.limits import Extent, check_headers
 from tsquant.integrations.transformers.loading import (
     filter_keys,
-    kept_in_float32,
     require_complete,
-    require_dtype,
     require_shape,
 )
+from tsquant.integrations.transformers.skeleton import build_skeleton
 from tsquant.interop.huggingface import missing_converters, stacks_experts
 from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
 from tsquant.weights import group_ties
@@ -76,26 +75,12 @@ class KeyGroup:
         return {name: v[0] if isinstance(v, list) else v for name, v in results.items()}
 
 
-def _build_skeleton(source: str, config: Any, dtype: torch.dtype) -> Any:
-    """Builds the model on the meta device. As in `from_pretrained`, no weight is tied yet."""
-    require_dtype(dtype)
-    for each in filter(None, (config, *(getattr(config, key) for key in config.sub_configs))):
-        each.dtype = dtype
-        vars(each).pop("quantization_config", None)
-    model_class = sources.saved_class(source, config)
-    with ContextManagers(model_class.get_init_context(dtype, False, False, None)):
-        model = model_class(copy.deepcopy(config), **sources.class_options(config))
-    kept = kept_in_float32(model, dtype)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if name in kept and tensor.is_floating_point():
-            tensor.data = tensor.data.float()
-    return model
-
-
 class Reader:
     """An open checkpoint and its model on the meta device. Call `group_keys` before reading."""
 
-    def __init__(self, source: str, tensors: LazyTensors, dtype: DType, config: Any) -> None:
+    def __init__(
+        self, source: str, tensors: LazyTensors, dtype: DType, config: Any, extent: Extent | None
+    ) -> None:
         self.source, self.tensors = source, tensors
         self.quantization = sources.quantization_of(config) or {}
         if dtype == "auto":
@@ -103,7 +88,7 @@ class Reader:
             chosen = config.dtype or next(filter(None, stored), torch.float32)
         else:
             chosen = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
-        self.model = _build_skeleton(source, config, chosen)
+        self.model = build_skeleton(source, config, chosen, extent)
         self.class_name = type(self.model).__name__
         self.module_names = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
         self.ties: dict[str, str] = self.model.all_tied_weights_keys
@@ -235,8 +220,10 @@ class Reader:
 def open_reader(source: str, dtype: DType, config: Any = None, **hub: Any) -> Iterator[Reader]:
     """Opens a checkpoint. A `config` replaces its own, and gets the dtype but no quantization."""
     config = config or sources.load_config(source, **hub)
-    with open_lazily(sources.find_checkpoint_files(source, **hub)) as tensors:
-        reader = Reader(source, tensors, dtype, config)
+    check_headers(files := sources.find_checkpoint_files(source, **hub))
+    with open_lazily(files) as tensors:
+        extent = Extent(len([*tensors]), sum(file.stat().st_size for file in files))
+        reader = Reader(source, tensors, dtype, config, extent)
         if reader.model.can_generate():
             reader.model.generation_config = sources.load_generation_config(source, **hub)
         yield reader
@@ -245,5 +232,6 @@ def open_reader(source: str, dtype: DType, config: Any = None, **hub: Any) -> It
 def warn_of_unused_tensors(source: str) -> None:
     """Warns of the tensors in a checkpoint that `from_pretrained` leaves out."""
     if keys := sources.stored_keys(source):
-        reader = Reader(source, LazyTensors(), "float32", sources.load_config(source))
+        config, extent = sources.load_config(source), sources.measure(source)
+        reader = Reader(source, LazyTensors(), "float32", config, extent)
         reader.warn_of_unused(reader.group_keys(keys))
