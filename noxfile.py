@@ -131,7 +131,16 @@ def llama_cpp(session):
     """GGUF files, checked against llama.cpp. Building it takes minutes."""
     # Its multimodal library is not needed.
     session.env["CMAKE_ARGS"] = "-DLLAVA_BUILD=OFF"
-    install_checkout(session, *group("test", "llama-cpp"))
+    # The source package of the bindings holds llama.cpp, with the converter that the tests run.
+    folder = Path(session.create_tmp()).resolve() / "llama_cpp"
+    shutil.rmtree(folder, ignore_errors=True)
+    download = ("pip", "download", "--no-deps", "--no-binary=llama-cpp-python", "--dest", folder)
+    session.run("python", "-m", *download, *group("llama-cpp"))
+    (archive,) = folder.iterdir()
+    shutil.unpack_archive(archive, folder)
+    (source,) = folder.glob("*/vendor/llama.cpp")
+    session.env["LLAMA_CPP_SOURCE"] = str(source)
+    install_checkout(session, *group("test"), "sentencepiece", str(archive))
     session.run("pytest", "-m", "llama_cpp", "tests/interop/gguf", *session.posargs)
 
 

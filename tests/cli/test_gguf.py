@@ -6,15 +6,17 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from decoders import decoder, quantized
-from gguf_files import float_file
-from samples import logits
+from gguf_files import exported, float_file, tensors_of
+from samples import logits, token_ids
 from servers import PATIENCE_SECONDS, needs_the_server, running
 from talkers import greedy_answer, tokenizer_with, user
 from vocabularies import TEXT, small_tokenizer
 
 import tsquant
+from tsquant.interop.gguf.architectures import ARCHITECTURES
 from tsquant.interop.gguf.container import open_gguf
 
 
@@ -28,11 +30,6 @@ def model(run):
     return model
 
 
-def tensors_of(path):
-    file = open_gguf(path)
-    return {name: (info.type, file.read(name).tolist()) for name, info in file.tensors.items()}
-
-
 def test_quantize_converts_exactly_and_the_result_goes_out_again(run, model):
     assert "> Hello" in run("quantize", "q4.gguf", "out", "--prompt", "Hello")
     assert logits(transformers.AutoModelForCausalLM.from_pretrained("out")).equal(logits(model))
@@ -42,6 +39,32 @@ def test_quantize_converts_exactly_and_the_result_goes_out_again(run, model):
         run("export", source, "again.gguf", "--to", "gguf")
         assert tensors_of("again.gguf") == tensors_of("q4.gguf")
     assert open_gguf("again.gguf").metadata == open_gguf("q4.gguf").metadata
+
+
+@pytest.mark.slow
+# AutoTokenizer gives every folder of Qwen2 that model's own steps, whatever its files say.
+@pytest.mark.filterwarnings("ignore:.*NFC:tsquant.errors.TsQuantWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_each_architecture_survives_a_checkpoint(run, kind, dtype):
+    source = exported(quantized(decoder(kind, dtype), "int4", target="gguf"), Path("m.gguf"))
+    opened, ids = tsquant.from_pretrained(source), token_ids(1, 24)
+    opened.save_pretrained("saved")
+    opened.tokenizer.save_pretrained("saved")
+    run("quantize", source, "converted")
+    for folder in ("saved", "converted"):
+        assert tsquant.from_pretrained(folder)(ids)[0].equal(opened(ids)[0])
+        run("export", folder, "again.gguf", "--to", "gguf")
+        assert tensors_of("again.gguf") == tensors_of(source)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_each_architecture_is_quantized_from_a_float_file(run, kind):
+    source, ids = float_file(decoder(kind), Path("m.gguf")), token_ids(1, 24)
+    run("quantize", source, "out", "-f", "int4", "--target", "gguf")
+    expected = quantized(tsquant.from_pretrained(source), "int4", target="gguf")
+    assert tsquant.from_pretrained("out")(ids)[0].equal(expected(ids)[0])
 
 
 @pytest.mark.parametrize(

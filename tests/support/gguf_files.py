@@ -2,14 +2,24 @@
 
 import gguf
 import torch
-import transformers
 from vocabularies import small_tokenizer
 
 import tsquant
-from tsquant.formats import StoredWeight
 from tsquant.interop.gguf.container import open_gguf
-from tsquant.interop.gguf.reader import model_options, read_config, read_tensors
 from tsquant.interop.gguf.writer import write_gguf
+
+_ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn"} | _ORIGINAL
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | _ORIGINAL
+GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+}
+
+
+def longrope(pairs):
+    long, short = ([1 + step * pair for pair in range(pairs)] for step in (0.5, 0.125))
+    return {"rope_type": "longrope", "long_factor": long, "short_factor": short}
 
 
 def exported(model, path):
@@ -18,37 +28,28 @@ def exported(model, path):
 
 
 def read_model(path, dtype=torch.float32):
-    """Builds the model from the reader alone, without the tokenizer that loading needs too."""
-    file = open_gguf(path)
-    config = read_config(file)
-    config._attn_implementation = "eager"
-    model = getattr(transformers, config.architectures[0])(config, **model_options(config))
-    unread = dict(model.to(dtype).named_parameters())
-    for name, value in read_tensors(file, config):
-        assert tuple(value.shape) == unread.pop(name).shape
-        if isinstance(value, StoredWeight):
-            value = tsquant.QuantizedTensor._from_stored(value, dtype)
-        module, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(module), leaf, torch.nn.Parameter(value.to(dtype), False))
-    assert not unread
-    model.tie_weights()
-    return model.eval()
+    """Only eager attention applies Gemma 2's cap on the scores."""
+    return tsquant.from_pretrained(path, dtype=dtype, attn_implementation="eager")
 
 
-def tensors_of(path):
+def tensors_of(*parts):
     """Gives each tensor's type, shape and bytes, as the gguf package reads them."""
     return {
         each.name: (each.tensor_type.name, [*each.shape, 1, 1, 1][:4], each.data.tobytes())
+        for path in parts
         for each in gguf.GGUFReader(path).tensors
     }
 
 
-def altered(source, path, keys=(), tensors=lambda tensors: None):
-    """Copies a file without its vocabulary. A key set to None goes, and `tensors` edits a dict."""
+def altered(source, path, keys=(), tensors=()):
+    """Copies a file without its vocabulary. A tensor is (type, bytes). None removes an entry."""
     file = open_gguf(source)
     name = file.metadata["general.architecture"]
     metadata = {k: v for k, v in file.metadata.items() if not k.startswith("tokenizer.")}
-    metadata |= {key.replace("*", name): value for key, value in dict(keys).items()}
+    metadata |= {
+        key if key.startswith(("general.", "prism.")) else f"{name}.{key}": value
+        for key, value in dict(keys).items()
+    }
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture"))
     for key, value in metadata.items():
         if type(value) is int and value >= 0:
@@ -56,9 +57,10 @@ def altered(source, path, keys=(), tensors=lambda tensors: None):
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     contents = {key: (info.type, file.read(key)) for key, info in file.tensors.items()}
-    tensors(contents)
-    for key, (kind, data) in contents.items():
-        writer.add_tensor(key, data.numpy(), raw_dtype=gguf.GGMLQuantizationType[kind])
+    for key, tensor in (contents | dict(tensors)).items():
+        if tensor:
+            kind, data = tensor
+            writer.add_tensor(key, data.numpy(), raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -59,6 +59,12 @@ def random_texts(count=200, extra=()):
     ]
 
 
+def texts_for(kind):
+    """Leaves out the texts for which the export of this kind warns of other tokens."""
+    texts = random_texts(extra=["<|end|> "] * (kind == "phi-3"))
+    return [t for t in texts if kind != "mixtral" or not ("<" in t or t.startswith(" "))]
+
+
 def _trained(splitter, alphabet, special=(), **options):
     tokenizer = Tokenizer(models.BPE(**options))
     tokenizer.pre_tokenizer = splitter

@@ -8,7 +8,17 @@ import gguf
 import pytest
 import transformers
 from decoders import decoder, quantized
-from vocabularies import KINDS, SIZE, TEMPLATE, TEXT, export_with, random_texts, small_tokenizer
+from llama_cpp_engine import tokens_in, vocabulary_in_llama_cpp
+from vocabularies import (
+    KINDS,
+    SIZE,
+    TEMPLATE,
+    TEXT,
+    export_with,
+    random_texts,
+    small_tokenizer,
+    texts_for,
+)
 
 import tsquant
 from tsquant.errors import CheckpointError
@@ -37,12 +47,6 @@ def file_of(model, tmp_path):
 
 def vocabulary_of(file):
     return {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
-
-
-def texts_for(kind):
-    """Leaves out the texts for which the export of this kind warns of other tokens."""
-    texts = random_texts(extra=["<|end|> "] * (kind == "phi-3"))
-    return [t for t in texts if kind != "mixtral" or not ("<" in t or t.startswith(" "))]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -171,21 +175,11 @@ def test_stop_tokens_come_back(with_stops, added, stops):
     assert set(read_generation_config(open_gguf(path)).eos_token_id) == expected
 
 
-def in_llama_cpp(path):
-    from llama_cpp import Llama  # Not at the top, since every test run imports this file.
-
-    return Llama(str(path), vocab_only=True, verbose=False)
-
-
-def tokens_in(engine, texts):
-    return [engine.tokenize(text.encode(), special=True) for text in texts]
-
-
 @pytest.mark.llama_cpp
 @pytest.mark.parametrize("kind", KINDS)
 def test_llama_cpp_gives_the_same_tokens(file_of, kind):
     file, original, texts = file_of(kind), small_tokenizer(kind), texts_for(kind)
-    engine = in_llama_cpp(file.path)
+    engine = vocabulary_in_llama_cpp(file.path)
     assert tokens_in(engine, texts) == original(texts).input_ids
     assert tokens_in(engine, random_texts()) == read_tokenizer(file)(random_texts()).input_ids
     if not kind.startswith("bert"):
@@ -214,7 +208,7 @@ def test_each_pre_tokenizer_splits_as_in_llama_cpp(tmp_path, name):
     writer.close()
     texts = [text for text in texts if "</s>" not in text]
     tokenizer = read_tokenizer(open_gguf(writer.path))
-    assert tokens_in(in_llama_cpp(writer.path), texts) == tokenizer(texts).input_ids
+    assert tokens_in(vocabulary_in_llama_cpp(writer.path), texts) == tokenizer(texts).input_ids
 
 
 @pytest.mark.llama_cpp
@@ -223,7 +217,7 @@ def test_llama_cpp_stops_where_the_model_does(with_stops, added, stops):
     import llama_cpp
 
     path, expected = with_stops(added, stops)
-    engine = in_llama_cpp(path)
+    engine = vocabulary_in_llama_cpp(path)
     vocab = llama_cpp.llama_model_get_vocab(engine.model)
     assert {i for i in range(SIZE) if llama_cpp.llama_vocab_is_eog(vocab, i)} == expected
     assert llama_cpp.llama_vocab_eot(vocab) == 2

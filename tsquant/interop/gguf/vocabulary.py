@@ -157,6 +157,8 @@ def describe_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any, model: Any) -> N
         raise unsupported(f"two tokens that GGUF spells as {twice[0]!r}")
     writer.add_token_list(tokens)
     writer.add_token_types([kind for _, kind in entries])
+    if segments := getattr(config, "type_vocab_size", None):  # BERT does not load without this.
+        writer.add_token_type_count(segments)
     writer.add_bool(_CLEAN_SPACES_KEY, bool(tokenizer.clean_up_tokenization_spaces))
     _adapt_name(writer, tokenizer)
     _warn_of_lost_settings(tokenizer)
