@@ -34,7 +34,7 @@ COVERED = {
     ("calibrate.md", "console"): 1,
     ("checkpoint.md", "json"): 1,
     ("quantize.md", "console"): 2,
-    ("save.md", "console"): 1,
+    ("save.md", "console"): 2,
     ("save.md", "sh"): 1,
     ("talk.md", "sh"): 2,
     ("talk.md", "py"): 1,
@@ -143,6 +143,7 @@ def test_the_calibration_command(capsys):
 def test_export_commands(capsys):
     run_commands("save.md", "console", capsys)
     assert gguf.GGUFReader("smollm2.gguf").fields["general.architecture"].contents() == "llama"
+    assert len(AutoTokenizer.from_pretrained("from-gguf")) == len(small_tokenizer())
 
 
 def test_the_import_command(capsys):

@@ -1,7 +1,4 @@
-"""The architectures that are read from and written to GGUF. To add one, list its class here.
-
-They do not import the gguf package, which quantizing with `target="gguf"` does not need.
-"""
+"""The architectures that are read from and written to GGUF. To add one, list its class here."""
 
 from typing import Any
 
