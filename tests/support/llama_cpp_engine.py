@@ -48,6 +48,11 @@ def tokens_in(engine, texts):
     return [engine.tokenize(text.encode(), special=True) for text in texts]
 
 
+def median_error(actual, expected):
+    """The median leaves out the few tokens for which rounded activations pick another expert."""
+    return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).median()
+
+
 @torch.no_grad()
 def assert_runs_alike(path, model, ids):
     """Checks that llama.cpp's outputs for a quantized file are those of `model`.
@@ -58,6 +63,4 @@ def assert_runs_alike(path, model, ids):
     is_encoder, ours = not model.can_generate(), float_twin(model).float()(ids[None])[0][0]
     expanded = llama_quantize(path, path.with_suffix(".f32"), "F32")
     assert_near(outputs_in_llama_cpp(expanded, ids, is_encoder), ours, 0.005)
-    # The median leaves out the few tokens for which rounded activations pick another expert.
-    errors = (outputs_in_llama_cpp(path, ids, is_encoder) - ours).norm(dim=1) / ours.norm(dim=1)
-    assert errors.median() < 0.06
+    assert median_error(outputs_in_llama_cpp(path, ids, is_encoder), ours) < 0.06

@@ -9,7 +9,13 @@ import torch
 from checks import assert_near, float_twin, run_python
 from decoders import decoder
 from gguf_files import GEMMA3_ROPE, LLAMA3, YARN, exported, longrope, read_model, tensors_of
-from llama_cpp_engine import LENGTH, assert_runs_alike, llama_quantize, outputs_in_llama_cpp
+from llama_cpp_engine import (
+    LENGTH,
+    assert_runs_alike,
+    llama_quantize,
+    median_error,
+    outputs_in_llama_cpp,
+)
 from vocabularies import small_tokenizer
 
 import tsquant
@@ -119,6 +125,18 @@ def test_a_quantized_file_goes_in_and_out_unchanged(converted, tmp_path, case, f
     types = {kind for kind, *_ in tensors_of(source).values()}
     assert file_type.removesuffix("_MOE").removesuffix("_M") in types
     assert_goes_in_and_out(source, tmp_path / "copy.gguf")
+
+
+@pytest.mark.parametrize("case", ["gpt2", "gpt-oss", "qwen35", "qwen3moe", "phi3", "lfm2"])
+def test_k_quants_are_saved_and_optimized(converted, tmp_path, case):
+    source = llama_quantize(converted / f"{case}.gguf", tmp_path / "model.gguf", "Q4_K_M")
+    tsquant.from_pretrained(source).save_pretrained(tmp_path / "saved")
+    model = tsquant.from_pretrained(tmp_path / "saved")
+    assert tensors_of(exported(model, tmp_path / "copy.gguf")) == tensors_of(source)
+    expected = outputs(model)
+    tsquant.optimize_(model)
+    with torch.no_grad():
+        assert median_error(model(IDS[None]).logits[0], expected) < 0.06
 
 
 def test_a_split_file_comes_out_whole(converted, tmp_path):

@@ -7,7 +7,9 @@ from gguf_files import GEMMA3_ROPE, LLAMA3, YARN, exported, longrope
 from llama_cpp_engine import LENGTH, assert_runs_alike, tokens_in, vocabulary_in_llama_cpp
 from vocabularies import export_with, small_tokenizer, texts_for
 
+from tsquant.formats.table import K_QUANTS
 from tsquant.interop.gguf.architectures import ARCHITECTURES
+from tsquant.interop.gguf.container import open_gguf
 
 pytestmark = pytest.mark.llama_cpp
 
@@ -78,6 +80,15 @@ def test_each_architecture_gives_the_same_tokens_and_logits(tmp_path, kind):
 def test_settings_that_change_the_computation(tmp_path, kind, changes):
     model = quantized(decoder(kind, **changes), "lut4", target="gguf")
     assert_runs_alike(exported(model, tmp_path / "model.gguf"), model, IDS)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_each_architecture_in_the_k_quants_of_a_budget(tmp_path, kind):
+    wide = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.06}
+    model = decoder(kind, moe_intermediate_size=256, **wide)
+    path = exported(quantized(model, bits=5, target="gguf"), tmp_path / "model.gguf")
+    assert {each.type for each in open_gguf(path).tensors.values()} & K_QUANTS.keys()
+    assert_runs_alike(path, model, IDS)
 
 
 def test_each_type_of_block(tmp_path):
