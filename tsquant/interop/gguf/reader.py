@@ -130,7 +130,7 @@ def _make_config(kind: type[Architecture], settings: dict[str, Any]) -> Any:
     config_class = transformers.CONFIG_MAPPING[kind.model_type]
     settings = {config_class.attribute_map.get(name, name): v for name, v in settings.items()}
     # A class's own token ids belong to one published vocabulary.
-    tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    tokens: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     try:
         return config_class(architectures=[kind.class_name], **tokens, **settings)
     except StrictDataclassError as error:

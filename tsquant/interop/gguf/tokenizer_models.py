@@ -63,7 +63,7 @@ def _patterns(steps: list[Step]) -> Iterator[str]:
                 raise unsupported(f"the step {step}")
 
 
-def _merges(model: dict[str, Any]) -> list[tuple[str, ...]]:
+def _merges(model: dict[str, Any]) -> list[Any]:
     return [tuple(each.split(" ") if isinstance(each, str) else each) for each in model["merges"]]
 
 
