@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import tsquant
 from tsquant.cli import app
 from tsquant.formats import FORMATS, named_format
-from tsquant.interop.gguf.target import block_type
+from tsquant.interop.gguf.blocks import block_type
 
 
 def refusal(name):
@@ -21,7 +21,7 @@ def refusal(name):
 @pytest.mark.parametrize("name", ["q4_0", "Q4_1", "Q5_0", "q5_1", "Q8_0", "IQ4_NL", "MXFP4"])
 def test_a_gguf_block_type_gets_the_format_that_exports_to_it(name):
     options = dict(re.findall(r"(\w+)='(\w+)'", refusal(name)))
-    assert block_type(named_format(options.pop("format"), **options)) == name.upper()
+    assert block_type(named_format(options.pop("format"), **options), 256) == name.upper()
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,10 @@ def suggestion_for(name: str) -> str | None:
             return f"the equivalent is {_spelled(**options)}"
     for pattern, bits in _MIXTURE_BITS.items():
         if re.fullmatch(pattern, name):
-            return f"for a model of about that size, pass {_spelled(bits=bits)} and no format"
+            return (
+                f"for a model of about that size, pass {_spelled(bits=bits)} and no format, and "
+                f"for a GGUF file also {_spelled(target='gguf')}"
+            )
     if name in ("gptq", "awq"):
         return f"that is an algorithm, and {_spelled(bits=4.55, calibration='self')} applies it"
     if re.fullmatch(r"(b?f|fp|b?float)(16|32)|half", name):

@@ -96,6 +96,18 @@ def test_a_budget_survives_at_its_size(path, calibration):
     assert 5.4 < 8 * sum(t.n_bytes for t in reader.tensors) / model.num_parameters() <= 5.6
 
 
+@pytest.mark.parametrize(
+    ("bits", "calibration", "kinds"),
+    [(3.2, None, {"Q2_K", "Q3_K"}), (6, [token_ids(2, 200) + n for n in range(5)], {"Q5_K"})],
+)
+def test_a_budget_picks_k_quants_where_inputs_fill_their_blocks(path, bits, calibration, kinds):
+    model = decoder(hidden_size=256, intermediate_size=288, num_hidden_layers=1)
+    reader = export(quantized(model, bits=bits, target="gguf", calibration=calibration), path)
+    assert assert_exact(model, reader) >= kinds
+    assert model.model.layers[0].mlp.down_proj.weight.format.super_group is None
+    assert bits - 0.3 < 8 * sum(t.n_bytes for t in reader.tensors) / model.num_parameters() <= bits
+
+
 @pytest.mark.parametrize("calibration", [None, [token_ids(2, 40)]])
 def test_untrained_tokens_need_the_target(path, calibration):
     model = decoder()
