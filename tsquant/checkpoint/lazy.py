@@ -16,15 +16,21 @@ class LazyTensors:
     """The tensors of several open shards, each of which is read only when it is asked for."""
 
     def __init__(self) -> None:
-        self._files: dict[str, tuple[Path, Any]] = {}
+        self._files: dict[str, tuple[Path, Any, str]] = {}  # The string is the key in the file.
         self.metadata: dict[str, str] = {}  # The metadata of all headers, merged.
 
     def _add(self, path: Path, file: Any) -> None:
         for key in file.offset_keys():
             if key in self._files:
                 raise CheckpointError(f"{path} holds {key!r}, and so does another shard")
-            self._files[key] = path, file
+            self._files[key] = path, file, key
         self.metadata |= file.metadata() or {}
+
+    def rename(self, key: str, name: str) -> None:
+        """Makes the tensor `key` known as `name` from now on."""
+        if name in self._files:
+            raise CheckpointError(f"{self._files[key][0]} holds {key!r}, and {name!r} exists too")
+        self._files[name] = self._files.pop(key)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
@@ -34,17 +40,17 @@ class LazyTensors:
 
     def type_name(self, key: str) -> str:
         """Returns the name that the header gives to the tensor's dtype, such as "BF16"."""
-        _, file = self._files[key]
-        return file.get_slice(key).get_dtype()
+        _, file, stored = self._files[key]
+        return file.get_slice(stored).get_dtype()
 
     def shape(self, key: str) -> tuple[int, ...]:
-        _, file = self._files[key]
-        return tuple(file.get_slice(key).get_shape())
+        _, file, stored = self._files[key]
+        return tuple(file.get_slice(stored).get_shape())
 
     def read(self, key: str) -> Tensor:
-        path, file = self._files[key]
+        path, file, stored = self._files[key]
         try:
-            return file.get_tensor(key)
+            return file.get_tensor(stored)
         except (SafetensorError, RuntimeError) as error:
             raise CheckpointError(f"could not read {key!r} in {path}: {error}") from None
 

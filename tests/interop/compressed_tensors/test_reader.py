@@ -176,6 +176,16 @@ def test_the_layout_of_earlier_releases(tmp_path):
     assert check(tmp_path, source, tensors, settings, expected).permutation
 
 
+@pytest.mark.parametrize("strategy", ["tensor", "channel"])
+def test_a_missing_zero_point(strategy, tmp_path):
+    """Up to 0.8, a layer's zero points were left out if all of them were 0."""
+    tensors, settings, expected = compress(source := llama(), weights_only(strategy=strategy))
+    settings["config_groups"]["group_0"]["weights"]["symmetric"] = False
+    refusal = pytest.raises(ValueError, match="weight_zero_point is missing")
+    with refusal if strategy == "channel" else nullcontext():
+        check(tmp_path, source, tensors, settings, expected)
+
+
 def convert_experts(folder, source, prefix, *schemes):
     """Gives the model's experts, and the two stacks that they should have."""
     leaves = {"gate_proj": (64, 32), "up_proj": (64, 32), "down_proj": (32, 64)}

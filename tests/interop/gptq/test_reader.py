@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from samples import logits, tiny_llama, tiny_moe
 
 from tsquant.errors import TsQuantWarning
+from tsquant.integrations.transformers.sidecars import Sidecars
 
 LAYERS = load_file(Path(__file__).with_name("layers.safetensors"))
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}
@@ -200,6 +201,16 @@ def test_settings_in_older_places(tmp_path, case, file, settings):
     model = converted(tmp_path)
     assert_exact_and_fused(model.get_submodule(GATE).weight, expected(case))
     assert not hasattr(model.config, "compression_config")
+
+
+@pytest.mark.parametrize("base", [None, "mine"])
+def test_the_file_name_that_autogptq_gives(base, tmp_path):
+    write_llama(tmp_path, SCATTERED, GPTQ)
+    source, name = tmp_path / "source", f"{base or 'gptq_model-4bit-32g'}.safetensors"
+    (source / "quantize_config.json").write_text(json.dumps(GPTQ | {"model_file_base_name": base}))
+    (source / "model.safetensors").rename(source / name)
+    assert_exact_and_fused(converted(tmp_path).get_submodule(GATE).weight, expected(SCATTERED))
+    assert Sidecars(str(source), tmp_path / "out").fetch() == {}
 
 
 def test_a_head_of_its_own_is_not_tied_again(tmp_path):

@@ -1,8 +1,11 @@
+import re
+
 import pytest
 import torch
 import transformers
 from checks import assert_near, quantized_names
 from converting import assert_exact_and_fused, converted
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from samples import logits, tiny_llama
 from torchao import quantization as torchao
@@ -59,6 +62,24 @@ def test_asymmetric_activations_are_warned_of(config, tmp_path):
         model = converted(tmp_path)
     assert {model.get_parameter(n).format.activations for n in quantized_names(model)} == {"auto"}
     assert_near(logits(model), logits(source), 0.03)
+
+
+def test_the_keys_of_release_0_14(tmp_path):
+    source = save_quantized(tmp_path, torchao.Float8WeightOnlyConfig())
+    with safe_open(path := tmp_path / "source/model.safetensors", "pt") as file:
+        header = {
+            k: re.sub(r', "_tensor_data_names": \[.*?]', "", v) for k, v in file.metadata().items()
+        }
+    assert "_tensor_data_names" not in str(header)
+    tensors = {
+        key.replace("._weight_", ".weight:") if "._weight_" in key else f"{key}:_data": each.clone()
+        for key, each in load_file(path).items()
+    }
+    save_file(tensors, path, header)
+    model = converted(tmp_path)
+    assert len(quantized_names(model)) == 7
+    for name, weight in source.named_parameters():
+        assert model.get_parameter(name).dequantize().equal(weight.dequantize())
 
 
 def test_a_header_without_the_description(tmp_path):

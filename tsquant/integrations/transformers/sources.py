@@ -4,6 +4,8 @@
 """
 
 import json
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ from transformers.utils import (
 )
 from transformers.utils.hub import cached_file, cached_files
 
-from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME, checkpoint_files, shard_names
+from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME, shard_names
 from tsquant.checkpoint.lazy import open_lazily
 from tsquant.errors import CheckpointError, naming
 from tsquant.integrations.transformers.config import METHOD
@@ -51,18 +53,39 @@ def open_gguf_model(source: str, gguf_file: str | None = None, **hub: Any) -> Gg
     return GgufModel(path) if path else None
 
 
+def _safetensors_names(source: str, **hub: Any) -> Iterator[str]:
+    """Yields the names that a model's safetensors file or its index may have, in order."""
+    yield from (SINGLE_NAME, INDEX_NAME)
+    settings = _read_settings_file(source, **hub) or {}
+    if settings.get("quant_method") == "gptq":  # AutoGPTQ names the file after its settings.
+        default = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+        for base in (settings.get("model_file_base_name"), default):
+            if isinstance(base, str) and Path(base).name == base:
+                yield from (f"{base}.safetensors", f"{base}.safetensors.index.json")
+
+
+def _first_found(source: str, names: Iterable[str], **hub: Any) -> list[str]:
+    """Returns the first of `names` that the source has, and its shards if it is an index."""
+    for name in names:
+        if path := _find(source, name, **hub):
+            return [name, *(shard_names(Path(path)) if name.endswith(".json") else ())]
+    return []
+
+
 def find_checkpoint_files(source: str, **hub: Any) -> list[Path]:
     """Returns the safetensors files of a model, after downloading them if they are on the Hub."""
     require_source(source)
-    if Path(source).exists():
-        return checkpoint_files(Path(source, hub.get("subfolder", "")))
-    index = None if _find(source, SINGLE_NAME, **hub) else _find(source, INDEX_NAME, **hub)
-    names = shard_names(Path(index)) if index else [SINGLE_NAME]
+    if (path := Path(source)).is_file():
+        return [path]
+    found = _first_found(source, _safetensors_names(source, **hub), **hub)
+    names = found[1:] or found or [SINGLE_NAME]
+    if path.is_dir():
+        return [Path(source, hub.get("subfolder", ""), name) for name in names]
     return [Path(path) for path in cached_files(source, names, **hub) or ()]
 
 
 def has_safetensors(source: str, **hub: Any) -> bool:
-    return any(_find(source, name, **hub) for name in (SINGLE_NAME, INDEX_NAME))
+    return any(_find(source, name, **hub) for name in _safetensors_names(source, **hub))
 
 
 def require_safetensors(source: str, **hub: Any) -> None:
@@ -78,11 +101,9 @@ def has_adapter(source: str, **hub: Any) -> bool:
 
 
 def weight_files(source: str, **hub: Any) -> list[str]:
-    """Names the files of weights that Transformers loads, with their index if they have one."""
-    for name in (SINGLE_NAME, INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME):
-        if path := _find(source, name, **hub):
-            return [name, *(shard_names(Path(path)) if name.endswith(".json") else ())]
-    return []
+    """Names the files of weights that are loaded, with their index if they have one."""
+    names = chain(_safetensors_names(source, **hub), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME))
+    return _first_found(source, names, **hub)
 
 
 def stored_keys(source: str, **hub: Any) -> list[str]:

@@ -95,7 +95,10 @@ def _integers(parts: Parts, arguments: Settings, bits: int) -> StoredWeight:
     if name in parts and parts[name].dtype == torch.int32:
         parts[name] = take(parts, name, (None, None)).T  # Packed along the output axis.
         zero = _unpack(parts, name, bits, (scale.shape[1], rows), has_gaps).T
-    elif name in parts or not arguments.get("symmetric", True):
+    # Early releases leave out zero points that are all 0, which only a lone one is likely to be.
+    elif name in parts or not (
+        arguments.get("symmetric", True) or arguments["strategy"] == "tensor"
+    ):
         zero = _unsigned(_for_each_row(parts, name, arguments, shape), bits, name)
     return unpacking.integer_weight(stream, bits, scale, zero, _groups(parts, arguments, shape))
 
