@@ -33,6 +33,7 @@ from tsquant.weights import find_weights
 
 Value = Tensor | StoredWeight
 FLOAT_IN_SOURCE = "float in the source"
+_ALIGNMENT = 64  # This is what torch gives the tensors that it allocates.
 # Transformers creates the quantizer itself, so this is how the weights reach it.
 weights_to_adopt: ContextVar[dict[str, Value] | None] = ContextVar("weights_to_adopt", default=None)
 
@@ -47,6 +48,8 @@ def _are_equal(first: Value, second: Value) -> bool:
 
 class Adopt(LoadingOp):
     """Moves each of `weights` into the model. It empties that dict, so none is held twice."""
+
+    _gets_views_of_files = False  # `_collect` has aligned each float tensor.
 
     def __init__(self, model: PreTrainedModel, weights: dict[str, Value], dtype: torch.dtype):
         super().__init__(model)
@@ -116,6 +119,8 @@ def _collect(source: str, weights: Iterable[tuple[str, Value]]) -> dict[str, Val
                 raise ValueError("it is stored twice")
             if isinstance(value, StoredWeight):
                 check_weight(value)
+            elif value.data_ptr() % _ALIGNMENT:
+                value = value.clone()  # Misalignment changes how a float GEMM rounds.
         collected[name] = value
     return collected
 

@@ -75,6 +75,7 @@ class LoadingOp(ConversionOps):
 
     # Transformers does not cast the inputs of an op on which this is true.
     hf_quantizer = True
+    _gets_views_of_files = True
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.skeleton: dict[str, Tensor] = model.state_dict()
@@ -147,7 +148,7 @@ class LoadingOp(ConversionOps):
         for parameter in model.parameters():
             if dtensor.is_quantized(parameter):
                 parameter.requires_grad_(False)  # A DTensor takes this from the skeleton.
-            elif type(parameter) is nn.Parameter and parameter.is_cpu:
+            elif self._gets_views_of_files and type(parameter) is nn.Parameter and parameter.is_cpu:
                 # A view of a file may be misaligned, which changes how a float GEMM rounds.
                 parameter.data = parameter.data.clone()
 
