@@ -20,6 +20,7 @@ CONFIGS = [
     ({"intermediate_size": 2**70}, "describes no valid model"),
     ({"intermediate_size": -1}, "describes no valid model"),
     ({"num_attention_heads": 10**9}, "is not valid"),
+    ({"hidden_act": "SILU"}, "names 'SILU', which Transformers does not know"),
     ({"quantization_config": 4}, "not a JSON object"),
 ]
 KINDS = ("float", "own", "foreign")

@@ -30,6 +30,10 @@ def build_skeleton(source: str, config: Any, dtype: torch.dtype, extent: Extent 
     try:
         with ContextManagers(contexts):
             model = model_class(copy.deepcopy(config), **sources.class_options(config))
+    except KeyError as error:  # An activation or a kind of rotary embedding is unknown.
+        raise CheckpointError(
+            f"the config of {source} names {error}, which Transformers does not know"
+        ) from None
     except (RuntimeError, TypeError, ArithmeticError, AssertionError) as error:
         # Some size or index is negative, zero or huge.
         reason = str(error).partition("\n")[0]
