@@ -46,7 +46,7 @@ DAMAGE = {
     "NaN or infinite": lambda t, m: t[KEY + "scale"][3].fill_(torch.nan),
     "does not describe the tensor 'stray'": lambda t, m: t.update(stray=torch.ones(1)),
     "both quantized and as a plain": lambda t, m: t.update({NAME: torch.ones(80, 64)}),
-    "version 2.*upgrade tsquant": lambda t, m: m.update(version=2, future="field"),
+    "version 99.*upgrade tsquant": lambda t, m: m.update(version=99, future="field"),
     "no valid version": lambda t, m: m.pop("version"),
     "bits=9": lambda t, m: m["quantized"][NAME]["format"].update(bits=9),
     "at most 2.40": lambda t, m: m["quantized"][NAME].update(shape=[2**28, 2**28]),
