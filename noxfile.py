@@ -22,6 +22,8 @@ VERSIONS = {
     # timm needs torchvision, which is only here.
     "newest": ["torch", "torchvision", "timm", "transformers", "triton"],
 }
+# These go into a folder of their own, so that exports are written with the newest Transformers.
+VLLM = ("vllm==0.32.0", "transformers<5.20", "compressed-tensors==0.17.0")
 PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 
 
@@ -56,7 +58,7 @@ def install_dependencies(session, *requirements, first=(TORCH,)):
 
 def run_tests(session, without=("timm",), interpreted="triton"):
     """Runs the tests that have no session of their own, and none of the markers in `without`."""
-    left_out = " or ".join(["sweep", "llama_cpp", *without])
+    left_out = " or ".join(["sweep", "llama_cpp", "vllm", *without])
     session.run(*PYTEST, "-m", f"not ({left_out})", *session.posargs)
     if not session.posargs:
         # A process either interprets Triton's kernels or compiles them.
@@ -142,6 +144,17 @@ def llama_cpp(session):
     session.env["LLAMA_CPP_SOURCE"] = str(source)
     install_checkout(session, *group("test"), "sentencepiece", str(archive))
     session.run("pytest", "-m", "llama_cpp", "tests/interop/gguf", *session.posargs)
+
+
+@nox.session
+def vllm(session):
+    """Exports through vLLM's own config and loading code, on simulated GPUs."""
+    folder = Path(session.create_tmp()).resolve() / "packages"
+    with installing_checkout(session, TRITON, *group("test", "vllm")):
+        # vLLM's full requirements are gigabytes of CUDA libraries.
+        session.install("--no-deps", "--no-compile", "--upgrade", "--target", str(folder), *VLLM)
+    tests = ("-m", "vllm", "tests/interop/compressed_tensors/test_vllm.py")
+    session.run("pytest", *tests, *session.posargs, env={"VLLM_PACKAGES": str(folder)})
 
 
 @nox.session

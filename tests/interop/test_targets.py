@@ -39,10 +39,13 @@ def advice_in(message):
         (CT, {}, {"format": "lut4"}, "q_proj.*matches lut4"),
         (CT, {}, {"zero_point": "float"}, "q_proj.*integers"),
         (CT, {}, {"group_size": 64}, "down_proj.*96 inputs"),
+        (CT, {"intermediate_size": 80}, {}, "down_proj.*80 inputs"),
+        (CT, {"intermediate_size": 80}, {"format": "mxfp4"}, "down_proj.*80 inputs"),
         (CT, {}, {"format": "mxfp4", "group_size": 16}, "q_proj.*groups of 32"),
         (CT, {}, {"format": "int4", "activations": "int8"}, "q_proj.*int8 activations"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*vLLM also rounds the activations")
 def test_a_refusal_names_an_option_that_works(tmp_path, target, changes, options, message):
     model, destination = decoder(**changes), {"to": target, "tokenizer": small_tokenizer()}
     with pytest.raises(ValueError, match=message) as refusal:
@@ -82,6 +85,7 @@ def test_a_free_budget_is_refused(tmp_path, to):
     ],
 )
 @pytest.mark.filterwarnings("ignore:the export has Transformers' present name")
+@pytest.mark.filterwarnings("ignore:.*vLLM refuses fp8 in groups")
 def test_experts_are_refused_with_options_that_work(tmp_path, kind, options):
     model = decoder(kind, num_local_experts=4, head_dim=16)
     with pytest.raises(ValueError, match=r"cannot hold it .* expert") as refusal:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tsquant.formats import Format
+from tsquant.formats import Activations, Format
 from tsquant.formats.table import LUT3
 from tsquant.weights import Weight
 
@@ -43,13 +43,17 @@ class Target:
     def why_unsupported(self, weight: Weight, format: Format) -> Unsupported | None:
         """Returns why the export cannot store `weight` in `format`, or None. It reads no values."""
 
+    def why_left_float(self, weight: Weight) -> str | None:
+        """Returns the reason, if any, why the target quantizes `weight` only on request."""
+        return None
+
     def with_export_scales(self, weight: Weight, format: Format) -> Format:
         """Returns `format` with the scale dtype that the engine (vLLM or llama.cpp) uses."""
         return format
 
     @abstractmethod
-    def candidate_formats(self, weight: Weight) -> list[Format]:
-        """Lists the formats that a bit budget may choose for `weight`.
+    def candidate_formats(self, weight: Weight, activations: Activations) -> list[Format]:
+        """Lists the formats that a bit budget may choose for `weight` under `activations`.
 
         The last has 8 bits. It is the weight's provisional format until the budget has chosen.
         """

@@ -99,7 +99,7 @@ def _candidate_formats(plan: WeightPlan) -> list[Format]:
     weight, target = plan.weight, plan.target
     assert plan.format is not None
     if target:
-        formats = target.candidate_formats(weight)
+        formats = target.candidate_formats(weight, plan.format.activations)
     else:
         formats = []
         for base in _BASE_FORMATS:

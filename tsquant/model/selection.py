@@ -103,10 +103,13 @@ def _plan(weight: Weight, options: Options, filter_fn: Filter | None) -> WeightP
             return WeightPlan(weight)
         if role.is_embedding and options.embeddings is None:
             return WeightPlan(weight, reason="embeddings=None")
+        if target and (reason := target.why_left_float(weight)):
+            return WeightPlan(weight, reason=reason)
     format, is_budgeted = _requested_format(weight, options)
     if target:
         if is_budgeted:
-            format = replace(target.candidate_formats(weight)[-1], activations=format.activations)
+            widest = target.candidate_formats(weight, format.activations)[-1]
+            format = replace(widest, activations=format.activations)
         format = target.with_export_scales(weight, format)
         target.require(weight, format)
     return WeightPlan(weight, format, role.transposed, is_budgeted=is_budgeted, target=target)

@@ -12,6 +12,7 @@ from tsquant.algorithms import require_finite
 from tsquant.model.options import Options
 from tsquant.model.selection import WeightPlan
 from tsquant.model.source import Source
+from tsquant.weights import Weight
 
 
 def may_share_tensor_scales(options: Options) -> bool:
@@ -35,7 +36,8 @@ def share_tensor_scales(source: Source, plans: Sequence[WeightPlan]) -> list[Wei
     joined = [group for group in groups.values() if len(group) > 1]
     if not joined:
         return list(plans)
-    peaks, shared = source.measure([plan for group in joined for plan in group], _absmax), {}
+    peaks = source.measure([plan for group in joined for plan in group], _absmax)
+    shared: dict[Weight, float] = {}
     for group in joined:
         found = [plan.weight for plan in group if plan.weight in peaks]
         shared |= {weight: max(peaks[each][0] for each in found) for weight in found}

@@ -168,6 +168,7 @@ def quantize_for_export(model):
 
 
 @each_of(running_fused(ARCHITECTURES), exceptions.UNREADABLE_EXPORTS)
+@pytest.mark.filterwarnings("ignore:.*To serve the model in vLLM")
 @torch.no_grad()
 def test_export(tmp_path, name):
     auto, model, inputs = float_model(name, ARCHITECTURES[name], tmp_path / "float")

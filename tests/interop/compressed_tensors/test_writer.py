@@ -18,7 +18,7 @@ from tsquant.checkpoint import shards
 
 TO = "compressed-tensors"
 HALF = {"dtype": torch.bfloat16}
-MIXTRAL = {"kind": "mixtral", "num_local_experts": 12}
+MIXTRAL = {"kind": "mixtral", "num_experts": 12}
 QWEN = {"kind": "qwen3_moe", "num_experts": 8, "moe_intermediate_size": 32, "head_dim": 16}
 # The changes to the model, and the options.
 CASES = {
@@ -34,6 +34,8 @@ CASES = {
     **{name: (HALF, {"format": name}) for name in ("mxfp4", "mxfp8", "nvfp4")},
     "mixed": (HALF, {"format": "int4", "overrides": {"*.o_proj": "fp8", "*.down_proj": "int8"}}),
     "head": ({"tie_word_embeddings": False}, {"format": "int4", "overrides": {"lm_head": "int8"}}),
+    "one-format-head": ({"tie_word_embeddings": False}, {"overrides": {"lm_head": "int8"}}),
+    "patterns": ({"kind": "stablelm"}, {"skip": "*.o_proj", "overrides": {"*.mlp": "int4"}}),
     "calibrated": (HALF, {"bits": 11.5, "calibration": [token_ids(2, 40) + n for n in range(5)]}),
     "experts": (MIXTRAL | HALF, {"format": "int4"}),
     "experts-fp8": (QWEN | HALF, {"format": "fp8"}),
@@ -66,11 +68,12 @@ def loaded(tmp_path_factory):
     root, models = tmp_path_factory.mktemp("exports"), {}
     torch.manual_seed(0)
     for name, (changes, options) in CASES.items():
-        models[name] = quantized(decoder(**changes), target=TO, **options)
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
             if name == "shards":
                 patch.setattr(shards, "SHARD_BYTES", 8000)
             warnings.simplefilter("error", tsquant.TsQuantWarning)
+            warnings.filterwarnings("ignore", ".*To serve the model in vLLM")
+            models[name] = quantized(decoder(**changes), target=TO, **options)
             tsquant.export(models[name], root / name, to=TO)
     assert len(list(root.glob("shards/*.safetensors"))) > 2
     torch.save(token_ids(), root / "ids.pt")
@@ -120,13 +123,6 @@ def test_scales_that_the_dtype_would_round_are_refused(tmp_path):
     tsquant.export(model.to(torch.float32), tmp_path / "out", to=TO)
 
 
-@pytest.mark.parametrize("options", [{"format": "nvfp4"}, {"overrides": {"*.k_proj": "int4"}}])
-def test_layers_that_the_engines_cannot_join_get_a_warning(tmp_path, options):
-    model = quantized(decoder(), embeddings=None, **options)
-    with pytest.warns(tsquant.TsQuantWarning, match=r"q_proj.* and .*k_proj.*vLLM"):
-        tsquant.export(model, tmp_path, to=TO)
-
-
 def test_a_head_of_its_own_is_declared(tmp_path):
     model = decoder()
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight + 1)
@@ -137,7 +133,7 @@ def test_a_head_of_its_own_is_declared(tmp_path):
 def test_keys_are_those_of_the_original_checkpoint(tmp_path):
     model = decoder(**MIXTRAL)
     model.save_pretrained(tmp_path / "float")
-    tsquant.export(quantized(model, "fp8", target=TO), tmp_path / "out", to=TO)
+    tsquant.export(quantized(model, "fp8", activations="fp8", target=TO), tmp_path / "out", to=TO)
     original, exported = (load_file(tmp_path / f"{n}/model.safetensors") for n in ("float", "out"))
     assert "model.layers.0.block_sparse_moe.experts.11.w3.weight_scale" in exported
     assert {key for key in exported if not key.endswith("_scale")} == original.keys()

@@ -9,19 +9,19 @@ import torch
 from torch import nn
 
 from tsquant.checkpoint.atomic import is_vacant
-from tsquant.formats import FORMATS, Format
-from tsquant.formats.format import ScaleType
+from tsquant.formats import FORMATS, Activations, Format
+from tsquant.formats.format import GroupSize, ScaleType
+from tsquant.interop.compressed_tensors.vllm_layers import is_float_only, joined_key
+from tsquant.interop.compressed_tensors.vllm_warnings import (
+    SYMMETRIC_COLUMNS,
+    codes_in_whole_words,
+    is_packed_integer,
+    warn_of_vllm_problems,
+)
 from tsquant.interop.huggingface import fusable_stacks
 from tsquant.interop.target import Target, Unsupported, patterns_of, skip_option
 from tsquant.weights import Weight, role_of
 
-# vLLM and SGLang fuse each of these sets into one layer.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("query", "key", "value"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-)
 _HALF_TYPES: dict[torch.dtype, ScaleType] = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _SERVED_GROUPS = (32, 64, 128)
 
@@ -53,7 +53,7 @@ def _unsupported_activation(format: Format) -> Unsupported | None:
 
 
 def _suits_experts(format: Format) -> bool:
-    is_packed = format.element == "int" and not format.zero_point and format.activations != "int8"
+    is_packed = is_packed_integer(format) and not format.zero_point
     is_fp8 = (format.element, format.group_size) == ("e4m3", "row")
     return has_float_scales(format) and (is_packed or is_fp8)
 
@@ -95,6 +95,12 @@ class CompressedTensors(Target):
 
     def check_all_weights(
         self, model: nn.Module, formats: Mapping[Weight, Format], budgeted: Collection[Weight] = ()
+    ) -> None:
+        self._check_experts(model, formats, budgeted)
+        warn_of_vllm_problems(model, formats)
+
+    def _check_experts(
+        self, model: nn.Module, formats: Mapping[Weight, Format], budgeted: Collection[Weight]
     ) -> None:
         stacks = {weight: format for weight, format in formats.items() if weight.value.ndim == 3}
         fusable = fusable_stacks(model) if stacks else ()
@@ -155,7 +161,11 @@ class CompressedTensors(Target):
             return Unsupported(f"its {name} has groups of {standard}", f"group_size={standard}")
         if size != "row" and columns % size:
             fitting = next((each for each in (128, 64, 32, 16) if not columns % each), "row")
+            if format.element == "e4m3" and not name:
+                fitting = "row"  # vLLM has no fp8 in groups.
             option = f"group_size={fitting!r}" + (f" and format='int{format.bits}'" if name else "")
+            if columns % SYMMETRIC_COLUMNS and (name or is_packed_integer(format)):
+                option += " and zero_point='int'"
             return Unsupported(f"{columns} inputs are not whole groups of {size}", option)
         return None
 
@@ -165,21 +175,27 @@ class CompressedTensors(Target):
             return replace(format, scale_type=_HALF_TYPES[weight.value.dtype])
         return format
 
-    def candidate_formats(self, weight: Weight) -> list[Format]:
+    def why_left_float(self, weight: Weight) -> str | None:
+        return "vLLM loads it only as floats" if is_float_only(weight) else None
+
+    def candidate_formats(self, weight: Weight, activations: Activations) -> list[Format]:
         """Lists the bit widths and group sizes for which vLLM and SGLang have kernels."""
-        sizes = [size for size in _SERVED_GROUPS if not _shared_width(weight) % size]
-        formats = [
-            replace(FORMATS[name], group_size=size) for name in ("int4", "int8") for size in sizes
-        ]
-        formats += [replace(FORMATS[name], group_size="row") for name in ("int4", "int8")]
+        width, is_stack = _shared_width(weight), weight.value.ndim == 3
+        sizes: list[GroupSize] = [size for size in _SERVED_GROUPS if not width % size]
+        narrow, wide = FORMATS["int4"], FORMATS["int8"]
+        formats = [replace(each, group_size=size) for each in (narrow, wide) for size in sizes]
+        is_packed = activations != "int8"
+        if not (is_packed and is_stack and sizes):  # On Hopper, vLLM needs groups for experts.
+            needs_zero_point = is_packed and not is_stack and width % SYMMETRIC_COLUMNS
+            formats += [
+                replace(each, group_size="row", zero_point="int" if needs_zero_point else None)
+                for each in (narrow, wide)
+                if each is wide or not width % codes_in_whole_words(each)
+            ]
         return [self.with_export_scales(weight, format) for format in formats]
 
     def shared_format_key(self, weight: Weight) -> Hashable:
-        if weight.value.ndim == 3:
-            return "experts", _shared_width(weight)
-        parent, _, layer = weight.places[0].module_name.rpartition(".")
-        columns = weight.value.shape[-1]
-        return next(((parent, names, columns) for names in _FUSED if layer in names), weight)
+        return ("experts", _shared_width(weight)) if weight.value.ndim == 3 else joined_key(weight)
 
 
 COMPRESSED_TENSORS = CompressedTensors()

@@ -2,15 +2,15 @@
 
 import json
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from tsquant.errors import warn
 from tsquant.formats import Format
-from tsquant.interop.compressed_tensors.target import COMPRESSED_TENSORS, standard_name
+from tsquant.interop.compressed_tensors.target import standard_name
+from tsquant.interop.compressed_tensors.vllm_layers import vllm_target
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Place, find_weights, role_of
 
@@ -43,23 +43,27 @@ def _scheme(format: Format) -> dict[str, Any]:
 
 
 def _module_names(place: Place, keys: Mapping[str, str]) -> list[str]:
-    """Returns a module's current name, for Transformers, and its original name, for vLLM."""
+    """Returns a module's current name, for Transformers, and its other names, for vLLM."""
     key = keys.get(place.name, place.name)
-    return list(dict.fromkeys((place.module_name, key.rpartition(".")[0])))
+    names = place.module_name, key.rpartition(".")[0], vllm_target(place)
+    return [name for name in dict.fromkeys(names) if name]
 
 
 def _groups(model: nn.Module, keys: Mapping[str, str]) -> list[dict[str, Any]]:
     layers: dict[str, list[str]] = {}
     experts: set[str] = set()
+    heads: list[str] = []  # vLLM's output head is not a Linear, so it must be named.
     for weight in find_weights(model):
         if isinstance(value := weight.value, QuantizedTensor):
             scheme = json.dumps(_scheme(value.format))
             if value.ndim == 3:
                 experts.add(scheme)
             else:
-                layers.setdefault(scheme, []).extend(_module_names(weight.places[0], keys))
+                names = _module_names(weight.places[0], keys)
+                layers.setdefault(scheme, []).extend(names)
+                heads += names if role_of(weight).is_head else ()
     if len(schemes := layers.keys() | experts) == 1:
-        return [json.loads(schemes.pop()) | {"targets": ["Linear"]}]
+        return [json.loads(schemes.pop()) | {"targets": ["Linear", *heads]}]
     targets = [*layers.items(), *((scheme, [_EXPERTS]) for scheme in experts)]
     return [json.loads(scheme) | {"targets": names} for scheme, names in targets]
 
@@ -90,25 +94,3 @@ def quantization_config(model: nn.Module, keys: Mapping[str, str]) -> dict[str, 
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": _ignored(model, keys),
     }
-
-
-def warn_of_unlike_neighbours(model: nn.Module) -> None:
-    """Warns once if layers that vLLM and SGLang fuse, such as q, k and v, differ in format."""
-    first: dict[Hashable, tuple[str, object]] = {}
-    for weight in find_weights(model):
-        value, traits = weight.value, None
-        if value.ndim != 2:
-            continue
-        if isinstance(value, QuantizedTensor):
-            outer = value._components()["outer_scale"].item() if value.format.outer_scale else None
-            traits = (_scheme(value.format), outer)
-        name, expected = first.setdefault(
-            COMPRESSED_TENSORS.shared_format_key(weight), (weight.name, traits)
-        )
-        if traits != expected:
-            warn(
-                f"{name} and {weight.name} differ in format, or in nvfp4's tensor scale. "
-                "Transformers loads that, but vLLM and SGLang join the two into one layer. "
-                "To serve the model there, give both one format other than nvfp4."
-            )
-            return

@@ -92,7 +92,6 @@ def write_compressed_tensors(model: Any, folder: Path, tokenizer: Any) -> None:
         model.generation_config.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
-    write_config.warn_of_unlike_neighbours(model)
     if names.kept:
         warn(
             f"the export has Transformers' present name {names.kept[0]}, and not that of the "

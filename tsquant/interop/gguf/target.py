@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from tsquant.formats import FORMATS, Format
+from tsquant.formats import FORMATS, Activations, Format
 from tsquant.formats.format import SUPER_GROUP
 from tsquant.formats.table import K_QUANTS
 from tsquant.interop.gguf.architectures import architecture_of
@@ -87,7 +87,7 @@ class Gguf(Target):
             return Unsupported("llama.cpp does not round whole tokens", "activations='auto'")
         return None
 
-    def candidate_formats(self, weight: Weight) -> list[Format]:
+    def candidate_formats(self, weight: Weight, activations: Activations) -> list[Format]:
         offset = [replace(FORMATS[name], zero_point="float") for name in ("int4", "int5")]
         plain = [FORMATS["lut4"], FORMATS["mxfp4"], *offset, FORMATS["int5"]]
         return [*plain, *K_QUANTS.values(), FORMATS["int8"]]
