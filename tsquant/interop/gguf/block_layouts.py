@@ -23,22 +23,25 @@ class Field(NamedTuple):
     run: int = 1
     position: int = 0  # The lowest of those bits within the value.
 
-    def _shifts(self, like: Tensor) -> Tensor:
-        return torch.arange(0, 8, self.width, dtype=torch.uint8, device=like.device)[:, None]
-
     def read(self, data: Tensor) -> Tensor:
         """Turns the field's bytes, `[blocks, nbytes]`, into one byte for each value."""
         if self.width == 8:
             return data
-        values = data.unflatten(1, (-1, 1, self.run)) >> self._shifts(data)
-        values &= (1 << self.width) - 1
-        return (values << self.position if self.position else values).flatten(1)
+        # Shifting eight bytes at a time is several times faster, where the runs are that long.
+        dtype = torch.int64 if self.run % 8 == 0 else torch.uint8
+        words = data.clone(memory_format=torch.contiguous_format).view(dtype)
+        mask = int.from_bytes(bytes([2**self.width - 1] * dtype.itemsize), "little")
+        runs = words.view(-1, self.run // dtype.itemsize)
+        values = torch.cat([(runs >> shift) & mask for shift in range(0, 8, self.width)], 1)
+        values = values << self.position if self.position else values
+        return values.view(torch.uint8).view(len(data), -1)
 
     def write(self, values: Tensor) -> Tensor:
         if self.width == 8:
             return values
         kept = (values >> self.position) & ((1 << self.width) - 1)
-        placed = kept.unflatten(1, (-1, 8 // self.width, self.run)) << self._shifts(values)
+        shifts = torch.arange(0, 8, self.width, dtype=torch.uint8, device=values.device)
+        placed = kept.unflatten(1, (-1, len(shifts), self.run)) << shifts[:, None]
         return placed.sum(2, dtype=torch.uint8).flatten(1)
 
 
