@@ -58,7 +58,7 @@ def install_dependencies(session, *requirements, first=(TORCH,)):
 
 def run_tests(session, without=("timm",), interpreted="triton"):
     """Runs the tests that have no session of their own, and none of the markers in `without`."""
-    left_out = " or ".join(["sweep", "llama_cpp", "vllm", *without])
+    left_out = " or ".join(["sweep", "llama_cpp", "vllm", "releases", *without])
     session.run(*PYTEST, "-m", f"not ({left_out})", *session.posargs)
     if not session.posargs:
         # A process either interprets Triton's kernels or compiles them.
@@ -155,6 +155,13 @@ def vllm(session):
         session.install("--no-deps", "--no-compile", "--upgrade", "--target", str(folder), *VLLM)
     tests = ("-m", "vllm", "tests/interop/compressed_tensors/test_vllm.py")
     session.run("pytest", *tests, *session.posargs, env={"VLLM_PACKAGES": str(folder)})
+
+
+@nox.session
+def releases(session):
+    """Imports of checkpoints that old and new releases of other libraries write."""
+    install_checkout(session, *group("test", "peers"), "setuptools")
+    session.run("pytest", "-m", "releases", "tests/interop/releases", *session.posargs)
 
 
 @nox.session
