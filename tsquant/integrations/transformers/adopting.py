@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter
 
 from tsquant.errors import CheckpointError, naming
-from tsquant.formats import StoredWeight, stored_nbytes
+from tsquant.formats import StoredWeight
 from tsquant.formats.validation import check_weight
 from tsquant.integrations.transformers import parallel
 from tsquant.integrations.transformers.config import TsQuantConfig
@@ -27,6 +27,7 @@ from tsquant.integrations.transformers.loading import (
     require_shape,
 )
 from tsquant.interop.huggingface import declare_untied
+from tsquant.kernels import REFERENCE, choose_kernel, find_kernel
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.distributed.dtensor import is_quantized
 from tsquant.weights import find_weights
@@ -35,15 +36,16 @@ Value = Tensor | StoredWeight
 FLOAT_IN_SOURCE = "float in the source"
 _ALIGNMENT = 64  # This is what torch gives the tensors that it allocates.
 # Transformers creates the quantizer itself, so this is how the weights reach it.
-weights_to_adopt: ContextVar[dict[str, Value] | None] = ContextVar("weights_to_adopt", default=None)
+weights_to_adopt: ContextVar[dict[str, Tensor] | None] = ContextVar(
+    "weights_to_adopt", default=None
+)
 
 
-def _are_equal(first: Value, second: Value) -> bool:
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return first.equal(second)
-    if isinstance(first, Tensor) or isinstance(second, Tensor) or first.format != second.format:
-        return False
-    return all(part.equal(second.components[key]) for key, part in first.components.items())
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    if not (isinstance(first, QuantizedTensor) and isinstance(second, QuantizedTensor)):
+        return type(first) is type(second) and first.equal(second)
+    parts = zip(first._parts.values(), second._parts.values(), strict=True)
+    return first.format == second.format and all(ours.equal(theirs) for ours, theirs in parts)
 
 
 class Adopt(LoadingOp):
@@ -51,15 +53,11 @@ class Adopt(LoadingOp):
 
     _gets_views_of_files = False  # `_collect` has aligned each float tensor.
 
-    def __init__(self, model: PreTrainedModel, weights: dict[str, Value], dtype: torch.dtype):
+    def __init__(self, model: PreTrainedModel, weights: dict[str, Tensor], dtype: torch.dtype):
         super().__init__(model)
         self._weights, self._kept_in_float32 = weights, kept_in_float32(model, dtype)
         self._leaves = sorted({name.rpartition(".")[2] for name in weights})
-        self._sizes = {
-            name: stored_nbytes(value.format, value.matrix_shape)
-            for name, value in weights.items()
-            if isinstance(value, StoredWeight)
-        }
+        self._sizes = {name: value.nbytes for name, value in weights.items() if is_quantized(value)}
         for name, value in weights.items():
             if name not in self.skeleton:
                 raise CheckpointError(f"{type(model).__name__} has no place for {name}")
@@ -95,12 +93,16 @@ class Adopt(LoadingOp):
             return {}  # Transformers ties this name to its partner afterwards.
         dtype = torch.float32 if name in self._kept_in_float32 else self.skeleton[name].dtype
         if self._slot(name) is not None:
-            return {name: self._own_shard(name, value, dtype)}
+            whole = value._stored() if isinstance(value, QuantizedTensor) else value
+            return {name: self._own_shard(name, whole, dtype)}
         (placeholder,) = inputs.values()
         device = parallel.device_of_shards(self._filled) or placeholder.device
-        if isinstance(value, Tensor):
+        if not isinstance(value, QuantizedTensor):
             return {name: value.to(device, dtype)}
-        weight = QuantizedTensor._from_stored(value.to(device), dtype)
+        if device == value.device and choose_kernel(value.format, device, dtype) is value._kernel:
+            weight = value._alias(dtype=dtype)
+        else:
+            weight = QuantizedTensor._from_stored(value._stored().to(device), dtype)
         return {name: nn.Parameter(weight, requires_grad=False)}
 
     def finish(self, model: PreTrainedModel) -> None:
@@ -111,7 +113,12 @@ class Adopt(LoadingOp):
                     weight.note_reason(FLOAT_IN_SOURCE)
 
 
-def _collect(source: str, weights: Iterable[tuple[str, Value]]) -> dict[str, Value]:
+def _collect(source: str, weights: Iterable[tuple[str, Value]]) -> dict[str, Tensor]:
+    """Checks each weight, and packs it for the CPU's kernel at once.
+
+    Packing them all later would free the stored weights in pieces that are too small for the packed
+    ones, and memory would grow by half.
+    """
     collected = {}
     for name, value in weights:
         with naming(f"{source}: {name}", CheckpointError):
@@ -119,6 +126,8 @@ def _collect(source: str, weights: Iterable[tuple[str, Value]]) -> dict[str, Val
                 raise ValueError("it is stored twice")
             if isinstance(value, StoredWeight):
                 check_weight(value)
+                kernel = find_kernel(value.format, value.device, torch.float32) or REFERENCE
+                value = QuantizedTensor._from_stored(value, torch.float32, kernel)
             elif value.data_ptr() % _ALIGNMENT:
                 value = value.clone()  # Misalignment changes how a float GEMM rounds.
         collected[name] = value
@@ -144,7 +153,7 @@ def adopt_weights(
             and `generation_config`.
     """
     collected = _collect(source, weights)
-    formats = [each.format for each in collected.values() if isinstance(each, StoredWeight)]
+    formats = [each.format for each in collected.values() if isinstance(each, QuantizedTensor)]
     settings = TsQuantConfig._nearest(formats, None) if formats else TsQuantConfig()
     config.quantization_config = settings
     placeholders = dict.fromkeys(collected, torch.empty(0))
