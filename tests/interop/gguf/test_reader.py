@@ -82,6 +82,7 @@ _NEWER_KEYS = ("vocab_size", "attention.key_length", "attention.value_length", "
             {"layer_types": ["linear_attention", "full_attention"]},
         ),
         ("bert", {"pooling_type": 1}, {"pooling_type": "mean"}),
+        ("qwen2", {"use_parallel_residual": True}, {"model_type": "qwen2"}),
     ],
 )
 def test_older_files_get_the_defaults_of_llama_cpp(sample, path, kind, keys, expected):

@@ -24,6 +24,12 @@ class Qwen2(Decoder):
     name, model_type, class_name = "qwen2", "qwen2", "Qwen2ForCausalLM"
     has_head_dim = False
 
+    @classmethod
+    def read_settings(cls, contents: Contents) -> Settings:
+        # Early files have this key, which llama.cpp reads only for GPT-NeoX.
+        contents.keys.ignore("use_parallel_residual")
+        return super().read_settings(contents)
+
 
 class Qwen3(Decoder):
     name, model_type, class_name = "qwen3", "qwen3", "Qwen3ForCausalLM"
