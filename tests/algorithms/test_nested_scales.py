@@ -58,3 +58,9 @@ def test_an_integer_beyond_scale_bits_is_refused():
 def test_formats_that_cannot_nest_are_refused(change):
     with pytest.raises(ValueError, match=f"{next(iter(change))}=.* is not valid"):
         replace(K_QUANTS["Q4_K"], **change)
+
+
+def test_a_slice_that_splits_super_groups_is_still_named_as_nested():
+    weight = QuantizedTensor._from_float(torch.randn(16, 512), K_QUANTS["Q6_K"])
+    assert str(weight.format) == "int6 g16 nested"
+    assert str(weight[:, 128:].format) == "int6 g16 nested in 128"

@@ -171,7 +171,8 @@ class Format:
         if self.zero_point:
             words.append(f"zero_point={self.zero_point}")
         if self.super_group:
-            words.append("nested" if self.super_group == SUPER_GROUP else f"in g{self.super_group}")
+            is_split = self.super_group != SUPER_GROUP
+            words.append(f"nested in {self.super_group}" if is_split else "nested")
         elif self.scale_type == "int8":
             words.append("compact")
         if self.column_scale:
