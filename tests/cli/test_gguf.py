@@ -89,6 +89,12 @@ def test_a_float_file_is_quantized_like_a_float_folder(run, model, flags):
     assert Path("first/tokenizer.json").exists()
 
 
+def test_a_result_folder_that_is_named_like_a_gguf_file_gets_a_warning(run):
+    with pytest.warns(tsquant.TsQuantWarning, match="out.gguf will be a folder.*tsquant export"):
+        run("quantize", "float", "out.gguf")
+    assert Path("out.gguf/config.json").exists()
+
+
 def test_float_embeddings_can_be_quantized_on_the_way(run):
     model = quantized(decoder(), "int4", embeddings=None, target="gguf")
     tsquant.export(model, "m.gguf", to="gguf", tokenizer=small_tokenizer())

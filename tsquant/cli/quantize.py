@@ -10,6 +10,7 @@ from tsquant.api import quantize_, summary
 from tsquant.cli import common
 from tsquant.cli.results import replacing_result, require_replaceable
 from tsquant.cli.texts import read_windows
+from tsquant.errors import warn
 from tsquant.integrations.transformers import TsQuantConfig, pretrained, sources, streaming
 from tsquant.integrations.transformers.gguf import find_gguf
 from tsquant.integrations.transformers.sidecars import Sidecars, copy_sidecars
@@ -94,6 +95,11 @@ def quantize(
     """Quantize a model, or convert another library's, and save it with its other files."""
     config = flags.to_config(target)
     require_replaceable(out)
+    if out.suffix == ".gguf":
+        warn(
+            f"{out} will be a folder with a tsquant checkpoint, which llama.cpp cannot open. For a "
+            "GGUF file, quantize with --target gguf, and then run `tsquant export` with --to gguf."
+        )
     file, source_config = sources.open_gguf_model(model), sources.load_config(model)
     if is_quantized := bool(sources.quantization_of(source_config)):
         _require_convertible(model, vars(flags) | {"target": target, "calibration": calibration})
