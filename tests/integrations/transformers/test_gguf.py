@@ -7,12 +7,13 @@ import pytest
 import torch
 import transformers
 from decoders import decoder, quantized
-from gguf_files import float_file, split_in_parts
+from gguf_files import exported, float_file, split_in_parts
 from samples import logits
 from vocabularies import SIZE, TEMPLATE, TEXT, export_with, small_tokenizer
 
 import tsquant
 from tsquant.errors import CheckpointError
+from tsquant.integrations.transformers.gguf import find_gguf
 from tsquant.interop.gguf.container import GgufFile, open_gguf
 
 
@@ -165,3 +166,11 @@ def test_a_bert_without_a_pooler_opens_again_once_saved(tmp_path):
     inputs = opened.tokenizer("the deck", "the", return_tensors="pt")
     for each in (opened, tsquant.from_pretrained(tmp_path / "saved")):
         assert each(**inputs).last_hidden_state.equal(bert(**inputs).last_hidden_state)
+
+
+def test_only_a_bin_file_of_weights_hides_the_gguf_file_of_a_folder(tmp_path):
+    path = exported(quantized(decoder(), "int4", target="gguf"), tmp_path / "model.gguf")
+    (tmp_path / "training_args.bin").touch()
+    assert find_gguf(str(tmp_path)) == path
+    (tmp_path / "pytorch_model-00001-of-00002.bin").touch()
+    assert find_gguf(str(tmp_path)) is None

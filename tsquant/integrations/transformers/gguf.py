@@ -1,5 +1,6 @@
 """Finds the GGUF file that a source stands for, and opens it as a Transformers model's parts."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -22,6 +23,8 @@ from tsquant.interop.gguf.tokenizer import has_tokenizer, read_tokenizer
 
 _SUFFIX = ".gguf"
 _WEIGHT_NAMES = (SINGLE_NAME, INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
+# Not every ".bin" file holds weights: a trainer leaves "training_args.bin" beside them.
+_OTHER_WEIGHTS = re.compile(r"(\.safetensors|model[^/]*\.bin)$")
 # A vision encoder and a matrix of importances are GGUF files too, but hold no model.
 _HELPER_WORDS = ("mmproj", "imatrix")
 # A file's 16-bit floats are widened to float32 if they are less than this share of its bytes.
@@ -60,7 +63,7 @@ def _only_model(source: str, **hub: Any) -> str | None:
     else:
         listed = map(PurePosixPath, _list_hub(source, **hub))
         names = [str(n.relative_to(subfolder)) for n in listed if n.is_relative_to(subfolder)]
-    if any(name.endswith((".safetensors", ".bin")) for name in names):
+    if any(_OTHER_WEIGHTS.search(name) for name in names):
         return None
     models = {
         part_names(name)[0]
