@@ -65,6 +65,8 @@ def open_lazily(paths: Sequence[Path], backend: str = "pread") -> Iterator[LazyT
                 files[path] = stack.enter_context(safe_open(path, framework="pt", backend=backend))
             except (SafetensorError, RuntimeError) as error:
                 message = f"{path} is truncated or not a safetensors file ({error})"
+                if path.suffix == ".gguf":
+                    message = f"{path} is a GGUF file; open it with tsquant.from_pretrained"
                 raise CheckpointError(message) from None
         require_one_save({path: file.metadata() or {} for path, file in files.items()})
         for path, file in files.items():

@@ -158,10 +158,10 @@ def test_each_adopted_weight_is_freed_before_the_next_is_packed(monkeypatch):
     source, earlier, pack = tiny_llama(), [], tsquant.QuantizedTensor._from_stored
     tsquant.quantize_(source, "int4")
 
-    def spy(stored, dtype):
+    def spy(stored, *arguments):
         assert not any(reference() is not None for reference in earlier)
         earlier.append(weakref.ref(stored.components["qdata"]))
-        return pack(stored, dtype)
+        return pack(stored, *arguments)
 
     monkeypatch.setattr(tsquant.QuantizedTensor, "_from_stored", spy)
     assert len(quantized_names(adopted(weights_of(source)))) == len(earlier) + 1

@@ -82,6 +82,7 @@ _NEWER_KEYS = ("vocab_size", "attention.key_length", "attention.value_length", "
             {"layer_types": ["linear_attention", "full_attention"]},
         ),
         ("bert", {"pooling_type": 1}, {"pooling_type": "mean"}),
+        ("qwen2", {"attention.sliding_window": 4096}, {"sliding_window": None}),
         ("qwen2", {"use_parallel_residual": True}, {"model_type": "qwen2"}),
     ],
 )
@@ -119,7 +120,7 @@ def test_a_file_without_a_count_of_key_heads_has_one_for_each_head(tmp_path, pat
         ("llama", {"rope.scaling.attn_factor": 1.5}, "rope.scaling.attn_factor"),
         ("llama", {"attention.causal": False}, "causal is False"),
         ("llama", {"attention.scale": 0.5}, "setting 'llama.attention.scale'"),
-        ("llama", {"attention.sliding_window": 8}, "setting 'llama.attention.sliding_window'"),
+        ("llama", {"attention.clamp_kqv": 8.0}, "setting 'llama.attention.clamp_kqv'"),
         ("mixtral", {"expert_used_count": 5}, "expert_used_count is 5"),
         ("mixtral", {"expert_weights_scale": 2.0}, "expert_weights_scale is 2.0"),
         ("mixtral", {"expert_count": 8}, r"ffn_gate_inp.weight has the shape \[4, 64\]"),
@@ -217,3 +218,8 @@ def test_one_tensor_is_read_for_each_that_is_yielded(sample, monkeypatch):
         assert len(names) == count
         assert isinstance(value, torch.Tensor) == name.endswith("norm.weight")
     assert sorted(names) == sorted(file.tensors)
+
+
+def test_load_points_to_the_function_that_opens_gguf(path):
+    with pytest.raises(CheckpointError, match=r"GGUF file; open it with tsquant\.from_pretrained"):
+        tsquant.load(decoder(), exported(quantized(decoder()), path))

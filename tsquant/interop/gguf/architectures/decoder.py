@@ -114,6 +114,8 @@ class Decoder(Architecture):
             keys.choice("expert_used_count", 0)
         # The converter copies this from a config that has it, and llama.cpp does not use it.
         keys.ignore("attention.layer_norm_epsilon")
+        if cls.name in ("llama", "qwen2"):  # Some tools write it, and llama.cpp does not apply it.
+            keys.ignore("attention.sliding_window")
         return settings
 
     def storage(self, name: str) -> Storage:
