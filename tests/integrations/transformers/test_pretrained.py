@@ -164,7 +164,7 @@ def test_each_adopted_weight_is_freed_before_the_next_is_packed(monkeypatch):
         return pack(stored, *arguments)
 
     monkeypatch.setattr(tsquant.QuantizedTensor, "_from_stored", spy)
-    assert len(quantized_names(adopted(weights_of(source)))) == len(earlier) + 1
+    assert len(quantized_names(adopted(weights_of(source)))) == len(earlier)
 
 
 @pytest.mark.parametrize(
