@@ -22,6 +22,17 @@ struct Int8Math {
   TSQ_INLINE static Floats finish(Sum sum) { return to_floats(ByteDot<kBits>::finish(sum)); }
 };
 
+// Tells whether a weight's tiled products use OffsetNibbleMath.
+TSQ_INLINE bool sums_offset_nibbles(const Layout& layout) {
+  return sums_shorts(layout) && layout.bits <= 4 && layout.zero_point != ZeroPoint::kNone;
+}
+
+// A chunk of 4-bit codes fits in 16 bits even with its bias. So where there is a zero point, its
+// term cancels the bias too, which saves adding Block::initial.
+struct OffsetNibbleMath : Int8Math<byte_dot_width(4)> {
+  TSQ_INLINE static Sum start(int32_t) { return Sum{}; }
+};
+
 // An 11-bit weight as 7 high and 4 low bits, for levels that are not int8 values.
 struct Digits {
   Words high, low;

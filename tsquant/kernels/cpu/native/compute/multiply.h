@@ -63,7 +63,6 @@ struct TileJob {
   const uint8_t** records;
   const float* bias;
   float* results;
-  Prefetcher prefetcher;
 
   // Multiplies every strip by chunks [begin, end), resuming each at its entry in `records`. A
   // finished strip is written at once, so that its scattered stores overlap the next strip's sums.
@@ -95,7 +94,7 @@ struct TileJob {
 
   template <class Kind, class Decoder>
   void stream() const {
-    PackedWeights<Kind, Decoder> weights(product, plan, task, prefetcher);
+    PackedWeights<Kind, Decoder> weights(product, plan, task);
     multiply_strips<kStreamTile.rows>(weights, 0, product.layout.chunks);
   }
 
@@ -117,7 +116,8 @@ struct TileJob {
       columns[v] = ColumnVector::in_tile(product, task.first_panel, v);
 
     const int64_t all_records = layout.chunks * ceil_div(task.rows, plan.strip_rows);
-    Weights weights{decoded, 0, layout.zero_point != ZeroPoint::kNone, prefetcher,
+    Weights weights{decoded, 0, layout.zero_point != ZeroPoint::kNone,
+                    reinterpret_cast<uintptr_t>(task.upcoming),
                     ceil_div(plan.tile_panels * layout.panel_bytes, all_records)};
     for (; weights.first_chunk < layout.chunks; weights.first_chunk += kBlockChunks) {
       const int64_t end = least(weights.first_chunk + kBlockChunks, layout.chunks);
@@ -144,6 +144,9 @@ struct TileJob {
       return plan.decodes_once ? decode_once<BFloat16Math>()
                                : stream<BFloat16Math, NibblePairDecoder>();
 #endif
+    if constexpr (byte_dot_width(5) == 5)
+      if (plan.math == Math::kInt8 && plan.decodes_once && sums_offset_nibbles(product.layout))
+        return decode_integers_once<OffsetNibbleMath>();
     if (plan.math == Math::kFloat32 && plan.decodes_once) return decode_once<Float32Math>();
     if (plan.math == Math::kInt8 && !product.layout.fits_int8())
       return stream<TwoDigitMath, TwoDigitDecoder>();
@@ -172,13 +175,5 @@ void multiply_task(const Product& product, const Plan& plan, const Task& task) {
   const uint8_t* records[kMaxTaskStrips];
   for (int64_t strip = 0; strip * plan.strip_rows < task.rows; ++strip)
     records[strip] = task.strips + strip * task.strip_stride;
-  const uintptr_t upcoming = reinterpret_cast<uintptr_t>(task.upcoming);
-  TileJob{product,
-          plan,
-          task,
-          records,
-          bias,
-          reinterpret_cast<float*>(task.scratch),
-          {upcoming, upcoming + plan.tile_panels * product.layout.panel_bytes}}
-      .run();
+  TileJob{product, plan, task, records, bias, reinterpret_cast<float*>(task.scratch)}.run();
 }

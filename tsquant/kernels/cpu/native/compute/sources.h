@@ -2,18 +2,6 @@
 // record, operand() for each step, and scale() and offset() to dequantize unscaled sums.
 #pragma once
 
-// Prefetches the next tile while the current one is being multiplied.
-struct Prefetcher {
-  uintptr_t next, end;
-
-  TSQ_INLINE void advance(int64_t bytes) {
-    int64_t done = 0;
-    do prefetch<kSecondLevel>(next + done);
-    while ((done += kLineBytes) < bytes);
-    next = next + bytes < end ? next + bytes : next;
-  }
-};
-
 // The streamed source, which decodes in registers. A GEMV is memory-bound, which hides that work.
 template <class Kind, class Decoder>
 struct PackedWeights {
@@ -23,7 +11,7 @@ struct PackedWeights {
 
   const Layout& layout;
   Decoder decoder;
-  Prefetcher prefetcher;
+  uintptr_t upcoming;  // The tile that follows this one.
   ColumnVector columns[kVectors];
   int64_t bytes_per_chunk, position = 0;
   // The next tile is fetched at up to four places in turn: memory serves several streams faster
@@ -39,11 +27,10 @@ struct PackedWeights {
     return tile_bytes > 49152 ? 2 : tile_bytes > 16384 || kVectors > kPanelVectors ? 1 : 0;
   }
 
-  TSQ_INLINE PackedWeights(const Product& product, const Plan& plan, const Task& task,
-                           const Prefetcher& prefetcher)
+  TSQ_INLINE PackedWeights(const Product& product, const Plan& plan, const Task& task)
       : layout(product.layout),
         decoder(layout),
-        prefetcher(prefetcher),
+        upcoming(reinterpret_cast<uintptr_t>(task.upcoming)),
         bytes_per_chunk(floor_div(kVectors / kPanelVectors * layout.panel_bytes, layout.chunks)),
         stream_bits(stream_bits_for(bytes_per_chunk * layout.chunks)),
         stream_bytes(bytes_per_chunk * ceil_div(layout.chunks, 1 << stream_bits)),
@@ -57,7 +44,7 @@ struct PackedWeights {
     position = chunk * Decoder::kBits * kLineBytes;
     const int64_t turn = (passed_chunks + chunk) * share >> kShareBits;
     const int64_t step = turn >> stream_bits, stream = turn - (step << stream_bits);
-    const uintptr_t ahead = prefetcher.next + stream * stream_bytes + step * bytes_per_chunk;
+    const uintptr_t ahead = upcoming + stream * stream_bytes + step * bytes_per_chunk;
     constexpr int kLines = kVectors / kPanelVectors * Decoder::kBits + 1;
     to_second_level ? prefetch<kSecondLevel, kLines>(ahead) : prefetch<kFirstLevel, kLines>(ahead);
   }
@@ -109,21 +96,28 @@ struct DecodedWeights {
   const Chunk* chunks;
   int64_t first_chunk;
   bool with_offsets;
-  Prefetcher prefetcher;
+  // Each record prefetches its share of the next tile. With many strips, that is less than a line.
+  uintptr_t upcoming;
   int64_t bytes_per_record;
   const Chunk* current = nullptr;
 
   TSQ_INLINE void seek(int64_t chunk) {
     current = chunks + (chunk - first_chunk);
-    prefetcher.advance(bytes_per_record);
+    prefetch<kSecondLevel>(upcoming);
+    if (__builtin_expect(bytes_per_record > kLineBytes, false))
+      for (int64_t done = kLineBytes; done < bytes_per_record; done += kLineBytes)
+        prefetch<kSecondLevel>(upcoming + done);
+    upcoming += bytes_per_record;
   }
-  TSQ_INLINE void resume_after(const DecodedWeights& copy) { prefetcher = copy.prefetcher; }
+  TSQ_INLINE void resume_after(const DecodedWeights& copy) { upcoming = copy.upcoming; }
   template <int kStep>
   TSQ_INLINE Words operand(int v) const {
     return current->operands[kStep][v];
   }
   TSQ_INLINE constexpr bool splits_chunks() const { return kSplitsChunks; }
-  TSQ_INLINE bool has_offsets() const { return with_offsets; }
+  TSQ_INLINE bool has_offsets() const {
+    return std::is_same_v<Kind, OffsetNibbleMath> || with_offsets;
+  }
   TSQ_INLINE Floats scale(int v, const RecordHeader&, int half) const {
     return current->scales[half][v];
   }
@@ -151,6 +145,8 @@ TSQ_INLINE void decode_chunk(const Layout& layout, const Decoder& decoder,
     const Floats scale = decoded.scales[half][v] = column.scale(layout, group);
     if (layout.zero_point != ZeroPoint::kNone)
       decoded.offsets[half][v] = column.offset(layout, group, scale);
+    if (sums_offset_nibbles(layout))
+      decoded.offsets[half][v] -= scale * static_cast<float>(operand_bias(layout, Math::kInt8));
   }
 }
 
