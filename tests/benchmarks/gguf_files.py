@@ -4,6 +4,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import peers
 import torch
@@ -46,7 +47,8 @@ def saved_bytes(model):
 
 def measure(path, llama_cpp, rounds):
     size = path.stat().st_size
-    seconds, peak = in_own_process(first_token, path)
+    loads = [in_own_process(first_token, path) for _ in range(rounds)]
+    seconds, peak = map(median, zip(*loads, strict=True))
     model = tsquant.from_pretrained(path)
     in_memory, on_disk = tsquant.summary(model).nbytes, saved_bytes(model)
     tsquant.optimize_(model)

@@ -52,9 +52,10 @@ _SIX_BIT_PAIRS = Field("scale and zero_point", 12)
 
 
 def _read_six_bit_pairs(data: Tensor) -> Iterator[tuple[str, Tensor]]:
-    scales, zeros, low = data.chunk(3, 1)
-    yield "scale", torch.cat([scales & 63, (low & 15) | (scales >> 6 << 4)], 1)
-    yield "zero_point", torch.cat([zeros & 63, (low >> 4) | (zeros >> 6 << 4)], 1)
+    scales, zeros, low = data.clone(memory_format=torch.contiguous_format).view(torch.int32).T
+    for name, first, nibbles in (("scale", scales, low), ("zero_point", zeros, low >> 4)):
+        last = (nibbles & 0x0F0F0F0F) | (first >> 2 & 0x30303030)
+        yield name, torch.stack([first & 0x3F3F3F3F, last], 1).view(torch.uint8)
 
 
 def _write_six_bit_pairs(values: dict[str, Tensor]) -> Tensor:
