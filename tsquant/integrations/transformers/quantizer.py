@@ -19,8 +19,10 @@ from tsquant.integrations.transformers.config import CANNOT_CALIBRATE, METHOD, T
 from tsquant.integrations.transformers.loading import Deserialize, LoadingOp, require_dtype
 from tsquant.integrations.transformers.parallel import update_saving
 from tsquant.integrations.transformers.quantizing import Quantize, QuantizeAfterLoading
+from tsquant.integrations.transformers.resuming import accept_own_weights
 from tsquant.model.conversion import dequantize_weights, has_quantized_weights, update_modules
 from tsquant.model.display import InstanceMethod, remove_instance_method
+from tsquant.model.hooks import set_load_hook
 from tsquant.model.storage import float_reasons
 from tsquant.model.tensor_scales import may_share_tensor_scales
 from tsquant.tensor import QuantizedTensor
@@ -45,6 +47,11 @@ class TsQuantQuantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_qat_trainable(self) -> bool:
+        # Without this, `Trainer` takes only PEFT's models, though any float parameter can train.
         return True
 
     @property
@@ -181,6 +188,7 @@ def _attach(model: PreTrainedModel, quantizer: TsQuantQuantizer) -> None:
         get_memory_footprint=InstanceMethod(_memory_footprint, model),
     )
     update_saving(model, is_quantized=True)
+    set_load_hook(model, accept_own_weights, is_wanted=True)
 
 
 def update_quantizers(model: nn.Module, config: TsQuantConfig | None = None) -> None:
@@ -208,3 +216,4 @@ def update_quantizers(model: nn.Module, config: TsQuantConfig | None = None) -> 
             vars(module.config).pop("_is_quantized", None)
             remove_instance_method(module, "get_memory_footprint")
             update_saving(module, is_quantized=False)
+            set_load_hook(module, accept_own_weights, is_wanted=False)
