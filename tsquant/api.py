@@ -28,7 +28,7 @@ from tsquant.model.source import ModelInMemory
 from tsquant.model.storage import load_model, save_model
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.distributed.dtensor import reshard
-from tsquant.weights import find_weights
+from tsquant.weights import Weight, find_weights
 
 _FORMAT_OPTIONS = {"bits", "group_size", "zero_point", "activations"}
 
@@ -172,6 +172,7 @@ def quantize_(
             # No format was named, so the weights converted from torchao need no warning.
             _warn_if_already_quantized(model, expected=converted)
     if changes_weights or converted:
+        _warn_if_meant_to_train([plan.weight for plan in plans if plan.format])
         release_weights(model)
         try:
             source.quantize(plans)
@@ -198,6 +199,18 @@ def _warn_if_already_quantized(model: nn.Module, expected: int = 0) -> None:
         warn(
             f"{count} of the weights are already quantized, and keep their format. To change it, "
             "start again from the float model: rounding twice adds up both errors."
+        )
+
+
+def _warn_if_meant_to_train(weights: list[Weight]) -> None:
+    """Warns if the caller has frozen most of these weights, since the rest are about to freeze."""
+    trainable = [weight for weight in weights if weight.value.requires_grad]
+    sizes = [sum(weight.value.numel() for weight in group) for group in (trainable, weights)]
+    if 0 < 2 * sizes[0] < sizes[1]:
+        more = f" and {len(trainable) - 1} more" if len(trainable) > 1 else ""
+        warn(
+            f"quantizing froze {trainable[0].name}{more}, which had been left trainable. To train "
+            "a weight, keep it float with `skip`, or call requires_grad_() on it now."
         )
 
 

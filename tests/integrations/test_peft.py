@@ -104,28 +104,14 @@ def test_lora_on_experts_and_embeddings():
     assert_near(logits(model), logits(float_twin(model)))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"target_modules": ["lm_head", "embed_tokens"]}, {"modules_to_save": ["lm_head"]}],
-    ids=["embeddings", "modules_to_save"],
-)
-def test_an_adapter_that_includes_base_weights_saves(tmp_path, options):
+def test_an_adapter_that_includes_base_weights_saves(tmp_path):
     base = quantized(tiny_llama(tie_word_embeddings=False))
-    model = with_lora(copy.deepcopy(base), **options)
+    model = with_lora(copy.deepcopy(base), target_modules=["lm_head", "embed_tokens"])
     with pytest.warns(tsquant.TsQuantWarning, match="stored as floats"):
         model.save_pretrained(tmp_path)
     with pytest.warns(tsquant.TsQuantWarning, match="rounds"):
         again = peft.PeftModel.from_pretrained(base, tmp_path)
     assert_near(logits(again), logits(model))
-
-
-@pytest.mark.filterwarnings("ignore:.*has no fused kernel")
-def test_training_a_quantized_weight_warns_that_steps_are_rounded():
-    model = with_lora(quantized(tiny_llama(tie_word_embeddings=False)), modules_to_save=["lm_head"])
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
-    model(token_ids(), labels=token_ids()).loss.backward()
-    with pytest.warns(tsquant.TsQuantWarning, match="rounds a quantized weight again"):
-        optimizer.step()
 
 
 @pytest.mark.filterwarnings("ignore::tsquant.TsQuantWarning")

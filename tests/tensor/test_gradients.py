@@ -6,7 +6,7 @@ from samples import VARIANTS, random_weight
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from tsquant import QuantizedTensor
+from tsquant import QuantizedTensor, TsQuantWarning
 
 
 def gradients(function, *leaves):
@@ -65,6 +65,8 @@ def test_a_weight_that_requires_grad_gets_a_float_gradient():
     F.linear(input, weight).sum().backward()
     assert type(weight.grad) is torch.Tensor
     assert_near(weight.grad[0], input.sum(0), 1e-6)
+    with pytest.warns(TsQuantWarning, match="rounds a quantized weight again"):
+        torch.optim.SGD([weight]).step()
 
 
 def _tangent(function, input):

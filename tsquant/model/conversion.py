@@ -1,11 +1,15 @@
 """Dequantizes a model in place, and keeps its modules in step with their weights."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
 from tsquant.model.display import update_label
+from tsquant.model.hooks import set_load_hook
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.distributed.dtensor import is_quantized, local_tensor, refuse_shards
+from tsquant.tensor.ops.unfreezing import make_float
 from tsquant.tensor.quantized import Name
 from tsquant.weights import find_weights
 
@@ -14,6 +18,19 @@ _USED_NESTED_TENSOR = "_tsquant_used_nested_tensor"
 
 def has_quantized_weights(model: nn.Module) -> bool:
     return any(map(is_quantized, model.parameters()))
+
+
+def _keep_trained_modules_float(
+    model: nn.Module, state: dict[str, Any], prefix: str, *rest: Any
+) -> None:
+    """Makes PEFT's copy of a module float before `load_state_dict` gives it its trained floats.
+
+    PEFT does not unfreeze the copy if it loads an adapter for inference.
+    """
+    trained = {key for key in state if ".modules_to_save." in key and not is_quantized(state[key])}
+    for name, weight in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+        if name in trained and isinstance(weight, QuantizedTensor):
+            make_float(weight)
 
 
 def update_modules(model: nn.Module) -> None:
@@ -25,6 +42,7 @@ def update_modules(model: nn.Module) -> None:
             if isinstance(tensor, QuantizedTensor):
                 tensor._spec = tensor._spec._replace(name=Name(weight.name))
                 holders.update(module for _, module in place.lineage)
+    set_load_hook(model, _keep_trained_modules_float, is_wanted=model in holders)
     for module in model.modules():
         update_label(module)
         # Quantized weights take no nested tensors, and an encoder checks only its first layer, so

@@ -3,5 +3,5 @@
 # The modules of `distributed` and `ops` register their handlers as they are imported.
 # ruff: noqa: F401
 from tsquant.tensor.distributed import communication, dcp, fsdp
-from tsquant.tensor.ops import assignment, functions, products, views
+from tsquant.tensor.ops import assignment, functions, products, unfreezing, views
 from tsquant.tensor.quantized import QuantizedTensor

@@ -95,9 +95,9 @@ def _rebuild(
     requires_grad: bool,
     attributes: dict[str, Any],
 ) -> Tensor:
-    weight = QuantizedTensor._wrap(parts, spec, shape, strides)
+    weight = QuantizedTensor._wrap(parts, spec, shape, strides).requires_grad_(requires_grad)
     vars(weight).update(attributes)
-    return weight.requires_grad_(requires_grad)
+    return weight
 
 
 ForkingPickler.register(QuantizedTensor, _reduce)
