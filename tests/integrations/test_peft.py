@@ -109,9 +109,7 @@ def test_an_adapter_that_includes_base_weights_saves(tmp_path):
     model = with_lora(copy.deepcopy(base), target_modules=["lm_head", "embed_tokens"])
     with pytest.warns(tsquant.TsQuantWarning, match="stored as floats"):
         model.save_pretrained(tmp_path)
-    with pytest.warns(tsquant.TsQuantWarning, match="rounds"):
-        again = peft.PeftModel.from_pretrained(base, tmp_path)
-    assert_near(logits(again), logits(model))
+    assert logits(peft.PeftModel.from_pretrained(base, tmp_path)).equal(logits(model))
 
 
 @pytest.mark.filterwarnings("ignore::tsquant.TsQuantWarning")

@@ -179,7 +179,7 @@ class QuantizedTensor(Tensor):
             f"rounding by {cause}",
             f"{cause} rounds a quantized weight again ({self._label}), which loses any change "
             "smaller than its step. Call tsquant.dequantize_(model) first to keep the change "
-            "exactly.",
+            "exactly. Subtracting all that was added restores the weight.",
         )
 
     def _pack_like(self, weight: StoredWeight) -> Self:

@@ -70,6 +70,34 @@ def test_resuming_gives_the_same_model(tmp_path, tied, sharded):
     assert logits(resumed).equal(logits(model))
 
 
+class Classifier(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = frozen_body().model.requires_grad_(False), torch.nn.Linear(64, 96)
+
+    def forward(self, input_ids, labels):
+        scores = self.head(self.body(input_ids).last_hidden_state)
+        return {"loss": torch.nn.functional.cross_entropy(scores.mT, labels)}
+
+
+def test_a_module_of_the_users_own_resumes_exactly(tmp_path):
+    model, resumed = Classifier(), Classifier()
+    with pytest.warns(tsquant.TsQuantWarning, match="stored as floats"):
+        trainer_of(model, tmp_path).train()
+    trainer = trainer_of(resumed, tmp_path, save_strategy="no")
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert quantized_names(resumed) == quantized_names(model) != set()
+    assert all(map(torch.equal, resumed.parameters(), model.parameters()))
+
+
+@pytest.mark.slow
+def test_trainer_compiles_the_model(tmp_path):
+    model, eager = frozen_body(), frozen_body()
+    trainer_of(eager, tmp_path, save_strategy="no").train()
+    trainer_of(model, tmp_path, save_strategy="no", torch_compile_backend="aot_eager").train()
+    assert_near(logits(model), logits(eager), 1e-3)
+
+
 def test_loading_the_best_model_at_the_end(tmp_path):
     model = frozen_body()
     # The highest loss counts as the best, so that the best checkpoint is not the last.

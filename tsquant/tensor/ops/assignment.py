@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tsquant.tensor.dispatch import Hook, implements
+from tsquant.tensor.history import rewritten
 from tsquant.tensor.ops.copies import float_factory
 from tsquant.tensor.ops.fallback import ReadOnlyCopy
 from tsquant.tensor.private import find_private
@@ -46,8 +47,7 @@ def _set_data(weight: QuantizedTensor, value: Tensor) -> None:
     """Replaces the inner tensors too, where torch would replace only the outer shape."""
     value = getattr(value, _STANDS_FOR, value)
     if not isinstance(value, QuantizedTensor):
-        weight._warn_of_rounding("assigning to .data")
-        value = weight._from_float(value, weight.format, weight._spec.transposed)
+        value = rewritten(weight, value, "assigning to .data", is_in_place=False)
     # These are read first, because `value` may be `weight` itself.
     parts, spec = value._parts, value._spec._replace(name=weight._spec.name)
     with torch._C.DisableTorchFunctionSubclass():

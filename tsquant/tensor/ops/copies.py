@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tsquant.kernels import choose_kernel
 from tsquant.tensor.dispatch import implements
+from tsquant.tensor.history import copy_history
 from tsquant.tensor.ops.fallback import floats_of, overwrite
 from tsquant.tensor.packing import pack
 from tsquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
@@ -37,7 +38,9 @@ def _copy(
     spec = weight._spec._replace(kernel=kernel.name, dtype=dtype, read_only=False)
     outline = torch.empty_strided(weight.shape, weight.stride(), device="meta")
     outline = torch.empty_like(outline, memory_format=memory_format or torch.preserve_format)
-    return weight._wrap(parts, spec, weight.shape, outline.stride())
+    result = weight._wrap(parts, spec, weight.shape, outline.stride())
+    copy_history(weight, result)
+    return result
 
 
 @implements("aten::copy_")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tsquant.tensor.dispatch import Hook, implements
+from tsquant.tensor.history import copy_history, rewritten
 from tsquant.tensor.private import disable_dynamo, find_private
 from tsquant.tensor.quantized import QuantizedTensor
 from tsquant.tensor.wrapper import make_wrapper, map_instances
@@ -116,9 +117,8 @@ def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
     if weight.is_meta:
         return
     if not isinstance(source, QuantizedTensor) or _layout(source) != _layout(weight):
-        weight._warn_of_rounding(cause)
         values = floats_of(source).to(weight.device, weight.dtype).expand(weight.shape)
-        source = weight._from_float(values, weight.format, spec.transposed, is_rewrite=True)
+        source = rewritten(weight, values, cause, is_in_place=True)
     if source.format != weight.format:
         kind = "nested" if spec.format.super_group else spec.format.scale_type
         raise RuntimeError(
@@ -126,6 +126,7 @@ def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
             "this quantized weight. Assign them to its .data, which may change the scale type."
         )
     weight._take_parts(source)
+    copy_history(source, weight)
 
 
 def _decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
