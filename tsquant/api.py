@@ -210,7 +210,7 @@ def _warn_if_meant_to_train(weights: list[Weight]) -> None:
         more = f" and {len(trainable) - 1} more" if len(trainable) > 1 else ""
         warn(
             f"quantizing froze {trainable[0].name}{more}, which had been left trainable. To train "
-            "a weight, keep it float with `skip`, or call requires_grad_() on it now."
+            "a weight, keep it float with `skip`."
         )
 
 

@@ -1,8 +1,7 @@
-"""A quantized weight that PEFT or a user means to train in full trains as a float one does."""
+"""A quantized weight that PEFT means to train in full trains as a float one does."""
 
 import copy
 import pickle
-import warnings
 
 import peft
 import pytest
@@ -10,7 +9,6 @@ import torch
 import transformers
 from checks import assert_near, float_twin, quantized_names
 from samples import logits, mlp, tiny_llama, tiny_moe, token_ids
-from torch import nn
 
 import tsquant
 
@@ -79,6 +77,7 @@ def test_modules_to_save_train_save_and_load_as_floats(tmp_path, name):
         assert logits(again).equal(logits(model))
     with model.disable_adapter():
         assert logits(model).equal(logits(base))
+    assert len(quantized_names(model)) == len(quantized_names(base))
 
 
 def test_the_adapter_methods_of_transformers(tmp_path):
@@ -103,39 +102,25 @@ UNFREEZE = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*has no fused kernel")
 @pytest.mark.parametrize("how", UNFREEZE)
-@pytest.mark.parametrize("part", ["lm_head", "model.layers.1"])
-def test_an_unfrozen_weight_becomes_float(tmp_path, how, part):
+def test_a_weight_that_a_user_unfreezes_stays_quantized(how):
+    names = quantized_names(model := quantized(tiny_llama()))
+    UNFREEZE[how](model)
+    assert quantized_names(model) == names
+    with pytest.warns(tsquant.TsQuantWarning, match="rounds a quantized weight again.*dequantize_"):
+        train(model)
+
+
+def test_a_dequantized_layer_trains_as_a_float_one(tmp_path):
     model = quantized(tiny_llama()).requires_grad_(False)
-    twin, parameters = float_twin(model).requires_grad_(False), list(model.parameters())
-    UNFREEZE[how](twin.get_submodule(part))
-    with pytest.warns(tsquant.TsQuantWarning, match="float from now on"):
-        UNFREEZE[how](model.get_submodule(part))
-    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
-    assert all(type(p) is nn.Parameter for p in model.get_submodule(part).parameters())
-    assert "weight=int" not in repr(model.get_submodule(part))
+    twin = float_twin(model).requires_grad_(False)
+    tsquant.dequantize_(model.model.layers[1])
+    for each in (model, twin):
+        each.model.layers[1].requires_grad_()
     assert_trains_like(model, twin)
     model.save_pretrained(tmp_path)
     assert logits(tsquant.from_pretrained(tmp_path)).equal(logits(model))
-
-
-@pytest.mark.parametrize("use", ["compile", "optimize_", "inference_mode"])
-def test_unfreezing_a_weight_that_is_in_use(use):
-    model, input = quantized(mlp()).eval(), torch.randn(3, 64)
-    run = torch.compile(model, backend="aot_eager") if use == "compile" else model
-    if use == "optimize_":
-        tsquant.optimize_(model)
-    with torch.no_grad():
-        run(input), run(input)
-    view = model[2].weight.T
-    with torch.inference_mode(use == "inference_mode"), warnings.catch_warnings(action="ignore"):
-        model[2].requires_grad_()
-    run(input).sum().backward()
-    assert view.dequantize().T.equal(model[2].weight)
-    assert model[2].weight.grad.any()
-    with torch.no_grad():
-        model[2].weight.zero_()
-        assert run(input).equal(model[2].bias.expand(3, -1))
 
 
 def test_loading_and_copying_leave_weights_quantized():

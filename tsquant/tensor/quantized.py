@@ -375,7 +375,7 @@ def _rebuild_v1(
     weight = QuantizedTensor._from_stored(stored.with_transposed(transposed), dtype)
     if weight.shape != tuple(shape):
         weight = weight.expand(*shape).detach()  # type: ignore[assignment]
-    weight.requires_grad_(requires_grad)  # Once it is a parameter, this would make it float.
+    weight.requires_grad_(requires_grad)  # PEFT's call would make a parameter float.
     vars(weight).update(attributes | vars(weight))
     name, whole_group_size = vars(weight).pop(_EXTRAS, (None, None))
     weight._spec = weight._spec._replace(name=Name(name), whole_group_size=whole_group_size)

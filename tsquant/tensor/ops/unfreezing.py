@@ -1,7 +1,8 @@
-"""Turns a quantized parameter into a float one when it is unfrozen.
+"""Turns a quantized parameter into a float one when PEFT unfreezes its own copy of it.
 
 An optimizer's steps are mostly smaller than a format's, so a quantized weight would barely move.
-The floats take no more memory than the gradient that has been asked for.
+A weight that anyone else unfreezes stays quantized, since programs also set the flag only to take
+gradients, or clear it again.
 """
 
 import traceback
@@ -44,12 +45,6 @@ def _set_requires_grad(weight: QuantizedTensor, requires_grad: bool = True) -> A
     # With `assign=True`, this gives the weight the flag of the parameter that it replaces.
     if any(frame.f_code.co_name == "_load_from_state_dict" for frame in callers):
         return NotImplemented
-    # PEFT unfreezes its own copy of a module, so the model loses no quantized weight.
-    if not any(frame.f_globals.get("__name__", "").startswith("peft.") for frame in callers):
-        weight._warn_once(
-            "unfreezing",
-            f"{weight._label} was unfrozen, so it is float from now on. Call "
-            "tsquant.quantize_(model) after training to quantize it again.",
-        )
-    make_float(weight)
+    if any(frame.f_globals.get("__name__", "").startswith("peft.") for frame in callers):
+        make_float(weight)
     return NotImplemented
