@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from torch import Tensor, nn
 
@@ -19,15 +19,16 @@ from tsquant.integrations.transformers import (
     undo_optimization,
     update_quantizers,
 )
-from tsquant.model.conversion import dequantize_weights, update_modules
+from tsquant.model.conversion import dequantize_weights, has_quantized_weights, update_modules
 from tsquant.model.options import Choice, Options, Overrides, Patterns
 from tsquant.model.pipeline import plan_quantization
 from tsquant.model.report import Report, report_on_model
-from tsquant.model.selection import Filter, WeightPlan
+from tsquant.model.selection import Filter, WeightPlan, select
 from tsquant.model.source import ModelInMemory
 from tsquant.model.storage import load_model, save_model
+from tsquant.model.training import add_masters, count_settled, drop_masters, frozen, has_masters
 from tsquant.tensor import QuantizedTensor
-from tsquant.tensor.distributed.dtensor import reshard
+from tsquant.tensor.distributed.dtensor import refuse_shards, reshard
 from tsquant.weights import Weight, find_weights
 
 _FORMAT_OPTIONS = {"bits", "group_size", "zero_point", "activations"}
@@ -87,6 +88,7 @@ def quantize_(
     target: str | None = None,
     filter_fn: Filter | None = None,
     calibration: Iterable[Any] | Literal["self"] | None = None,
+    trainable: bool = False,
 ) -> Report:
     """Quantizes a model's weights in place. If an argument is refused, the model is unchanged.
 
@@ -99,7 +101,7 @@ def quantize_(
     Args:
         model: Any module that has linear layers, embeddings or experts.
         format: A quantization format's name, "int8" by default. Alternatively, a `TsQuantConfig` or
-            a torchao config, beside which only `filter_fn` and `calibration` may be given.
+            a torchao config, which takes only `filter_fn`, `calibration` and `trainable` beside it.
         bits: A budget in bits per weight over the whole model, in place of a format.
         group_size: How many input features share a scale: a multiple of 16 up to 256, or "row".
         zero_point: The zero point of an integer format: None (symmetric), "int" or "float".
@@ -114,6 +116,9 @@ def quantize_(
         filter_fn: A function `(module, name) -> bool` that replaces the default selection.
         calibration: Examples (tensors, tuples or dicts) for GPTQ, or "self", with which a
             causal language model generates its own calibration text.
+        trainable: Whether the weights keep float masters, for quantization-aware training. Given
+            alone, it makes a model's quantized weights trainable. A later `quantize_(model)`, with
+            no options, only drops the masters.
 
     Returns:
         A `Report` on the quantized model. Print it to see each weight's format.
@@ -154,7 +159,26 @@ def quantize_(
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of a module and its name, not {filter_fn!r}")
 
+    if not isinstance(trainable, bool):
+        raise TypeError(f"trainable must be True or False, not {trainable!r}")
+
     reshard(model)
+    if step := torchao.qat_step(format):
+        if step == "convert":
+            if trainable or calibration is not None:
+                raise ValueError("the convert step takes neither trainable nor calibration")
+            torchao.convert(model, format, filter_fn)
+            update_quantizers(model)
+            return summary(model)
+        format, trainable = cast(Any, format).base_config, True
+    is_bare = format is None and not given and filter_fn is None and calibration is None
+    weights = find_weights(model)
+    if concerns_training := trainable or has_masters(model):
+        refuse_shards(model, "adding or dropping masters")
+    if is_bare and (has_quantized_weights(model) if trainable else has_masters(model)):
+        _set_trainable(model, weights, trainable, {})
+        return summary(model)
+
     selection = None
     if torchao.is_from_torchao(format):
         selection = torchao.translate(model, format, filter_fn)
@@ -162,17 +186,22 @@ def quantize_(
     options = replace(options, calibrated=calibration is not None)
 
     source = ModelInMemory(model)
-    with torchao.adopting(model, selection) as converted:
+    with torchao.adopting(model, selection) as converted, frozen(model):
         examples = None if calibration is None else partial(_calibration_data, model, calibration)
         plans = plan_quantization(source, options, filter_fn, examples)
         changes_weights = any(plan.format for plan in plans)
+        chosen, settled = [], 0
+        if concerns_training:
+            chosen = [p for p in select(model, find_weights(model), options, filter_fn) if p.format]
+            settled = count_settled(model, chosen)
         if format is not None or _FORMAT_OPTIONS.intersection(given):
-            _warn_if_already_quantized(model)
+            _warn_if_already_quantized(model, expected=settled)
         elif changes_weights or options.calibrated or set(given) - {"skip"}:
             # No format was named, so the weights converted from torchao need no warning.
-            _warn_if_already_quantized(model, expected=converted)
+            _warn_if_already_quantized(model, expected=max(converted, settled))
+    originals = {plan.weight.name: plan.weight.value for plan in plans if plan.format and trainable}
     if changes_weights or converted:
-        _warn_if_meant_to_train([plan.weight for plan in plans if plan.format])
+        _warn_if_meant_to_train([plan.weight for plan in plans if plan.format and not trainable])
         release_weights(model)
         try:
             source.quantize(plans)
@@ -182,7 +211,22 @@ def quantize_(
         # Quantized weights that the caller assigned still need their names and module labels.
         update_modules(model)
         update_quantizers(model)
+    if chosen:
+        _set_trainable(model, [plan.weight for plan in chosen], trainable, originals)
     return summary(model)
+
+
+def _set_trainable(
+    model: nn.Module, weights: Sequence[Weight], trainable: bool, originals: dict[str, Tensor]
+) -> None:
+    try:
+        if trainable:
+            undo_optimization(model)
+            add_masters(model, weights, originals)
+        else:
+            drop_masters(model, weights)
+    finally:
+        update_quantizers(model)
 
 
 def _calibration_data(model: nn.Module, calibration: Any, plans: Sequence[WeightPlan]) -> Any:
@@ -248,7 +292,8 @@ def optimize_(model: nn.Module, *, kv_cache: str | None = None) -> None:
 
     Raises:
         TypeError: `model` is not a module.
-        ValueError: The model is sharded over several processes, or cannot take `kv_cache`.
+        ValueError: The model is sharded over several processes, has trainable quantized weights,
+            or cannot take `kv_cache`.
 
     Example:
         >>> import torch, tsquant

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tsquant.tensor import QuantizedTensor
+from tsquant.tensor import QuantizedTensor, TrainableWeight
 
 _REASONS = "_tsquant_float_reasons"
 _ATTENTION_LEAVES = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -72,6 +72,8 @@ class Weight:
 
 def identity(tensor: Tensor) -> Hashable:
     """Returns a key that is equal for tied tensors, even if each has its own Python object."""
+    if isinstance(tensor, TrainableWeight) and not tensor._spec.views:
+        tensor = tensor._master
     is_known = type(tensor) in (Tensor, nn.Parameter, QuantizedTensor)
     if not is_known or tensor.is_meta or tensor.layout != torch.strided or not tensor.numel():
         return id(tensor)

@@ -2,6 +2,7 @@
 
 import budgets
 import contexts
+import distillation
 import encoders
 import experts
 import exports
@@ -37,6 +38,7 @@ BENCHMARKS = [
         lora,
         quality,
         budgets,
+        distillation,
         transfer,
         exports,
         streaming,

@@ -7,7 +7,7 @@ from torch import nn
 
 from tsquant.model.display import update_label
 from tsquant.model.hooks import set_load_hook
-from tsquant.tensor import QuantizedTensor
+from tsquant.tensor import QuantizedTensor, TrainableWeight
 from tsquant.tensor.distributed.dtensor import is_quantized, local_tensor, refuse_shards
 from tsquant.tensor.ops.unfreezing import make_float
 from tsquant.tensor.quantized import Name
@@ -39,7 +39,7 @@ def update_modules(model: nn.Module) -> None:
     for weight in find_weights(model):
         for place in weight.places:
             tensor = local_tensor(getattr(place.module, place.leaf))
-            if isinstance(tensor, QuantizedTensor):
+            if isinstance(tensor, QuantizedTensor | TrainableWeight):
                 tensor._spec = tensor._spec._replace(name=Name(weight.name))
                 holders.update(module for _, module in place.lineage)
     set_load_hook(model, _keep_trained_modules_float, is_wanted=model in holders)
@@ -60,6 +60,6 @@ def dequantize_weights(model: nn.Module) -> None:
     with torch.inference_mode(False), torch.no_grad():
         for weight in find_weights(model):
             weight.note_reason(None)
-            if isinstance(weight.value, QuantizedTensor):
+            if isinstance(weight.value, QuantizedTensor | TrainableWeight):
                 weight.assign(weight.value.dequantize(), requires_grad=True)
     update_modules(model)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from tsquant.tensor import QuantizedTensor
+from tsquant.tensor import QuantizedTensor, TrainableWeight
 from tsquant.tensor.distributed.dtensor import local_tensor
 
 
@@ -39,6 +39,8 @@ def _labels(module: nn.Module) -> Iterator[str]:
         for name, parameter in owner.named_parameters(prefix, recurse=False):
             if isinstance(local := local_tensor(parameter), QuantizedTensor):
                 yield f"{name}={local.format}"
+            elif isinstance(local, TrainableWeight):
+                yield f"{name}={local.format} trainable"
 
 
 def _extra_repr(module: nn.Module | None) -> str:

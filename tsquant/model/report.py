@@ -5,15 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from tsquant.checkpoint import Checkpoint
-from tsquant.formats import Format, stored_nbytes
+from tsquant.formats import Format, StoredWeight, stored_nbytes
+from tsquant.kernels import choose_kernel
 from tsquant.model.eligibility import why_impossible, why_not_by_default
 from tsquant.model.tables import collapse_names, format_bytes, render_table
-from tsquant.tensor import QuantizedTensor
+from tsquant.tensor import QuantizedTensor, TrainableWeight
 from tsquant.tensor.distributed.dtensor import is_quantized, is_sharded, local_tensor
 from tsquant.weights import Weight, find_weights
+
+_META = torch.device("meta")
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Report:
     Attributes:
         rows: One for each parameter, with its `name`, `aliases`, `shape`, `dtype` and `nbytes`. A
             float parameter has a `reason`. A quantized parameter has a `format`, a `kernel`, and a
-            `note` if calibration fell back to data-free rounding.
+            `note` if calibration fell back to data-free rounding, or if it is trainable.
         buffer_nbytes: The size of the buffers in the model's `state_dict`.
 
     Example:
@@ -127,12 +131,23 @@ def why_float(weight: Weight) -> str | None:
     )
 
 
+def _trainable_row(common: Any, value: TrainableWeight, reason: str | None) -> Row:
+    """Gives the size that the weight will have once it is saved, which leaves out the master."""
+    note = "; ".join(filter(None, ["trainable", reason]))
+    stored = StoredWeight.zeros(value.format, value.shape, _META, value._spec.transposed)
+    kernel = choose_kernel(value.format, value.device, value.dtype)
+    nbytes = QuantizedTensor._from_stored(stored, value.dtype, kernel).nbytes
+    return Row(*common, nbytes, value.format, kernel.name, note=note)  # type: ignore[misc]
+
+
 def _row(weight: Weight) -> Row:
     value = local_tensor(weight.value)
     aliases = tuple(place.name for place in weight.places[1:])
     common = (weight.name, aliases, tuple(value.shape), _dtype_name(value.dtype))
     if isinstance(value, QuantizedTensor):
         return Row(*common, value.nbytes, value.format, value.kernel, note=weight.noted_reason)
+    if isinstance(value, TrainableWeight):
+        return _trainable_row(common, value, weight.noted_reason)
     return Row(*common, value.numel() * value.element_size(), reason=why_float(weight))
 
 

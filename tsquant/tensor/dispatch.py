@@ -23,6 +23,12 @@ class Hook(Enum):
     FSDP_PRE_ALL_GATHER = auto()
     FSDP_POST_ALL_GATHER = auto()
     DCP_SHARD = auto()
+    # `TrainableWeight` reaches its code through these.
+    TRAINING_OP = auto()
+    TRAINING_FUNCTION = auto()
+    TRAINING_SET_DATA = auto()
+    TRAINING_PRE_ALL_GATHER = auto()
+    TRAINING_POST_ALL_GATHER = auto()
 
 
 def implements(*keys: object) -> Callable[[Handler], Handler]:

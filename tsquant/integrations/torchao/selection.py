@@ -28,7 +28,7 @@ class Selection(NamedTuple):
         return repr(choices or bool(self.filter_fn(place.module, place.module_name)))
 
 
-def _is_linear(module: nn.Module, name: str = "") -> bool:
+def is_linear(module: nn.Module, name: str = "") -> bool:
     return isinstance(module, nn.Linear) and not isinstance(module, NonDynamicallyQuantizableLinear)
 
 
@@ -38,7 +38,7 @@ def _keys_for(place: Place, keys: Mapping[str, Any]) -> list[str]:
     patterns = [key for key in keys if key.startswith("re:")]
     found = [name for name in names if name in keys]
     found += [key for name in names for key in patterns if re.fullmatch(key[3:], name)]
-    has_default = _DEFAULT in keys and place.leaf == "weight" and _is_linear(place.module)
+    has_default = _DEFAULT in keys and place.leaf == "weight" and is_linear(place.module)
     return [*found, _DEFAULT] if has_default else found
 
 
@@ -64,7 +64,7 @@ def translate(model: nn.Module, config: Any, filter_fn: Filter | None) -> Select
     with naming(f"torchao's {type(config).__name__}"):
         if not hasattr(config, "fqn_to_config"):
             choice = choice_of(config)
-            return Selection(Options.parse(**choice, embeddings=choice), filter_fn or _is_linear)
+            return Selection(Options.parse(**choice, embeddings=choice), filter_fn or is_linear)
         if filter_fn is not None:
             raise ValueError("it selects by itself, and takes no filter_fn")
         return _by_names(model, config.fqn_to_config)

@@ -15,6 +15,7 @@ from tsquant.integrations.transformers.sidecars import (
 )
 from tsquant.interop import Target, find_target, write_export
 from tsquant.model.conversion import has_quantized_weights
+from tsquant.model.training import frozen
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.distributed.dtensor import reshard
 from tsquant.weights import find_weights
@@ -61,12 +62,13 @@ def export_model(
     own = getattr(model, "tokenizer", None)  # A model from a GGUF file has one.
     if tokenizer is None and isinstance(own, PreTrainedTokenizerBase):
         tokenizer = own
-    _require_exportable(model, target, tokenizer)
-    if sidecars is None:
-        warn_of_files_beside(str(model.name_or_path), path)
-    with drafting(path) as draft:
-        write_export(target, model, draft, tokenizer)
-        if sidecars and target.is_single_file:
-            sidecars.warn_of_all_but(TEXT_MODEL_FILES, f"a {target.name.upper()} file")
-        elif sidecars:
-            copy_sidecars(sidecars.fetch(), draft)
+    with frozen(model):
+        _require_exportable(model, target, tokenizer)
+        if sidecars is None:
+            warn_of_files_beside(str(model.name_or_path), path)
+        with drafting(path) as draft:
+            write_export(target, model, draft, tokenizer)
+            if sidecars and target.is_single_file:
+                sidecars.warn_of_all_but(TEXT_MODEL_FILES, f"a {target.name.upper()} file")
+            elif sidecars:
+                copy_sidecars(sidecars.fetch(), draft)

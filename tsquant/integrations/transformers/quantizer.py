@@ -17,6 +17,11 @@ from tsquant.formats import Format
 from tsquant.integrations.transformers.adopting import Adopt, weights_to_adopt
 from tsquant.integrations.transformers.config import CANNOT_CALIBRATE, METHOD, TsQuantConfig
 from tsquant.integrations.transformers.loading import Deserialize, LoadingOp, require_dtype
+from tsquant.integrations.transformers.masters import (
+    ignore_masters,
+    masters_to_save,
+    update_checkpointing,
+)
 from tsquant.integrations.transformers.parallel import update_saving
 from tsquant.integrations.transformers.quantizing import Quantize, QuantizeAfterLoading
 from tsquant.integrations.transformers.resuming import accept_own_weights
@@ -25,7 +30,7 @@ from tsquant.model.display import InstanceMethod, remove_instance_method
 from tsquant.model.hooks import set_load_hook
 from tsquant.model.storage import float_reasons
 from tsquant.model.tensor_scales import may_share_tensor_scales
-from tsquant.tensor import QuantizedTensor
+from tsquant.tensor import QuantizedTensor, TrainableWeight
 from tsquant.tensor.distributed.dtensor import gather_state, local_tensor
 
 
@@ -91,6 +96,7 @@ class TsQuantQuantizer(HfQuantizer):
         elif checkpoint is not None:
             self.pre_quantized = True
             self._op = Deserialize(model, checkpoint.manifest, compute_dtype)
+            ignore_masters(model, checkpoint.manifest)
         elif self.pre_quantized:
             self.pre_quantized = False
             self._op = LoadingOp(model)
@@ -151,7 +157,11 @@ class TsQuantQuantizer(HfQuantizer):
             return None, {}  # Only the adapter is saved.
         # A submodule of a larger model gets its config only when it is saved alone.
         model.config.quantization_config = self.quantization_config
-        tensors, manifest = store(gather_state(_state_to_save(model)), float_reasons(model))
+        state = _state_to_save(model)
+        masters = masters_to_save(state)
+        tensors, manifest = store(gather_state(state), float_reasons(model), masters)
+        if masters:  # Sorting puts each master beside its codes, if the file is cut into shards.
+            tensors = dict(sorted(tensors.items()))
         return tensors, header_metadata(manifest, hash_tensors(tensors))
 
 
@@ -175,7 +185,9 @@ def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
 
 def _formats(model: nn.Module) -> list[Format]:
     weights = map(local_tensor, model.parameters())
-    return [weight.format for weight in weights if isinstance(weight, QuantizedTensor)]
+    return [
+        weight.format for weight in weights if isinstance(weight, QuantizedTensor | TrainableWeight)
+    ]
 
 
 def _attach(model: PreTrainedModel, quantizer: TsQuantQuantizer) -> None:
@@ -201,6 +213,7 @@ def update_quantizers(model: nn.Module, config: TsQuantConfig | None = None) -> 
         if not isinstance(module, PreTrainedModel):
             continue
         current = getattr(module, "hf_quantizer", None)
+        update_checkpointing(module)
         if has_quantized_weights(module):
             kept = current.quantization_config if isinstance(current, TsQuantQuantizer) else None
             if config and kept and kept._options().calibrated:

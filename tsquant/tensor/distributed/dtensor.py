@@ -13,6 +13,7 @@ from tsquant.formats import Format, StoredWeight
 from tsquant.formats.slicing import Piece, cut, format_for_cuts, join, restore_groups
 from tsquant.kernels import REFERENCE
 from tsquant.tensor.quantized import QuantizedTensor
+from tsquant.tensor.trainable import TrainableWeight
 
 # The ranges of indices that one rank owns along each axis. A strided shard has several per axis.
 Spans = list[list[range]]
@@ -29,7 +30,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def is_quantized(tensor: Tensor) -> bool:
-    return isinstance(local_tensor(tensor), QuantizedTensor)
+    return isinstance(local_tensor(tensor), QuantizedTensor | TrainableWeight)
 
 
 def has_shards(model: nn.Module) -> bool:
@@ -129,6 +130,15 @@ def _gather(sharded: Any) -> Tensor | None:
     """Returns the whole tensor on the mesh's first rank, and None on the others."""
     mesh, local = sharded.device_mesh, sharded._local_tensor
     coordinate = mesh.get_coordinate()
+    if isinstance(local, TrainableWeight):
+        master = sharded.from_local(
+            local._viewed(local._master).detach(),
+            mesh,
+            sharded.placements,
+            shape=sharded.shape,
+            stride=sharded.stride(),
+        ).full_tensor()
+        return None if any(coordinate) else local._frozen(master).cpu()
     if not is_quantized(sharded):
         floats = sharded.detach().full_tensor()
         return None if any(coordinate) else floats.cpu()
@@ -154,15 +164,18 @@ def _gather(sharded: Any) -> Tensor | None:
 
 
 def gather_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Gathers whole tensors on the first rank, and returns {} elsewhere. All ranks must call it."""
+    """Gathers whole tensors on the first rank, and returns {} elsewhere. All ranks must call it.
+
+    A trainable weight comes back in the form that is stored, without its master.
+    """
     wholes: dict[int, Tensor | None] = {}
     errors = []
     for name, tensor in state.items():
-        if id(tensor) in wholes or not is_sharded(tensor):
+        if id(tensor) in wholes or not (is_sharded(tensor) or isinstance(tensor, TrainableWeight)):
             continue
         try:
             with naming(name):
-                whole = _gather(tensor)
+                whole = tensor._frozen() if isinstance(tensor, TrainableWeight) else _gather(tensor)
         except ValueError as error:
             errors.append(error)  # Raising now would leave the other ranks waiting.
             continue

@@ -18,6 +18,7 @@ from tsquant.tensor.ops.copies import float_factory
 from tsquant.tensor.ops.fallback import ReadOnlyCopy
 from tsquant.tensor.private import find_private
 from tsquant.tensor.quantized import QuantizedTensor
+from tsquant.tensor.trainable import TrainableWeight
 
 _CAN_ASSIGN = "_has_compatible_shallow_copy_type"
 # `_empty_like` marks its floats `_IS_EMPTY`, and `_can_assign` changes that to `_STANDS_FOR`.
@@ -31,6 +32,15 @@ class _Untraceable(QuantizedTensor):
     @property
     def __tensor_flatten__(self) -> NoReturn:
         self.__class__ = QuantizedTensor  # type: ignore[assignment]
+        raise AttributeError("__tensor_flatten__")
+
+
+class _UntraceableTrainable(TrainableWeight):
+    """Is to a `TrainableWeight` what `_Untraceable` is to a `QuantizedTensor`."""
+
+    @property
+    def __tensor_flatten__(self) -> NoReturn:
+        self.__class__ = TrainableWeight  # type: ignore[assignment]
         raise AttributeError("__tensor_flatten__")
 
 
@@ -95,13 +105,29 @@ def _can_assign(parameter: Tensor, converted: Tensor) -> bool:
     return is_assignable
 
 
+def can_assign_trainable(parameter: Tensor, converted: Tensor) -> bool:
+    """Does for a trainable weight what `_can_assign` does for a frozen one."""
+    if not isinstance(parameter, TrainableWeight):
+        return False
+    if not isinstance(converted, TrainableWeight):
+        raise RuntimeError(
+            "this conversion would make a trainable quantized weight float. Give the model its "
+            "values first, and call quantize_ afterwards."
+        )
+    is_assignable = parameter.is_meta == converted.is_meta
+    if is_assignable and _modules_assign_data():
+        converted.__class__ = _UntraceableTrainable
+    return is_assignable
+
+
 def _refuse_assignment_to_floats(keys: Any, target: Tensor, value: Tensor) -> bool:
     """Refuses `target.data = value` if it would leave a float tensor with no storage.
 
     torch asks neither tensor's class about this assignment, and the next read would crash the
     process. Only tensor subclasses reach this check, and all others get torch's own result.
     """
-    if isinstance(value, QuantizedTensor | ReadOnlyCopy) and not isinstance(target, type(value)):
+    is_wrapper = isinstance(value, QuantizedTensor | TrainableWeight | ReadOnlyCopy)
+    if is_wrapper and not isinstance(target, type(value)):
         raise TypeError(
             "the .data of a float tensor cannot be a quantized weight or a view of one, because "
             "torch keeps the tensor's class. Replace the parameter, as in "

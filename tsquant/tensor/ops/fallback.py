@@ -9,6 +9,7 @@ from tsquant.tensor.dispatch import Hook, implements
 from tsquant.tensor.history import copy_history, rewritten
 from tsquant.tensor.private import disable_dynamo, find_private
 from tsquant.tensor.quantized import QuantizedTensor
+from tsquant.tensor.trainable import TrainableWeight
 from tsquant.tensor.wrapper import make_wrapper, map_instances
 
 _CANNOT_WRITE = (
@@ -82,7 +83,7 @@ class ReadOnlyCopy(Tensor):
     ) -> Any:
         if any(isinstance(tensor, cls) for tensor in written_tensors(func, args, kwargs or {})):
             raise RuntimeError(_CANNOT_WRITE.format(func))
-        if (result := _decompose(func, args, kwargs or {})) is not NotImplemented:
+        if (result := decompose(func, args, kwargs or {})) is not NotImplemented:
             return result
         args, kwargs = map_instances(cls, lambda copy: copy._floats, (args, kwargs or {}))
         result = func(*args, **kwargs)
@@ -116,6 +117,8 @@ def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
         raise RuntimeError(_CANNOT_WRITE.format(cause))
     if weight.is_meta:
         return
+    if isinstance(source, TrainableWeight):
+        source = source._viewed(source._rounded())
     if not isinstance(source, QuantizedTensor) or _layout(source) != _layout(weight):
         values = floats_of(source).to(weight.device, weight.dtype).expand(weight.shape)
         source = rewritten(weight, values, cause, is_in_place=True)
@@ -129,7 +132,7 @@ def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
     copy_history(source, weight)
 
 
-def _decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Splits up a composite op such as `matmul`, which arrives whole only in inference mode."""
     consequence = "ops that are made of other ops run on floats in inference mode"
     has_kernel = find_private("torch._C._dispatch_has_kernel_for_dispatch_key", consequence)
@@ -141,7 +144,7 @@ def _decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 @implements(Hook.OP_FALLBACK)
 def _run_on_floats(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (result := _decompose(op, args, kwargs)) is not NotImplemented:
+    if (result := decompose(op, args, kwargs)) is not NotImplemented:
         return result
     written = [t for t in written_tensors(op, args, kwargs) if isinstance(t, QuantizedTensor)]
     if written and torch.Tag.inplace_view in op.tags:

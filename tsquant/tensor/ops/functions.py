@@ -57,12 +57,18 @@ def _bind_linear(weight: QuantizedTensor) -> Callable[..., Tensor | None]:
     return direct
 
 
-def _frozen_operand(func: Any, weight: QuantizedTensor) -> Tensor:
+def autocast_dtype(func: Any, weight: Tensor) -> torch.dtype | None:
+    """Returns the dtype to which autocast would convert `weight`, if `func` is a product."""
     device = weight.device.type
     autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    if autocasts and func in _PRODUCTS and weight.dtype != torch.float64:
+    is_cast = autocasts and func in _PRODUCTS and weight.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if is_cast else None
+
+
+def _frozen_operand(func: Any, weight: QuantizedTensor) -> Tensor:
+    if dtype := autocast_dtype(func, weight):
         # Relabel the weight's dtype here, because autocast would copy it on every call.
-        return weight._alias(dtype=torch.get_autocast_dtype(device))
+        return weight._alias(dtype=dtype)
     # An autograd graph gets an alias, because `Module.to` swaps or changes the weight itself.
     return weight.detach() if torch.is_grad_enabled() else weight
 

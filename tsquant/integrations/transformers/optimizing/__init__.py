@@ -14,6 +14,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from tsquant.errors import warn
 from tsquant.kernels import attention_kernel, cpu
+from tsquant.model.training import refuse_masters
 from tsquant.tensor.distributed.dtensor import refuse_shards
 
 _KV_CACHES = ("int8", "int4")
@@ -83,6 +84,7 @@ def set_kv_cache(root: nn.Module, kv_cache: str | None) -> None:
 def optimize(root: nn.Module, kv_cache: str | None = None) -> None:
     """Chooses the KV cache, and then speeds the model up."""
     refuse_shards(root, "optimize_")
+    refuse_masters(root, "optimize_")
     set_kv_cache(root, kv_cache)
     _speed_up(root)
 
