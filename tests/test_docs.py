@@ -182,6 +182,23 @@ def test_the_loss_of_the_qlora_example_falls():
     assert losses[-1] < 0.8 * losses[0]
 
 
+@pytest.mark.slow
+def test_the_distillation_example_improves_on_calibration():
+    example = runpy.run_path(str(ROOT / "docs/distill.py"))
+    teacher = tiny_llama(num_hidden_layers=1, initializer_range=0.1)
+    text = example["write_text"](teacher, 64, 32)
+    student = example["calibrate"](teacher, text[:32].split(8))
+
+    @torch.no_grad()
+    def divergence():
+        logs = [each(text[32:]).logits.log_softmax(-1) for each in (student, teacher)]
+        return nn.functional.kl_div(*logs, log_target=True, reduction="sum")
+
+    calibrated = divergence()
+    example["distill"](student, teacher, steps=100, length=32, learning_rate=1e-3)
+    assert divergence() < calibrated
+
+
 def test_the_examples_of_the_checkpoint_layout():
     model = nn.ModuleDict({"embed": nn.Embedding(96, 64), "head": nn.Linear(64, 96)})
     model.head.weight = model.embed.weight

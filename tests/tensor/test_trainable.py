@@ -209,6 +209,21 @@ def test_a_compiled_model_follows_its_masters(backend, format):
 
 
 @pytest.mark.slow
+def test_compiling_with_autocast_and_a_graph_break_rounds_the_wide_master():
+    torch.compiler.reset()
+    model, inputs = trainable_mlp(), torch.randn(5, 64)
+    model[1].register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    results = []
+    for each in (torch.compile(model, backend="aot_eager"), model):
+        model.zero_grad()
+        with torch.autocast("cpu"):
+            output = each(inputs)
+        output.sum().backward()
+        results.append((output, model[0].weight.grad))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.slow
 def test_a_compiled_optimizer_is_noticed():
     torch.compiler.reset()
     model, inputs = trainable_mlp(), torch.randn(5, 64)

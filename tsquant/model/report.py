@@ -131,13 +131,17 @@ def why_float(weight: Weight) -> str | None:
     )
 
 
-def _trainable_row(common: Any, value: TrainableWeight, reason: str | None) -> Row:
+def _trainable_row(
+    common: tuple[str, tuple[str, ...], tuple[int, ...], str],
+    value: TrainableWeight,
+    reason: str | None,
+) -> Row:
     """Gives the size that the weight will have once it is saved, which leaves out the master."""
     note = "; ".join(filter(None, ["trainable", reason]))
     stored = StoredWeight.zeros(value.format, value.shape, _META, value._spec.transposed)
     kernel = choose_kernel(value.format, value.device, value.dtype)
     nbytes = QuantizedTensor._from_stored(stored, value.dtype, kernel).nbytes
-    return Row(*common, nbytes, value.format, kernel.name, note=note)  # type: ignore[misc]
+    return Row(*common, nbytes, value.format, kernel.name, note=note)
 
 
 def _row(weight: Weight) -> Row:

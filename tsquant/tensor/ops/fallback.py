@@ -117,7 +117,7 @@ def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
         raise RuntimeError(_CANNOT_WRITE.format(cause))
     if weight.is_meta:
         return
-    if isinstance(source, TrainableWeight):
+    if isinstance(source, TrainableWeight) and not source._spec.is_shard:
         source = source._viewed(source._rounded())
     if not isinstance(source, QuantizedTensor) or _layout(source) != _layout(weight):
         values = floats_of(source).to(weight.device, weight.dtype).expand(weight.shape)
