@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -19,11 +18,12 @@ from tsquant.integrations.transformers import (
     undo_optimization,
     update_quantizers,
 )
+from tsquant.integrations.transformers.quantizing import examples_for
 from tsquant.model.conversion import dequantize_weights, has_quantized_weights, update_modules
 from tsquant.model.options import Choice, Options, Overrides, Patterns
 from tsquant.model.pipeline import plan_quantization
 from tsquant.model.report import Report, report_on_model
-from tsquant.model.selection import Filter, WeightPlan, select
+from tsquant.model.selection import Filter, select
 from tsquant.model.source import ModelInMemory
 from tsquant.model.storage import load_model, save_model
 from tsquant.model.training import add_masters, count_settled, drop_masters, frozen, has_masters
@@ -154,6 +154,7 @@ def quantize_(
         raise ValueError(f"{option} cannot go with a config of torchao's; name a format instead")
     if isinstance(format, TsQuantConfig):
         options = format._options()
+        calibration = format._data() if calibration is None else calibration
         if options.calibrated and calibration is None:
             raise ValueError("this config is that of a calibrated model; pass calibration= as well")
     if filter_fn is not None and not callable(filter_fn):
@@ -187,7 +188,7 @@ def quantize_(
 
     source = ModelInMemory(model)
     with torchao.adopting(model, selection) as converted, frozen(model):
-        examples = None if calibration is None else partial(_calibration_data, model, calibration)
+        examples = examples_for(model, calibration)
         plans = plan_quantization(source, options, filter_fn, examples)
         changes_weights = any(plan.format for plan in plans)
         chosen, settled = [], 0
@@ -227,14 +228,6 @@ def _set_trainable(
             drop_masters(model, weights)
     finally:
         update_quantizers(model)
-
-
-def _calibration_data(model: nn.Module, calibration: Any, plans: Sequence[WeightPlan]) -> Any:
-    if not (isinstance(calibration, str) and calibration == "self"):
-        return calibration
-    from tsquant.integrations.transformers.self_calibration import sample_inputs
-
-    return sample_inputs(model, plans)
 
 
 def _warn_if_already_quantized(model: nn.Module, expected: int = 0) -> None:

@@ -1,6 +1,7 @@
 """Prints each figure beside its target. docs/reference/benchmarks.md gives the methods."""
 
 import budgets
+import calibration
 import contexts
 import distillation
 import encoders
@@ -38,6 +39,7 @@ BENCHMARKS = [
         lora,
         quality,
         budgets,
+        calibration,
         distillation,
         transfer,
         exports,

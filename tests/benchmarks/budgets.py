@@ -16,8 +16,8 @@ from tsquant.integrations.transformers import self_calibration
 from tsquant.model.calibration import layerwise, pipeline
 from tsquant.model.calibration.context import substituting
 
-DATA_FREE_TARGETS = {3.55: None, 4.55: 0.14, 5.4: 0.065, 6.2: None}
-CALIBRATED_TARGETS = {4.55: 0.065, 5.4: 0.030, 3.55: 0.28}
+DATA_FREE_TARGETS = {3.55: 0.40, 4.55: 0.09, 5.4: 0.065, 6.2: None}
+CALIBRATED_TARGETS = {4.55: 0.038, 5.4: 0.030, 3.55: 0.14}
 ABLATED_BITS = 4.55
 ABLATIONS = {
     "correction for earlier layers": (layerwise, "_MAX_INPUT_ERROR", 0),
@@ -58,22 +58,27 @@ class Calibrator:
             }
         return {each.weight: self.curvatures[each.weight.name] for each in decisions}
 
-    def run(self, bits, *patches):
+    def run(self, bits, *patches, is_tuned=True):
         model = peers.load_float(self.name)
+        distill, before_tuning = pipeline.distill, {}
+
+        def noting_untuned(model, plans, *rest):
+            before_tuning.update({weight: plan.rounded for weight, plan in plans.items()})
+            if is_tuned:
+                distill(model, plans, *rest)
+
         reuse = [
             (self_calibration, "sample_inputs", self._sample),
             (pipeline, "measure_curvatures", self._measure),
+            (pipeline, "distill", noting_untuned),
         ]
         with ExitStack() as stack:
             for patch in (*reuse, *patches):
                 stack.enter_context(mock.patch.object(*patch))
-            distill = stack.enter_context(
-                mock.patch.object(pipeline, "distill", wraps=pipeline.distill)
-            )
             start = time.perf_counter()
             report = tsquant.quantize_(model, bits=bits, calibration="self")
             seconds = time.perf_counter() - start
-        with substituting({w: each.rounded for w, each in distill.call_args.args[1].items()}):
+        with substituting(before_tuning):
             untuned = self.yardstick.kl(model)
         kl = self.yardstick.kl(model)
         return Point(
@@ -133,9 +138,8 @@ def draw(points, path):
 
 def ablate(calibrator, whole, untuned):
     rows = [["All stages", f"{whole.kl:.4f}"], ["No tuning of scales", f"{untuned:.4f}"]]
-    no_tuning = (pipeline, "distill", lambda model, rounded, *_: rounded)
     for stage, patch in ABLATIONS.items():
-        point, _ = calibrator.run(ABLATED_BITS, no_tuning, patch)
+        point, _ = calibrator.run(ABLATED_BITS, patch, is_tuned=False)
         rows.append([f"No tuning, and no {stage}", f"{point.kl:.4f}"])
     print_table([f"bits={ABLATED_BITS}", "KL"], rows)
 

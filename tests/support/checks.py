@@ -62,3 +62,10 @@ def run_python(*arguments, succeeds=True, cwd=None, **options):
         )
     assert (result.returncode == 0) == succeeds, result.stdout + result.stderr
     return result
+
+
+def assert_same_weights(model, other):
+    assert quantized_names(model) == quantized_names(other) != set()
+    for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
+        if isinstance(ours, tsquant.QuantizedTensor):
+            assert_same_weight(ours, theirs)

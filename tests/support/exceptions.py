@@ -79,3 +79,6 @@ PARTLY_EAGER = _by_name(
         "it calls __set__ of a tensor": "nllb-moe switch_transformers",
     }
 )
+
+# Their blocks hand values on outside their outputs, so calibration cannot skip finished blocks.
+SHARED_STATE = set()

@@ -1,6 +1,7 @@
 """The Hessian `H = X.T @ X` of a layer's activations X, and its damped Cholesky factor."""
 
 import math
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ _RANK_TOLERANCE = 1e-4
 _RELATIVE_DAMPING = 0.01
 _SHARED_DAMPING = 0.15
 _OUTLIER_SHARE = 0.02
+_STRIPS = 4  # H is symmetric, so each strip of its rows starts at the diagonal.
 
 
 class UnusableHessian(Exception):
@@ -45,6 +47,7 @@ class Hessian:
         self._pending: list[Tensor] = []
         self._hessian: Tensor | None = None
         self._drift: Tensor | None = None  # (the float model's X - X).T @ X
+        self._factorization: Factorization | None = None
 
     def add(self, inputs: Tensor, float_inputs: Tensor | None = None) -> None:
         """Adds `[tokens, columns]` activations, and optionally those of the float model."""
@@ -59,20 +62,33 @@ class Hessian:
             self._accumulate()
 
     def _accumulate(self) -> Tensor:
+        """Adds the pending rows to H, and returns it. Only its upper triangle is complete."""
         if self._hessian is None:
             self._hessian = self._pending[0].new_zeros(self._columns, self._columns)
-        for inputs in self._pending:
-            self._hessian.addmm_(inputs.T, inputs)
+        width = math.ceil(self._columns / _STRIPS)
+        for inputs, first in product(self._pending, range(0, self._columns, width)):
+            strip = slice(first, first + width)
+            self._hessian[strip, first:].addmm_(inputs[:, strip].T, inputs[:, first:])
         self._pending.clear()
         return self._hessian
 
     def factorize(self) -> Factorization:
-        """Sorts H in act-order, damps it and factorizes it, or raises `UnusableHessian`."""
+        """Sorts H in act-order, damps it and factorizes it, or raises `UnusableHessian`.
+
+        The result replaces H, and serves every weight that has these inputs.
+        """
+        if self._factorization is None:
+            self._factorization = self._factorize()
+            self._hessian = self._drift = None
+        return self._factorization
+
+    def _factorize(self) -> Factorization:
         if not self.count:
             raise UnusableHessian("no input reached it")
         if self.count * _MAX_COLUMNS_PER_SAMPLE < self._columns:
             raise UnusableHessian("too few samples")
-        hessian = self._accumulate()
+        hessian = self._accumulate().triu_()
+        hessian = hessian + hessian.triu(1).T
         if not hessian.diagonal().isfinite().all():
             raise UnusableHessian("its inputs are too large")
         order = hessian.diagonal().argsort(descending=True, stable=True)

@@ -26,6 +26,10 @@ class ScaleCorrections:
         self.matrix = torch.zeros_like(self.rows[..., :1, :])
         self.columns = torch.zeros_like(components.get("column_scale", self.rows[..., :0, :]))
 
+    @property
+    def factors(self) -> tuple[Tensor, ...]:
+        return self.matrix, self.rows, self.columns
+
     def add_gradient(self, products: Tensor) -> None:
         """Accumulates the log-factors' gradients, given `products = weight * weight.grad`."""
         rows = products.sum(-1, keepdim=True)

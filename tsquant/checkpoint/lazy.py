@@ -26,6 +26,10 @@ class LazyTensors:
             self._files[key] = path, file, key
         self.metadata |= file.metadata() or {}
 
+    @property
+    def paths(self) -> list[Path]:
+        return list(dict.fromkeys(path for path, _, _ in self._files.values()))
+
     def rename(self, key: str, name: str) -> None:
         """Makes the tensor `key` known as `name` from now on."""
         if name in self._files:

@@ -1,5 +1,6 @@
 """`tsquant quantize`, which streams a checkpoint if it can, and otherwise loads the model."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,7 +24,23 @@ _TARGET = Option(help="gguf or compressed-tensors: use only what that export sto
 _CALIBRATION = Option(help="'self', or a text or JSON Lines file.", metavar="self|FILE")
 
 
-def _read_calibration(model: Any, source: str, path: Path) -> list[dict[str, torch.Tensor]]:
+def _parse_device(name: str | None, calibration: str | None) -> torch.device:
+    if name is not None and calibration is None:
+        raise ValueError("--device says where calibration runs, so it needs --calibration")
+    try:
+        probe = torch.zeros(1, device=name or "cpu")
+        probe.item()  # The meta device has no values.
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise ValueError(f"--device {name} cannot be used: {reason}") from None
+
+
+def _read_calibration(source: str, calibration: str, model: Any) -> Any:
+    """Returns "self", or the batches of a text file."""
+    if calibration == "self":
+        return calibration
+    path = Path(calibration)
     if model.main_input_name != "input_ids":
         raise ValueError(
             f"a file can calibrate a text model, but this one takes {model.main_input_name}; "
@@ -35,11 +52,18 @@ def _read_calibration(model: Any, source: str, path: Path) -> list[dict[str, tor
     return [dict.fromkeys(names, ids) for ids in windows.split(batch_size)]
 
 
+def _can_stay_on_disk(source: str) -> bool:
+    return sources.has_safetensors(source) and not sources.has_adapter(source)
+
+
 def _quantize_in_memory(
-    source: str, dtype: str, config: TsQuantConfig, calibration: str | None, folder: Path
+    source: str,
+    dtype: str,
+    config: TsQuantConfig,
+    calibration: str | None,
+    device: torch.device,
+    folder: Path,
 ) -> Report:
-    if calibration and calibration != "self" and not Path(calibration).exists():
-        raise FileNotFoundError(f"{calibration} does not exist; --calibration takes a file or self")
     if not find_gguf(source):
         streaming.warn_of_unused_tensors(source)
     on_load = config if calibration is None else None
@@ -49,10 +73,9 @@ def _quantize_in_memory(
             f"{source} has an adapter beside its weights. Merge it into them, or move it away and "
             "load it onto the result."
         )
-    if calibration == "self":
-        quantize_(model, config, calibration="self")
-    elif calibration is not None:
-        quantize_(model, config, calibration=_read_calibration(model, source, Path(calibration)))
+    if calibration is not None:
+        data = _read_calibration(source, calibration, model)
+        quantize_(model.to(device), config, calibration=data)
     model.save_pretrained(folder)
     return summary(model)
 
@@ -88,6 +111,7 @@ def quantize(
     flags: common.QuantizationFlags,
     target: Annotated[str | None, _TARGET] = None,
     calibration: Annotated[str | None, _CALIBRATION] = None,
+    device: Annotated[str | None, Option(help="Where to calibrate, such as cuda.")] = None,
     dtype: common.DTypeFlag = common.DType.auto,
     prompt: Annotated[str | None, Option(help="Print the saved model's reply to this.")] = None,
     as_json: common.JsonFlag = False,
@@ -95,6 +119,7 @@ def quantize(
     """Quantize a model, or convert another library's, and save it with its other files."""
     config = flags.to_config(target)
     require_replaceable(out)
+    place = _parse_device(device, calibration)
     if out.suffix == ".gguf":
         warn(
             f"{out} will be a folder with a tsquant checkpoint, which llama.cpp cannot open. For a "
@@ -105,6 +130,8 @@ def quantize(
         _require_convertible(model, vars(flags) | {"target": target, "calibration": calibration})
         if not file:
             sources.require_safetensors(model)
+    if calibration and calibration != "self" and not Path(calibration).exists():
+        raise FileNotFoundError(f"{calibration} does not exist; --calibration takes a file or self")
     if prompt:
         tokenizer = sources.load_tokenizer(model)
         kind = sources.saved_class(model, source_config)
@@ -125,8 +152,13 @@ def quantize(
             report = streaming.quantize_gguf(model, dtype.value, config, draft)
         elif calibration is None and sources.has_safetensors(model):
             report = streaming.quantize_checkpoint(model, dtype.value, config, draft)
-        else:  # Calibration runs the float model, and a pickle cannot be read piecemeal.
-            report = _quantize_in_memory(model, dtype.value, config, calibration, draft)
+        elif calibration and not file and _can_stay_on_disk(model):
+            examples = partial(_read_calibration, model, calibration)
+            report = streaming.calibrate_checkpoint(
+                model, dtype.value, config, examples, place, draft
+            )
+        else:  # A pickle or a GGUF file cannot be read in any order.
+            report = _quantize_in_memory(model, dtype.value, config, calibration, place, draft)
         copy_sidecars(sidecars, draft)
     sample = None
     if prompt:  # This comes after the save, so that a model too large to run here is not lost.

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from torch import nn
 
+from tsquant.model.paging import PagedTensor
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.quantized import FLOAT_DTYPES
 from tsquant.weights import CONVOLUTIONS, Place, Weight, role_at, role_of
@@ -26,7 +27,7 @@ def why_impossible(weight: Weight) -> str | None:
         return "not a matrix"
     if value.dtype not in FLOAT_DTYPES:
         return f"has dtype {value.dtype}"
-    if type(value) not in (nn.Parameter, QuantizedTensor):
+    if type(value) not in (nn.Parameter, QuantizedTensor, PagedTensor):
         return f"is a {type(value).__name__}"
     if value.is_sparse:
         return "sparse"

@@ -50,4 +50,4 @@ def plan_quantization(
             f"calibration needs a private part of torch that version {torch.__version__} lacks "
             f"({error}). Quantize without calibration, or use another version of torch."
         ) from error
-    return calibrate(source.model, plans, calibration(plans), allocate)
+    return calibrate(source.model, plans, calibration(plans), allocate, source.journal)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -38,7 +38,7 @@ class WeightPlan(NamedTuple):
     def round(self, values: Tensor) -> QuantizedTensor:
         """Returns the quantized weight. `values` has the shape that the model sees."""
         if self.rounded is not None:
-            return self.rounded
+            return cast(QuantizedTensor, self.rounded.to(values.device))
         assert self.format is not None
         if self.target:
             require_scale_type(self.oriented(values.detach()), self.format)

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from tsquant.algorithms import require_finite, require_scale_type
 from tsquant.errors import naming
 from tsquant.model.conversion import update_modules
+from tsquant.model.journal import Journal
+from tsquant.model.paging import resident
 from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
 from tsquant.model.report import Report, report_on_model
 from tsquant.model.selection import WeightPlan
@@ -27,6 +29,7 @@ class Source(ABC):
 
     model: nn.Module
     ties: Mapping[str, str] = {}
+    journal = Journal()  # Calibration keeps its progress here. This one keeps nothing.
 
     def report(self) -> Report:
         """Returns the size of the model before it is quantized."""
@@ -56,16 +59,16 @@ class ModelInMemory(Source):
         for plan in pending:
             with naming(plan.weight.name):
                 if plan.format:
-                    require_finite(plan.weight.value.detach())
+                    require_finite(resident(plan.weight.value))
                 if plan.format and plan.target:
-                    require_scale_type(plan.weight.value.detach(), plan.format)
+                    require_scale_type(resident(plan.weight.value), plan.format)
         return pending
 
     def measure(self, plans: Sequence[WeightPlan], measure: Measure) -> dict[Weight, list[float]]:
         errors, total = {}, sum(plan.weight.value.numel() for plan in plans)
         with showing_progress("Trying formats", total, total < QUICK_ELEMENTS) as advance:
             for plan in plans:
-                errors[plan.weight] = measure(plan, plan.weight.value)
+                errors[plan.weight] = measure(plan, resident(plan.weight.value))
                 advance(plan.weight.value.numel())
         return errors
 

@@ -13,7 +13,7 @@ import exceptions
 import pytest
 import torch
 import transformers
-from checks import assert_near, float_twin, runs_natively
+from checks import assert_near, assert_same_weights, float_twin, runs_natively
 from packaging.version import Version
 from shrinking import tiny_config
 from transformers.models.auto import modeling_auto
@@ -84,11 +84,11 @@ def warnings_of_tsquant(caught):
     return [str(each.message) for each in caught if each.category is tsquant.TsQuantWarning]
 
 
-def inputs_for(family, config):
+def inputs_for(family, config, sequences=2):
     if family == "ImageClassification":
         size = getattr(config, "image_size", 64)
         return {"pixel_values": torch.randn(2, 3, *([size] * 2 if isinstance(size, int) else size))}
-    ids = torch.randint(3, 90, (2, 8))
+    ids = torch.randint(3, 90, (sequences, 8))
     return {"input_ids": ids} | ({"decoder_input_ids": ids} if family == "Seq2SeqLM" else {})
 
 
@@ -146,6 +146,21 @@ def test_streaming(tmp_path, name):
         output = auto.from_pretrained(tmp_path / "streamed")(**inputs).logits
     loaded = auto.from_pretrained(tmp_path / "float", quantization_config=config)
     assert output.equal(loaded(**inputs).logits)
+
+
+@pytest.mark.filterwarnings("ignore:.*too little calibration data")
+@pytest.mark.parametrize("name", running_fused(ARCHITECTURES))
+def test_calibration_from_disk(tmp_path, name):
+    auto, model, _ = float_model(name, ARCHITECTURES[name], tmp_path / "float")
+    data = [inputs_for(ARCHITECTURES[name], model.config, 16) for _ in range(2)]
+    config = tsquant.TsQuantConfig("int4", calibration=data)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", ".*calibration runs all earlier blocks again")
+        loaded = auto.from_pretrained(tmp_path / "float", quantization_config=config)
+    assert bool(warnings_of_tsquant(caught)) == (name in exceptions.SHARED_STATE)
+    warnings.filterwarnings("ignore", ".*calibration runs all earlier blocks again")
+    tsquant.quantize_(model, config)
+    assert_same_weights(loaded, model)
 
 
 def quantize_for_export(model):

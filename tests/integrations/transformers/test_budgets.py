@@ -89,18 +89,14 @@ def test_a_calibrated_model_reloads(tmp_path, build):
     assert tsquant.summary(again).bits_per_weight == report.bits_per_weight <= 5.5
 
 
-def test_from_pretrained_refuses_to_calibrate(tmp_path):
+def test_a_config_without_its_calibration_data_is_refused(tmp_path):
     (model := tiny_llama()).save_pretrained(tmp_path)
     tsquant.quantize_(model, "int4", calibration=[torch.randint(96, (4, 32))])
     assigned = TsQuantConfig()
     assigned.calibration = "self"
-    for make in (
-        lambda: TsQuantConfig(bits=5, calibration="self"),
-        lambda: model.config.quantization_config,
-        lambda: assigned,
-    ):
-        with pytest.raises(ValueError, match=r"tsquant\.quantize_\(model"):
-            AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=make())
+    for config in (model.config.quantization_config, assigned):
+        with pytest.raises(ValueError, match=r"TsQuantConfig (with calibration=|itself)"):
+            AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
     with pytest.raises(ValueError, match="pass calibration= as well"):
         tsquant.quantize_(tiny_llama(), model.config.quantization_config)
 

@@ -1,6 +1,5 @@
 import copy
 import itertools
-import threading
 
 import pytest
 import torch
@@ -45,27 +44,27 @@ REFUSED = {
 @pytest.mark.parametrize("options", [{"format": "int4"}, {"bits": 6}], ids=["format", "bits"])
 def test_an_error_leaves_the_model_as_it_was(name, options):
     model, (calibration, message) = mlp(), REFUSED[name]
-    parameters, expected, threads = list(model.parameters()), model(GOOD), threading.active_count()
+    parameters, expected = list(model.parameters()), model(GOOD)
     with pytest.raises((ValueError, TypeError), match=message):
         tsquant.quantize_(model, **options, calibration=calibration)
     assert all(ours is theirs for ours, theirs in zip(model.parameters(), parameters, strict=True))
     assert model.training
     assert model(GOOD).equal(expected)
-    assert threading.active_count() == threads
+    assert not any("forward" in vars(module) for module in model.modules())
 
 
 def test_an_interrupt_leaves_the_model_as_it_was():
-    model, calls, threads = mlp(), itertools.count(), threading.active_count()
+    model, calls = mlp(), itertools.count()
 
     def interrupt(*_):
-        if next(calls) == 5:
+        if next(calls) == 15:
             raise KeyboardInterrupt
 
     model[1].register_forward_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
         tsquant.quantize_(model, "int4", calibration=[GOOD] * 3)
     assert not quantized_names(model)
-    assert threading.active_count() == threads
+    assert not any("forward" in vars(module) for module in model.modules())
 
 
 def test_a_model_that_cannot_write_text():

@@ -7,6 +7,7 @@ from tsquant.formats import FORMATS
 from tsquant.model.calibration import distillation
 from tsquant.model.calibration.context import calibrating, substituting
 from tsquant.model.calibration.examples import read_examples
+from tsquant.model.journal import Journal
 from tsquant.model.selection import WeightPlan
 from tsquant.weights import find_weights
 
@@ -25,7 +26,7 @@ def distilled(format):
         if weight.value.ndim == 2
     }
     with calibrating(model):
-        after = distillation.distill(model, before, examples[2:], examples[:2])
+        distillation.distill(model, after := dict(before), examples[2:], examples[:2], Journal())
         expected, errors = model(unseen), []
         for rounded in (before, after):
             with substituting({weight: each.rounded for weight, each in rounded.items()}):

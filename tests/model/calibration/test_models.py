@@ -1,14 +1,13 @@
 """Calibration on the ways in which models use their weights."""
 
 import copy
-import threading
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from checks import assert_same_weight, quantized_names, relative_error, runs_natively
+from checks import assert_same_weights, relative_error, runs_natively
 from devices import DTYPES
 from samples import correlated_inputs, logits, mlp, tiny_llama, tiny_moe
 from torch import nn
@@ -32,13 +31,6 @@ def gain(plain, inputs, unseen, format="int4"):
         with torch.no_grad(), runs_natively():
             errors.append(relative_error(model.eval()(unseen), plain.eval()(unseen)))
     return errors[0] / errors[1]
-
-
-def assert_same_weights(model, other):
-    assert quantized_names(model) == quantized_names(other) != set()
-    for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
-        if isinstance(ours, tsquant.QuantizedTensor):
-            assert_same_weight(ours, theirs)
 
 
 class Product(nn.Module):
@@ -140,7 +132,7 @@ def test_each_expert_gets_its_own_tokens(implementation, monkeypatch):
     assert not any(row.note for row in report.rows)
 
 
-def test_each_layer_runs_twice_and_few_statistics_exist_at_once(monkeypatch):
+def test_each_block_runs_a_few_times_and_few_statistics_exist_at_once(monkeypatch):
     alive, most, calls, initialise = weakref.WeakSet(), [], [], Hessian.__init__
 
     def spy(self, columns):
@@ -151,25 +143,15 @@ def test_each_layer_runs_twice_and_few_statistics_exist_at_once(monkeypatch):
     monkeypatch.setattr(Hessian, "__init__", spy)
     shared = [Product(PRODUCTS["twice"]) for _ in range(6)]
     model = nn.Sequential(*(part for each in shared for part in (each, nn.Linear(64, 64))))
-    model[0].register_forward_hook(lambda *_: calls.append(1))
-    monkeypatch.setattr(pipeline, "distill", lambda model, rounded, *_: rounded)
+    model[0].multiply = lambda x, w: calls.append(1) or PRODUCTS["twice"](x, w)
+    monkeypatch.setattr(pipeline, "distill", lambda *_: None)
     tsquant.quantize_(model, "int4", calibration=batches(3))
     assert (len(most), max(most)) == (12, 1)
-    assert len(calls) == 3 * 2 + 3  # And once to find the order.
+    assert len(calls) == 3 * 2 + 8  # And eight times to find the steps, however deep the model is.
 
 
-def test_many_inputs_all_compute_on_the_callers_thread():
-    threads = set()
-
-    @torch.library.custom_op("tests::noting_thread", mutates_args=())
-    def noting_thread(input: torch.Tensor) -> torch.Tensor:
-        threads.add(threading.get_ident())
-        return input.clone()
-
-    model = mlp()
-    model.register_forward_pre_hook(lambda _, args: noting_thread(*args))
-    assert gain(model, batches(100, rows=4), correlated_inputs(200, 64)) < 0.7
-    assert threads == {threading.get_ident()}
+def test_many_small_inputs():
+    assert gain(mlp(), batches(100, rows=4), correlated_inputs(200, 64)) < 0.7
     assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
 
 

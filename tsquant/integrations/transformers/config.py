@@ -1,7 +1,7 @@
 """The quantization options, in the form that `from_pretrained` takes and config.json stores."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -13,9 +13,9 @@ from tsquant.formats import FORMATS, Activations, Format, GroupSize, ZeroPoint
 from tsquant.model.options import Choice, Options, Overrides, Patterns
 
 METHOD = "tsquant"
-CANNOT_CALIBRATE = (
-    "from_pretrained cannot calibrate, because it never holds the whole float model. Load that, "
-    "and call tsquant.quantize_(model, ..., calibration=...)."
+NEEDS_CALIBRATION = (
+    "this config is that of a calibrated model, and has none of its data; make a TsQuantConfig "
+    "with calibration="
 )
 
 
@@ -29,10 +29,11 @@ class TsQuantConfig(QuantizationConfigMixin):
     Args:
         format, bits, group_size, zero_point, embeddings, activations, skip, overrides, target:
             The options of the same names in `tsquant.quantize_`, which describes them.
-        calibration: Must be None. To calibrate, load the float model and call `quantize_`.
+        calibration: "self" or examples, as in `tsquant.quantize_`. `from_pretrained` then holds one
+            float block at a time. A saved config only records that there was calibration.
 
     Raises:
-        ValueError: An option is not valid, two options conflict, or `calibration` is given.
+        ValueError: An option is not valid, or two options conflict.
 
     Example:
         >>> import tempfile, transformers, tsquant
@@ -44,6 +45,9 @@ class TsQuantConfig(QuantizationConfigMixin):
         >>> print(model.h[0].mlp.c_fc.weight.format)
         int4 g64
     """
+
+    # Transformers saves `vars(config)`, which does not include a slot.
+    __slots__ = ("_calibration",)
 
     def __init__(
         self,
@@ -59,8 +63,11 @@ class TsQuantConfig(QuantizationConfigMixin):
         target: str | None = None,
         calibration: object = None,
     ) -> None:
-        if calibration is not None:
-            raise ValueError(CANNOT_CALIBRATE)
+        if isinstance(calibration, Iterator):  # Transformers copies its configs.
+            from tsquant.model.calibration.examples import read_examples
+
+            calibration = read_examples(calibration)
+        self._calibration = calibration
         options = Options.parse(
             format=format,
             bits=bits,
@@ -71,12 +78,17 @@ class TsQuantConfig(QuantizationConfigMixin):
             skip=skip,
             overrides=overrides,
             target=target,
+            calibrated=calibration is not None,
         )
         vars(self).update(asdict(options), quant_method=METHOD)
 
     def _options(self) -> Options:
         """Parses the attributes again, because Transformers and its users assign to them."""
         return _parse(vars(self))
+
+    def _data(self) -> Any:
+        """Returns the calibration data, or None. A config from an older pickle has no such slot."""
+        return getattr(self, "_calibration", None)
 
     @classmethod
     def _of(cls, options: Options) -> "TsQuantConfig":
@@ -119,5 +131,5 @@ class TsQuantConfig(QuantizationConfigMixin):
 
 def _parse(fields: dict[str, Any]) -> Options:
     if fields.get("calibration") is not None:
-        raise ValueError(CANNOT_CALIBRATE)
+        raise ValueError("pass calibration to TsQuantConfig itself, when you make it")
     return Options.parse(**{key: value for key, value in fields.items() if key != "quant_method"})

@@ -8,13 +8,12 @@ import torch
 
 from tsquant.integrations.transformers import sources, streaming
 from tsquant.integrations.transformers.adopting import adopt_weights
-from tsquant.integrations.transformers.config import TsQuantConfig
+from tsquant.integrations.transformers.config import NEEDS_CALIBRATION, TsQuantConfig
 from tsquant.integrations.transformers.gguf import GgufModel
 from tsquant.integrations.transformers.loading import refuse_missing
 from tsquant.integrations.transformers.quantizer import update_quantizers
+from tsquant.integrations.transformers.quantizing import quantize_in_memory
 from tsquant.integrations.transformers.skeleton import build_skeleton
-from tsquant.model.pipeline import plan_quantization
-from tsquant.model.source import ModelInMemory
 
 # These keywords of Transformers' `from_pretrained` say where the files are.
 _HUB_KEYWORDS = (
@@ -80,8 +79,10 @@ def _import_gguf(source: str, file: GgufModel, keywords: dict[str, Any]) -> Any:
         raise TypeError("a GGUF file has its own config; pass the fields to change as keywords")
     if (quantization := keywords.pop("quantization_config", None)) is not None:
         _refuse_quantized(source, file.is_quantized)
-        if not isinstance(quantization, TsQuantConfig) or quantization._options().calibrated:
-            raise TypeError("a GGUF file takes only a TsQuantConfig that needs no calibration")
+        if not isinstance(quantization, TsQuantConfig):
+            raise TypeError("a GGUF file takes no quantization_config but a TsQuantConfig")
+        if quantization._options().calibrated and quantization._data() is None:
+            raise ValueError(NEEDS_CALIBRATION)
     config = copy.deepcopy(file.config)
     keywords = _import_keywords(source, config, keywords) | sources.class_options(config)
     model_class = sources.saved_class(source, config)
@@ -89,9 +90,9 @@ def _import_gguf(source: str, file: GgufModel, keywords: dict[str, Any]) -> Any:
         keywords["generation_config"] = file.generation_config()
     result = adopt_weights(source, model_class, config, file.weights(), keywords)
     if quantization is not None:
-        in_memory = ModelInMemory(_model_of(result))
-        in_memory.quantize(plan_quantization(in_memory, quantization._options()))
-        update_quantizers(in_memory.model, quantization)
+        options = quantization._options()
+        quantize_in_memory(_model_of(result), options, quantization._data())
+        update_quantizers(_model_of(result), TsQuantConfig._of(options))
     return result
 
 

@@ -15,7 +15,7 @@ from tsquant.checkpoint import hash_tensors, header_metadata, open_checkpoint, s
 from tsquant.errors import warn
 from tsquant.formats import Format
 from tsquant.integrations.transformers.adopting import Adopt, weights_to_adopt
-from tsquant.integrations.transformers.config import CANNOT_CALIBRATE, METHOD, TsQuantConfig
+from tsquant.integrations.transformers.config import METHOD, NEEDS_CALIBRATION, TsQuantConfig
 from tsquant.integrations.transformers.loading import Deserialize, LoadingOp, require_dtype
 from tsquant.integrations.transformers.masters import (
     ignore_masters,
@@ -23,7 +23,7 @@ from tsquant.integrations.transformers.masters import (
     update_checkpointing,
 )
 from tsquant.integrations.transformers.parallel import update_saving
-from tsquant.integrations.transformers.quantizing import Quantize, QuantizeAfterLoading
+from tsquant.integrations.transformers.quantizing import Calibrate, Quantize, QuantizeAfterLoading
 from tsquant.integrations.transformers.resuming import accept_own_weights
 from tsquant.model.conversion import dequantize_weights, has_quantized_weights, update_modules
 from tsquant.model.display import InstanceMethod, remove_instance_method
@@ -40,11 +40,13 @@ class TsQuantQuantizer(HfQuantizer):
 
     quantization_config: TsQuantConfig
     _op: LoadingOp | None = None  # It is set only while a model loads.
+    _device = torch.device("cpu")  # Calibration runs here.
 
     def __init__(self, quantization_config: TsQuantConfig, **kwargs: Any) -> None:
-        self.requires_calibration = quantization_config._options().calibrated
+        is_calibrated = quantization_config._options().calibrated
+        self.requires_calibration = is_calibrated and quantization_config._data() is None
         if self.requires_calibration and not kwargs.get("pre_quantized", True):
-            raise ValueError(CANNOT_CALIBRATE)
+            raise ValueError(NEEDS_CALIBRATION)
         super().__init__(quantization_config, **kwargs)
 
     def is_serializable(self) -> bool:
@@ -71,6 +73,8 @@ class TsQuantQuantizer(HfQuantizer):
                 "tsquant cannot offload to disk, because Transformers writes only plain tensors "
                 "there. Raise max_memory, choose a smaller format, or map those modules to 'cpu'."
             )
+        if isinstance(device_map, dict):
+            self._device = torch.device(next(iter(places), "cpu"))
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         require_dtype(dtype)
@@ -101,11 +105,14 @@ class TsQuantQuantizer(HfQuantizer):
             self.pre_quantized = False
             self._op = LoadingOp(model)
         else:
-            options = self.quantization_config._options()
-            if checkpoint_files or (options.bits is None and not may_share_tensor_scales(options)):
+            options, data = self.quantization_config._options(), self.quantization_config._data()
+            needs_two_passes = options.bits is not None or may_share_tensor_scales(options)
+            if data is not None and files:
+                self._op = Calibrate(model, options, files, compute_dtype, data, self._device)
+            elif data is None and (checkpoint_files or not needs_two_passes):
                 self._op = Quantize(model, options, checkpoint_files or (), compute_dtype)
             else:
-                self._op = QuantizeAfterLoading(model, options)
+                self._op = QuantizeAfterLoading(model, options, data)
 
     def param_needs_quantization(
         self, model: PreTrainedModel, param_name: str, **kwargs: Any
@@ -132,6 +139,8 @@ class TsQuantQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> Any:
         op, self._op = self._op, None
+        if self.quantization_config._data() is not None:  # The model need not keep the examples.
+            self.quantization_config = TsQuantConfig._of(self.quantization_config._options())
         if op is not None:
             op.finish(model)
         if not has_quantized_weights(model) and not isinstance(op, Adopt):

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import LoadStateDictConfig
 
+from tsquant.checkpoint.lazy import open_lazily
 from tsquant.errors import naming
 from tsquant.formats import stored_nbytes
 from tsquant.integrations.transformers.loading import NOT_LOADED, LoadingOp
@@ -30,7 +33,7 @@ class Quantize(LoadingOp, Source):
     model: PreTrainedModel
 
     def __init__(
-        self, model: PreTrainedModel, options: Options, files: Sequence[str], dtype: torch.dtype
+        self, model: PreTrainedModel, options: Options, files: Sequence[Any], dtype: torch.dtype
     ) -> None:
         super().__init__(model)
         self.model, self.ties = model, model.all_tied_weights_keys
@@ -113,17 +116,64 @@ class Quantize(LoadingOp, Source):
             require_within_budget(self._bits, report_on_model(model))
 
 
-class QuantizeAfterLoading(LoadingOp):
-    """Quantizes in two passes after loading, since the loader can read a state dict only once."""
+class Calibrate(Quantize):
+    """Calibrates from the files first, and then gives the loader each weight's result."""
 
-    def __init__(self, model: PreTrainedModel, options: Options) -> None:
-        super().__init__(model)
-        self._options = options
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        options: Options,
+        files: Sequence[Path],
+        dtype: torch.dtype,
+        data: Any,
+        device: torch.device,
+    ) -> None:
+        super().__init__(model, options, files, dtype)
+        self._settings = options, data, device
+
+    def finish_plans(self, quantizer: Any, conversions: list[Any]) -> None:
+        from tsquant.integrations.transformers.streaming.calibrate import calibrating_on_disk
+        from tsquant.integrations.transformers.streaming.reader import Reader
+
+        with open_lazily(self._files) as tensors:
+            reader = Reader(str(self.model.name_or_path), tensors, self.model, None)
+            reader.group_keys(tensors)
+            with calibrating_on_disk(reader, *self._settings) as plans:
+                self.quantize(plans)
 
     def finish(self, model: PreTrainedModel) -> None:
         super().finish(model)
-        source = ModelInMemory(model)
-        source.quantize(plan_quantization(source, self._options))
+        for weight in find_weights(model):
+            if self.quantizes(weight.name):
+                weight.note_reason(self._plans[weight.name].reason)
+
+
+class QuantizeAfterLoading(LoadingOp):
+    """Quantizes after loading, for sources that cannot be read twice or a weight at a time."""
+
+    def __init__(self, model: PreTrainedModel, options: Options, calibration: Any) -> None:
+        super().__init__(model)
+        self._options, self._calibration = options, calibration
+
+    def finish(self, model: PreTrainedModel) -> None:
+        super().finish(model)
+        quantize_in_memory(model, self._options, self._calibration)
+
+
+def quantize_in_memory(model: nn.Module, options: Options, calibration: Any) -> None:
+    source = ModelInMemory(model)
+    source.quantize(plan_quantization(source, options, None, examples_for(model, calibration)))
+
+
+def examples_for(
+    model: nn.Module, calibration: Any
+) -> Callable[[Sequence[WeightPlan]], Any] | None:
+    """Turns the `calibration` option into the function that `plan_quantization` takes."""
+    if not (isinstance(calibration, str) and calibration == "self"):
+        return None if calibration is None else lambda plans: calibration
+    from tsquant.integrations.transformers.self_calibration import sample_inputs
+
+    return partial(sample_inputs, model)
 
 
 def _round(plan: WeightPlan, tensor: Tensor) -> Tensor:

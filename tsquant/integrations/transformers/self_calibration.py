@@ -14,6 +14,7 @@ from tsquant.kernels import REFERENCE, find_kernel
 from tsquant.model.calibration.context import calibrating, substituting
 from tsquant.model.calibration.examples import NonFiniteError
 from tsquant.model.calibration.objective import draw
+from tsquant.model.paging import resident
 from tsquant.model.progress import Advance, showing_progress
 from tsquant.model.selection import WeightPlan
 from tsquant.tensor import QuantizedTensor
@@ -32,7 +33,9 @@ def _int8_weights(plans: Sequence[WeightPlan]) -> dict[Weight, Tensor]:
         value = plan.weight.value
         kernel = find_kernel(format, value.device, value.dtype)
         if plan.format and kernel not in (None, REFERENCE):
-            weights[plan.weight] = QuantizedTensor._from_float(value, format, plan.transposed)
+            weights[plan.weight] = QuantizedTensor._from_float(
+                resident(value), format, plan.transposed
+            )
     return weights
 
 

@@ -31,11 +31,10 @@ _COPIES = ("aten::index.Tensor", "aten::_to_copy", "aten::clone")
 class Matmul(NamedTuple):
     weight: Weight
     inputs: dict[int, Tensor]  # Maps each expert, or 0 for a plain matrix, to `[rows, in]`.
-    is_whole: bool  # The operand is the entire matrix, so another matrix can take its place.
+    is_whole: bool  # The operand is the entire matrix.
 
 
-# Gets each matmul. If `is_whole`, it may return an `[out, in]` matrix to use as the weight.
-Observer = Callable[[Matmul], Tensor | None]
+Observer = Callable[[Matmul], None]
 
 
 class _Region(NamedTuple):
@@ -99,7 +98,7 @@ class _MatmulObserver(Float32Matmuls):
                 self._copy = _Region(region.weight, values, experts)
                 return
 
-    def _follow_matmul(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+    def _follow_matmul(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         left, right = _OPERANDS[name]
         for position, other in ((right, left), (left, right)):
             if not (region := self._find(args[position])) or not is_plain(args[other]):
@@ -119,13 +118,11 @@ class _MatmulObserver(Float32Matmuls):
             is_whole = region.experts is None and region.values.shape == matrices.shape[-2:]
             matmul = Matmul(region.weight, _by_expert(experts, pieces), is_whole)
             self._copy = None
-            if (substitute := self._observer(matmul)) is not None:
-                substitute = substitute.mT if position == right else substitute
-                args[position] = substitute.expand(args[position].shape)
+            self._observer(matmul)
             return
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, args = func.name(), list(args)
+        name = func.name()
         if name in _OPERANDS:
             self._follow_matmul(name, args, kwargs or {})
         result = super().__torch_dispatch__(func, types, args, kwargs)

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -9,14 +12,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tsquant.model.paging import PagedTensor
 from tsquant.weights import Weight
 
 _aten = torch.ops.aten
 _MATMULS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
+_SMALLEST_ON_DISK = 1 << 18  # Bytes.
 
 
 def is_plain(value: object) -> bool:
-    return type(value) in (Tensor, nn.Parameter)
+    return type(value) in (Tensor, nn.Parameter, PagedTensor)
 
 
 class Float32Matmuls(TorchDispatchMode):
@@ -72,6 +77,25 @@ def calibrating(model: nn.Module) -> Iterator[None]:
             stack.enter_context(torch.autocast(kind, enabled=False))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
+
+
+@contextmanager
+def saving_activations_on_disk() -> Iterator[None]:
+    """Keeps what autograd saves in temporary files, so that memory does not grow with depth."""
+    with TemporaryDirectory(prefix="tsquant-") as folder:
+        paths = (Path(folder, str(number)) for number in count())
+
+        def pack(tensor: Tensor) -> Tensor | Path:
+            if type(tensor) is not Tensor or tensor.nbytes < _SMALLEST_ON_DISK:
+                return tensor.detach()
+            torch.save(tensor.detach(), path := next(paths))
+            return path
+
+        def unpack(saved: Tensor | Path) -> Tensor:
+            return torch.load(saved, weights_only=True) if isinstance(saved, Path) else saved
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Trains the scales briefly, to bring the quantized model's outputs closer to the float model's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from tsquant.algorithms.scale_tuning import ScaleCorrections, is_tunable
 from tsquant.model.calibration.context import Float32Matmuls, NoFastPath, reseed, substituting
 from tsquant.model.calibration.examples import Example
 from tsquant.model.calibration.objective import Objective
+from tsquant.model.journal import Journal
 from tsquant.model.progress import showing_progress
 from tsquant.model.selection import WeightPlan
 from tsquant.weights import Weight
@@ -20,7 +21,9 @@ _MATRIX_RATE, _VECTOR_RATE = 6e-4, 4e-4
 
 
 class _ScaleTrainer:
-    def __init__(self, model: nn.Module, plans: Mapping[Weight, WeightPlan]) -> None:
+    """Trains the weights in `plans`, and replaces them there so that only one copy exists."""
+
+    def __init__(self, model: nn.Module, plans: dict[Weight, WeightPlan]) -> None:
         self._objective, self._plans = Objective(model), plans
         self.values = {w: plan.rounded for w, plan in plans.items() if plan.rounded is not None}
         # A plan with a reason fell back to RTN, so the data is no guide to its scales either.
@@ -29,6 +32,7 @@ class _ScaleTrainer:
             for weight, value in self.values.items()
             if is_tunable(value.format) and not plans[weight].reason
         }
+        self.factors = [factor for each in self.corrections.values() for factor in each.factors]
 
     def _loss_function(self, example: Example) -> Callable[[list[Tensor]], Tensor]:
         """Returns a loss against the float model's outputs, and reseeds so the next run matches."""
@@ -50,17 +54,32 @@ class _ScaleTrainer:
         self.corrections[weight].add_gradient(self._plans[weight].oriented(products))
 
     def step(self, examples: Sequence[Example], optimizer: torch.optim.Optimizer) -> None:
-        trained = {weight: self.values[weight] for weight in self.corrections}
         for example in examples:
             loss_function = self._loss_function(example)
+            trained = {weight: self.values[weight] for weight in self.corrections}
             with substituting(self.values):
                 self._objective.backward(example, loss_function, trained, self._add_gradient)
         optimizer.step()
         optimizer.zero_grad()
-        for weight, value in trained.items():
+
+    def apply(self, factors: Sequence[Tensor]) -> None:
+        """Sets the corrections to `factors`, and rebuilds the weights with them."""
+        for own, given in zip(self.factors, factors, strict=True):
+            own.copy_(given)
+        for weight, corrections in self.corrections.items():
+            value = self.values[weight]
             stored = value._stored()
-            stored.components.update(self.corrections[weight].components())
-            self.values[weight] = value._from_stored(stored, value.dtype)
+            stored.components.update(corrections.components())
+            self.values[weight] = value = value._from_stored(stored, value.dtype)
+            self._plans[weight] = self._plans[weight]._replace(rounded=value)
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        groups = []
+        for weight, scales in self.corrections.items():
+            factor = 2 ** (4 - self.values[weight].format.bits)
+            groups.append({"params": [scales.matrix], "peak": _MATRIX_RATE * factor})
+            groups.append({"params": [scales.rows, scales.columns], "peak": _VECTOR_RATE * factor})
+        return torch.optim.Adam(groups, betas=(0.8, 0.95), eps=1e-15)
 
 
 def distill(
@@ -68,30 +87,32 @@ def distill(
     plans: dict[Weight, WeightPlan],
     examples: Sequence[Example],
     held_out: Sequence[Example],
-) -> dict[Weight, WeightPlan]:
-    """Returns the plans with the scales that did best on `held_out`, tuned or not."""
+    journal: Journal,
+) -> None:
+    """Gives the weights in `plans` the scales that did best on `held_out`, tuned or not."""
     trainer = _ScaleTrainer(model, plans)
     if not trainer.corrections:
-        return plans
-    groups = []
-    for weight, scales in trainer.corrections.items():
-        factor = 2 ** (4 - trainer.values[weight].format.bits)
-        groups.append({"params": [scales.matrix], "lr": _MATRIX_RATE * factor})
-        groups.append({"params": [scales.rows, scales.columns], "lr": _VECTOR_RATE * factor})
-    optimizer = torch.optim.Adam(groups, betas=(0.8, 0.95), eps=1e-15)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / _WARM_UP_STEPS, 1 - step / _STEPS)
-    )
+        return
+    optimizer, factors = trainer.optimizer(), trainer.factors
     progress = showing_progress("Tuning scales", _STEPS, is_logged=True)
     with NoFastPath(), Float32Matmuls(), progress as advance:
-        best, best_loss = dict(trainer.values), trainer.loss(held_out)
-        for step in range(_STEPS):
+        if saved := journal.read("tuning"):
+            done, best, best_loss, current, state = saved
+            trainer.apply(current)
+            optimizer.load_state_dict(state)
+            advance(done)
+        else:
+            done, best, best_loss = 0, [each.clone() for each in factors], trainer.loss(held_out)
+        for step in range(done, _STEPS):
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak"] * min((step + 1) / _WARM_UP_STEPS, 1 - step / _STEPS)
             # With more examples than steps, several share a step. With fewer, they are reused.
             trainer.step(examples[step % len(examples) :: _STEPS], optimizer)
-            scheduler.step()
+            trainer.apply(factors)
             advance(1)
             if (step + 1) % _VALIDATE_EVERY == 0:
                 if not (loss := trainer.loss(held_out)) < best_loss:
                     break
-                best, best_loss = dict(trainer.values), loss
-    return {weight: plan._replace(rounded=best[weight]) for weight, plan in plans.items()}
+                best, best_loss = [each.clone() for each in factors], loss
+            journal.write("tuning", (step + 1, best, best_loss, factors, optimizer.state_dict()))
+        trainer.apply(best)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from tsquant.errors import warn
 from tsquant.weights import Weight
 
-MAX_EXAMPLES = 1024  # Each example takes two threads during GPTQ.
+MAX_EXAMPLES = 1024  # An endless iterable must not fill the memory.
 # Hashes ignore these low bits of a float32, which vary with a row's position in its batch.
 _NOISY_BITS = 8
 
@@ -63,6 +63,8 @@ class NonFiniteError(ValueError):
 
 
 def _example(number: int, item: object) -> Example:
+    if isinstance(item, Example):
+        return item
     if isinstance(item, Mapping):
         return Example(number, (), dict(item))
     if isinstance(item, tuple | list):

@@ -1,7 +1,7 @@
 """The loss that compares outputs with the float model's, and its sensitivity to each weight."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -11,8 +11,15 @@ from torch.utils._pytree import tree_leaves
 
 from tsquant.algorithms import Curvature
 from tsquant.errors import warn
-from tsquant.model.calibration.context import Float32Matmuls, NoFastPath, devices_of, substituting
+from tsquant.model.calibration.context import (
+    Float32Matmuls,
+    NoFastPath,
+    devices_of,
+    saving_activations_on_disk,
+    substituting,
+)
 from tsquant.model.calibration.examples import Example
+from tsquant.model.paging import PagedTensor
 from tsquant.model.progress import showing_progress
 from tsquant.model.selection import WeightPlan
 from tsquant.weights import Weight, find_weights, role_of
@@ -50,6 +57,8 @@ class Objective:
     def __init__(self, model: nn.Module) -> None:
         self._model, self.devices = model, devices_of(model)
         self._is_language_model = any(role_of(weight).is_head for weight in find_weights(model))
+        is_paged = any(isinstance(each, PagedTensor) for each in model.parameters())
+        self._saving = saving_activations_on_disk if is_paged else nullcontext
 
     def outputs(self, example: Example) -> list[Tensor]:
         """Runs the model, and returns its outputs as float32 matrices without padding rows."""
@@ -106,7 +115,7 @@ class Objective:
         for weight, leaf in leaves.items():
             leaf.register_post_accumulate_grad_hook(partial(hand_over, weight))
         try:
-            with substituting(leaves), torch.enable_grad():
+            with substituting(leaves), torch.enable_grad(), self._saving():
                 loss(self.outputs(example)).backward(inputs=list(leaves.values()))
         except torch.OutOfMemoryError:
             raise

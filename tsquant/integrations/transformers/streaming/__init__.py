@@ -6,10 +6,14 @@ from tsquant.integrations.transformers.streaming.convert import (
     note_expanded_weights,
 )
 from tsquant.integrations.transformers.streaming.gguf import convert_gguf, quantize_gguf
-from tsquant.integrations.transformers.streaming.quantize import quantize_checkpoint
+from tsquant.integrations.transformers.streaming.quantize import (
+    calibrate_checkpoint,
+    quantize_checkpoint,
+)
 from tsquant.integrations.transformers.streaming.reader import open_reader, warn_of_unused_tensors
 
 __all__ = [
+    "calibrate_checkpoint",
     "convert_checkpoint",
     "convert_gguf",
     "converted_weights",

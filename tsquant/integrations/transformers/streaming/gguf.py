@@ -16,7 +16,7 @@ from tsquant.integrations.transformers.streaming.quantize import (
     quantize_group,
     quantize_reader,
 )
-from tsquant.integrations.transformers.streaming.reader import KeyGroup, Reader
+from tsquant.integrations.transformers.streaming.reader import KeyGroup, Reader, skeleton_for
 from tsquant.integrations.transformers.streaming.writer import Writer
 from tsquant.model.options import Choice, Options
 from tsquant.model.progress import QUICK_ELEMENTS, showing_progress
@@ -29,7 +29,9 @@ class _GgufReader(Reader):
     def __init__(self, source: str, dtype: str) -> None:
         file = sources.open_gguf_model(source)
         assert file is not None
-        super().__init__(source, LazyTensors(), dtype, file.config, None)
+        quantization = sources.quantization_of(file.config)
+        model = skeleton_for(source, LazyTensors(), dtype, file.config, None)
+        super().__init__(source, LazyTensors(), model, quantization)
         self._file, self.pending = file, dict[str, Any]()  # The tensor of the current group.
         if self.model.can_generate():
             self.model.generation_config = file.generation_config()

@@ -1,8 +1,11 @@
 """Quantizes a float checkpoint from disk to disk."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from tsquant.algorithms import mean_over_experts
@@ -12,7 +15,7 @@ from tsquant.integrations.transformers import TsQuantConfig
 from tsquant.integrations.transformers.streaming.reader import KeyGroup, Reader, open_reader
 from tsquant.integrations.transformers.streaming.writer import Destination, Writer
 from tsquant.model.budget import require_within_budget
-from tsquant.model.pipeline import plan_quantization
+from tsquant.model.pipeline import plan_quantization, select_weights
 from tsquant.model.report import Report
 from tsquant.model.selection import WeightPlan
 from tsquant.model.source import Measure, Source
@@ -33,7 +36,8 @@ def quantize_group(
     reader: Reader, group: KeyGroup, plans: Mapping[str, WeightPlan], writer: Destination
 ) -> None:
     """Reads a group's float tensors, quantizes those that have a plan, and writes them all."""
-    experts = reader.split_by_expert(group)
+    is_rounded = group.name in plans and plans[group.name].rounded is not None
+    experts = [] if is_rounded else reader.split_by_expert(group)
 
     def round_experts(stack_formats: Collection[Format]) -> Iterator[Tensor]:
         plan = plans.get(group.name)
@@ -100,3 +104,27 @@ def quantize_checkpoint(source: str, dtype: str, config: TsQuantConfig, folder: 
     """Writes the model that `from_pretrained(source, quantization_config=config)` would load."""
     with open_reader(source, dtype) as reader:
         return quantize_reader(reader, config, folder)
+
+
+def calibrate_checkpoint(
+    source: str,
+    dtype: str,
+    config: TsQuantConfig,
+    examples: Callable[[Any], Any],
+    device: torch.device,
+    folder: Path,
+) -> Report:
+    """Does the same with calibration. `examples` takes the model, which has no weights yet."""
+    from tsquant.integrations.transformers.streaming.calibrate import calibrating_on_disk
+
+    options = replace(config._options(), calibrated=True)
+    with open_reader(source, dtype) as reader:
+        checkpoint = _CheckpointOnDisk(reader, writer := Writer(reader, folder))
+        select_weights(checkpoint, options)
+        with calibrating_on_disk(reader, options, examples(reader.model), device) as plans:
+            checkpoint.quantize(plans)
+            report = writer.finish(TsQuantConfig._of(options))
+    notes = {name: plan.reason for name, plan in plans_by_name(plans).items()}
+    return replace(
+        report, rows=tuple(replace(row, note=notes.get(row.name)) for row in report.rows)
+    )

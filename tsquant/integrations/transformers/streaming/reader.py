@@ -78,17 +78,9 @@ class KeyGroup:
 class Reader:
     """An open checkpoint and its model on the meta device. Call `group_keys` before reading."""
 
-    def __init__(
-        self, source: str, tensors: LazyTensors, dtype: DType, config: Any, extent: Extent | None
-    ) -> None:
-        self.source, self.tensors = source, tensors
-        self.quantization = sources.quantization_of(config) or {}
-        if dtype == "auto":
-            stored = (_FLOATS.get(tensors.type_name(key)) for key in sorted(tensors))
-            chosen = config.dtype or next(filter(None, stored), torch.float32)
-        else:
-            chosen = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
-        self.model = build_skeleton(source, config, chosen, extent)
+    def __init__(self, source: str, tensors: LazyTensors, model: Any, quantization: Any) -> None:
+        self.source, self.tensors, self.model = source, tensors, model
+        self.quantization = quantization or {}
         self.class_name = type(self.model).__name__
         self.module_names = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
         self.ties: dict[str, str] = self.model.all_tied_weights_keys
@@ -147,6 +139,14 @@ class Reader:
 
     def grouped_keys(self) -> set[str]:
         return {key for group in self._groups.values() for key in group.keys}
+
+    def locate(self) -> dict[str, KeyGroup]:
+        """Maps the name of each tensor that the checkpoint has to the group that it comes from."""
+        return {
+            name: group
+            for group in self._groups.values()
+            for name in ([n for n, _ in self.read_floats(group)] if group.splits else [group.name])
+        }
 
     def groups(self, description: str) -> Iterator[KeyGroup]:
         """Yields the groups in the order in which the model is saved, with a progress bar."""
@@ -216,6 +216,18 @@ class Reader:
             warn(f"{self.class_name} has no use for {listed}; left out")
 
 
+def skeleton_for(
+    source: str, tensors: LazyTensors, dtype: DType, config: Any, extent: Extent | None
+) -> Any:
+    """Builds the model on the meta device. With "auto", its dtype is that of the checkpoint."""
+    if dtype == "auto":
+        stored = (_FLOATS.get(tensors.type_name(key)) for key in sorted(tensors))
+        chosen = config.dtype or next(filter(None, stored), torch.float32)
+    else:
+        chosen = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    return build_skeleton(source, config, chosen, extent)
+
+
 @contextmanager
 def open_reader(source: str, dtype: DType, config: Any = None, **hub: Any) -> Iterator[Reader]:
     """Opens a checkpoint. A `config` replaces its own, and gets the dtype but no quantization."""
@@ -223,7 +235,9 @@ def open_reader(source: str, dtype: DType, config: Any = None, **hub: Any) -> It
     check_headers(files := sources.find_checkpoint_files(source, **hub))
     with open_lazily(files) as tensors:
         extent = Extent(len([*tensors]), sum(file.stat().st_size for file in files))
-        reader = Reader(source, tensors, dtype, config, extent)
+        quantization = sources.quantization_of(config)
+        model = skeleton_for(source, tensors, dtype, config, extent)
+        reader = Reader(source, tensors, model, quantization)
         if reader.model.can_generate():
             reader.model.generation_config = sources.load_generation_config(source, **hub)
         yield reader
@@ -233,5 +247,7 @@ def warn_of_unused_tensors(source: str) -> None:
     """Warns of the tensors in a checkpoint that `from_pretrained` leaves out."""
     if keys := sources.stored_keys(source):
         config, extent = sources.load_config(source), sources.measure(source)
-        reader = Reader(source, LazyTensors(), "float32", config, extent)
+        reader = Reader(
+            source, LazyTensors(), build_skeleton(source, config, torch.float32, extent), None
+        )
         reader.warn_of_unused(reader.group_keys(keys))

@@ -1,0 +1,122 @@
+"""Calibrates a float checkpoint that stays on disk, with about one of its blocks in memory."""
+
+import copy
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
+
+from tsquant.integrations.transformers.self_calibration import sample_inputs
+from tsquant.integrations.transformers.streaming.reader import KeyGroup, Reader
+from tsquant.model.calibration.examples import Example, read_examples
+from tsquant.model.journal import keeping_journal
+from tsquant.model.options import Options
+from tsquant.model.paging import Pager, resident
+from tsquant.model.pipeline import plan_quantization
+from tsquant.model.selection import WeightPlan
+from tsquant.model.source import ModelInMemory
+
+_BLOCK_NAME = re.compile(r".*?\.\d+\.|.*")
+
+
+def _largest_block(reader: Reader) -> int:
+    """Returns the bytes of the largest numbered layer, or of a larger tensor outside them."""
+    sizes = Counter[str]()
+    for name, tensor in reader.state.items():
+        sizes[_BLOCK_NAME.findall(name)[0]] += tensor.nbytes
+    return max(sizes.values())
+
+
+def _read(reader: Reader, group: KeyGroup, name: str) -> Tensor:
+    return next(tensor for each, tensor in reader.read_floats(group) if each == name)
+
+
+def _paged_model(reader: Reader, pager: Pager) -> Any:
+    """Returns a copy of the reader's model that runs, with its matrices left on disk."""
+    model, groups = copy.deepcopy(reader.model), reader.locate()
+    # Buffers that no checkpoint has, such as rotary frequencies, come from the model's own code.
+    for module in model.modules():
+        for leaf, buffer in module.named_buffers(recurse=False):
+            if buffer.is_meta:
+                setattr(module, leaf, torch.zeros_like(buffer, device="cpu"))
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, buffer.to(pager.device))
+
+    def load(name: str) -> Tensor:
+        like, read = reader.state[name], partial(_read, reader, groups[name], name)
+        if not isinstance(like, nn.Parameter):
+            return read().to(pager.device)
+        value = pager.tensor(like, read) if like.ndim > 1 else read().to(pager.device)
+        return nn.Parameter(value, requires_grad=False)
+
+    ties = reader.tie_groups()
+    for names in dict.fromkeys(tuple(each) for each in ties.values()):
+        if not (stored := {name: load(name) for name in names if name in groups}):
+            continue
+        first = next(iter(stored.values()))
+        for name in names:
+            # As in Transformers, a tied weight that is stored with other values is untied.
+            own = stored.get(name, first)
+            value = first if own is first or resident(own).equal(resident(first)) else own
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, value)
+    return model.eval()
+
+
+def _fingerprint(
+    reader: Reader, options: Options, examples: Sequence[Example], device: torch.device
+) -> str:
+    """Hashes everything that the result depends on. A file counts by its path, size and time."""
+    files = [
+        (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns)
+        for path in reader.tensors.paths
+    ]
+    versions = [version(name) for name in ("tsquant", "torch", "transformers")]
+    dtypes = {name: each.dtype for name, each in reader.state.items()}
+    model = reader.model.config.to_json_string(), dtypes
+    digest = hashlib.sha256(repr((files, versions, model, options, device)).encode())
+    leaves, structure = tree_flatten([(each.args, each.kwargs) for each in examples])
+    digest.update(repr(structure).encode())
+    for leaf in leaves:
+        if isinstance(leaf, Tensor):
+            digest.update(repr((leaf.shape, leaf.dtype)).encode())
+            digest.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        else:
+            digest.update(repr(leaf).encode())
+    return digest.hexdigest()[:32]
+
+
+@contextmanager
+def calibrating_on_disk(
+    reader: Reader, options: Options, data: Any, device: torch.device
+) -> Iterator[list[WeightPlan]]:
+    """Yields the finished plans, whose weights have the names of those of `reader.model`.
+
+    Until the `with` block has ended without an error, the same call resumes where this one was.
+    """
+    given = [] if isinstance(data, str) and data == "self" else read_examples(data)
+    pager = Pager(_largest_block(reader), device)
+    source = ModelInMemory(_paged_model(reader, pager))
+
+    def examples(plans: Sequence[WeightPlan]) -> Any:
+        if given:
+            return given
+        if (text := source.journal.read("text")) is None:
+            source.journal.write("text", text := sample_inputs(source.model, plans))
+        return text
+
+    with keeping_journal(_fingerprint(reader, options, given, device)) as source.journal:
+        plans = plan_quantization(source, options, None, examples)
+        pager.clear()
+        yield plans

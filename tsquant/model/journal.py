@@ -1,0 +1,71 @@
+"""Keeps the results of a long calibration on disk, so that an interrupted run can resume."""
+
+import hashlib
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from huggingface_hub import cached_assets_path
+
+from tsquant.checkpoint.atomic import drafting
+from tsquant.errors import warn
+
+_LOCK_NAME = "lock"
+
+
+class Journal:
+    """Named results in a folder. Without a folder, it keeps nothing."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+
+    def _path(self, name: str) -> Path | None:
+        # A weight's name may be no valid name for a file.
+        return self._folder and self._folder / hashlib.sha256(name.encode()).hexdigest()
+
+    def read(self, name: str) -> Any:
+        """Returns what was written under `name`, on the CPU, or None."""
+        path = self._path(name)
+        return torch.load(path, "cpu", weights_only=True) if path and path.exists() else None
+
+    def write(self, name: str, value: Any) -> None:
+        if path := self._path(name):
+            with drafting(path) as draft:
+                torch.save(value, draft)
+
+
+def _claim(fingerprint: str) -> FileLock | None:
+    """Locks the run's folder. Returns None if the run has to do without a journal."""
+    try:
+        lock = FileLock(cached_assets_path("tsquant", "calibration", fingerprint) / _LOCK_NAME)
+        lock.acquire(blocking=False)
+    except Timeout:  # The same run is under way in another process, such as another rank.
+        return None
+    except (OSError, ValueError) as error:
+        warn(
+            f"if this calibration were interrupted, it could not be resumed ({error}). Set "
+            "HF_ASSETS_CACHE to a folder that can be written."
+        )
+        return None
+    return lock
+
+
+@contextmanager
+def keeping_journal(fingerprint: str) -> Iterator[Journal]:
+    """Yields the journal of the run that `fingerprint` identifies, and deletes it on success."""
+    if (lock := _claim(fingerprint)) is None:
+        yield Journal()
+        return
+    folder = Path(lock.lock_file).parent
+    try:
+        if any(path.name != _LOCK_NAME for path in folder.iterdir()):
+            print(f"tsquant: Resuming the calibration in {folder}", file=sys.stderr)
+        yield Journal(folder)
+    finally:
+        lock.release()
+    shutil.rmtree(folder)
