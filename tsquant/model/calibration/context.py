@@ -1,5 +1,7 @@
 """Sets up, and later undoes, the conditions under which a model runs during calibration."""
 
+import ctypes
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -43,6 +45,16 @@ class NoFastPath(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def release_free_memory() -> None:
+    """Returns the heap's free pages to the system, where the C library is glibc.
+
+    Small results that live long lie between large temporaries. glibc then neither reuses nor
+    returns the gaps, and a process would grow with every block.
+    """
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def reseed(model_devices: set[torch.device], seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     for device in model_devices - {torch.device("cpu")}:
@@ -71,6 +83,7 @@ def calibrating(model: nn.Module) -> Iterator[None]:
             library = torch.get_device_module(device)
             stack.callback(library.set_rng_state, library.get_rng_state(device), device)
         reseed(devices, 0)
+        stack.callback(release_free_memory)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         for kind in {device.type for device in devices}:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tsquant.algorithms import Hessian, quantize_gptq
 from tsquant.model.calibration.blocks import Stepper, StopRun, as_zeros, stepping
 from tsquant.model.calibration.capture import Matmul, Regions, observing_matmuls
-from tsquant.model.calibration.context import substituting
+from tsquant.model.calibration.context import release_free_memory, substituting
 from tsquant.model.calibration.examples import Coverage, Example
 from tsquant.model.calibration.schedule import Schedule, Step
 from tsquant.model.journal import Journal
@@ -185,6 +185,7 @@ def quantize_layerwise(
                     stream.run(number, steps, accumulate_others)
             for weight in step.others:
                 rounder.round([weight])
+            release_free_memory()
         for weight in plans:
             rounder.round([weight])
     rounder.coverage.warn_if_scarce()

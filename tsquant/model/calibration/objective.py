@@ -15,6 +15,7 @@ from tsquant.model.calibration.context import (
     Float32Matmuls,
     NoFastPath,
     devices_of,
+    release_free_memory,
     saving_activations_on_disk,
     substituting,
 )
@@ -123,6 +124,7 @@ class Objective:
             self.outputs(example)  # Raise the model's own error if it fails without gradients too.
             cause = str(error.__cause__ or error)
             raise NoGradient(cause.partition("\n")[0][:200]) from error
+        release_free_memory()
 
 
 def measure_curvatures(
