@@ -60,7 +60,8 @@ def write_checkpoint(folder, model_class, config):
         tensors = {n: pool[i : i + shape.numel()].view(shape).clone() for i, (n, shape) in some}
         save_file(tensors, folder / f"{first}.safetensors", {"format": "pt"})
         weight_map |= dict.fromkeys(tensors, f"{first}.safetensors")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    index = {"metadata": {}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return 2 * sum(shape.numel() for _, shape in shapes)
 
 

@@ -58,7 +58,8 @@ def _paged_model(reader: Reader, pager: Pager) -> Any:
         if not isinstance(like, nn.Parameter):
             return read().to(pager.device)
         value = pager.tensor(like, read) if like.ndim > 1 else read().to(pager.device)
-        return nn.Parameter(value, requires_grad=False)
+        # torch.matmul picks its op by this flag, and so rounds as it would for a loaded model.
+        return nn.Parameter(value, requires_grad=value.is_floating_point())
 
     ties = reader.tie_groups()
     for names in dict.fromkeys(tuple(each) for each in ties.values()):
