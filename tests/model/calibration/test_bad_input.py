@@ -57,7 +57,7 @@ def test_an_interrupt_leaves_the_model_as_it_was():
     model, calls = mlp(), itertools.count()
 
     def interrupt(*_):
-        if next(calls) == 15:
+        if next(calls) == 10:  # This comes after the calls that find the steps.
             raise KeyboardInterrupt
 
     model[1].register_forward_hook(interrupt)
