@@ -42,7 +42,13 @@ def _read(reader: Reader, group: KeyGroup, name: str) -> Tensor:
 def _paged_model(reader: Reader, pager: Pager) -> Any:
     """Returns a copy of the reader's model that runs, with its matrices left on disk."""
     model, groups = copy.deepcopy(reader.model), reader.locate()
-    # Buffers that no checkpoint has, such as rotary frequencies, come from the model's own code.
+    ties = reader.tie_groups()
+    # The model's own code makes what no checkpoint has, such as rotary frequencies and sinusoids.
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if not groups.keys() & ties[name]:
+            owner, _, leaf = name.rpartition(".")
+            values = torch.zeros_like(parameter, device=pager.device)
+            setattr(model.get_submodule(owner), leaf, nn.Parameter(values, parameter.requires_grad))
     for module in model.modules():
         for leaf, buffer in module.named_buffers(recurse=False):
             if buffer.is_meta:
@@ -61,7 +67,6 @@ def _paged_model(reader: Reader, pager: Pager) -> Any:
         # torch.matmul picks its op by this flag, and so rounds as it would for a loaded model.
         return nn.Parameter(value, requires_grad=value.is_floating_point())
 
-    ties = reader.tie_groups()
     for names in dict.fromkeys(tuple(each) for each in ties.values()):
         if not (stored := {name: load(name) for name in names if name in groups}):
             continue
