@@ -3,7 +3,15 @@ import torch
 from checks import relative_error
 from samples import LAYOUTS, VARIANTS, compact, correlated_inputs
 
-from tsquant.algorithms import Hessian, awq, gptq, quantize_gptq, quantize_rtn
+from tsquant.algorithms import (
+    Hessian,
+    awq,
+    candidates,
+    error_feedback,
+    gptq,
+    quantize_gptq,
+    quantize_rtn,
+)
 from tsquant.formats import FORMATS, decode, named_format
 from tsquant.formats.validation import check_weight
 
@@ -14,10 +22,10 @@ EVERY_FORMAT = LAYOUTS | {
 }
 
 
-def calibrated(weight, format, inputs, float_inputs=None):
+def calibrated(weight, format, inputs, gradients=None):
     hessian = Hessian(weight.shape[1])
-    hessian.add(inputs, float_inputs)
-    stored, fallbacks = quantize_gptq(weight, format, {0: hessian})
+    hessian.add(inputs)
+    stored, fallbacks = quantize_gptq(weight, format, {0: hessian}, gradients)
     check_weight(stored)
     return decode(stored.components, stored.format, weight.shape[1]), fallbacks
 
@@ -58,15 +66,62 @@ def test_neurons_that_calibration_left_idle_are_not_given_up():
     assert relative_error(values, weight) < 1.5 * relative_error(data_free(weight, format), weight)
 
 
-def test_earlier_error_is_partly_undone():
-    weight, float_inputs = torch.randn(48, WIDTH), correlated_inputs(3000, WIDTH)
-    drifted = float_inputs @ (torch.eye(WIDTH) + 0.01 * torch.randn(WIDTH, WIDTH))
+@pytest.mark.parametrize("band_rows", [1024, 128])
+@pytest.mark.parametrize("name", ["int4", "int4-paired-rotated", "q4_k"])
+def test_errors_move_to_the_outputs_that_matter_least(name, band_rows, monkeypatch):
+    monkeypatch.setattr(gptq, "_BAND_ROWS", band_rows)
+    weight, inputs = torch.randn(250, WIDTH), correlated_inputs(2000, WIDTH)
 
-    def error(*known):
-        values, _ = calibrated(weight, FORMATS["int8"], drifted[:2000], *known)
-        return relative_error(drifted[2000:] @ values.T, float_inputs[2000:] @ weight.T)
+    def loss(gradients):
+        values, _ = calibrated(weight, EVERY_FORMAT[name], inputs, gradients)
+        return (correlated_inputs(500, 250, 1) @ (values - weight) @ inputs.T).norm()
 
-    assert error(float_inputs[:2000]) < 0.65 * error()
+    assert loss(correlated_inputs(2000, 250)) < 0.8 * loss(None)
+
+
+@pytest.mark.parametrize(
+    "gradients", [torch.randn(5, 48), torch.ones(500, 48)], ids=["few", "alike"]
+)
+def test_unusable_gradients_are_ignored(gradients):
+    arguments = torch.randn(48, WIDTH), FORMATS["int4"], correlated_inputs(900, WIDTH)
+    values, fallbacks = calibrated(*arguments, gradients)
+    assert not fallbacks
+    assert values.equal(calibrated(*arguments)[0])
+
+
+@pytest.mark.parametrize("name", ["int3", "lut4", "int4-zero-int", "int4-zero-float", "q4_k"])
+def test_scales_that_are_chosen_during_the_loop_beat_fixed_ones(name, monkeypatch):
+    weight, inputs = torch.randn(128, 256), correlated_inputs(2000, 256)
+
+    def error():
+        return output_error(calibrated(weight, EVERY_FORMAT[name], inputs)[0], weight, inputs)
+
+    chosen = error()
+    monkeypatch.setattr(candidates, "_ratios", lambda _: [1])
+    assert chosen < 0.95 * error()
+
+
+@pytest.mark.parametrize("name", ["int3", "nf4-g16", "fp8", "int8-zero-int", "int4-paired-rotated"])
+def test_the_native_loop_and_torchs_agree(name, monkeypatch):
+    arguments = torch.randn(21, WIDTH), EVERY_FORMAT[name], correlated_inputs(900, WIDTH)
+    with monkeypatch.context() as only_native:
+        only_native.delattr(error_feedback, "round_in_torch")
+        native = calibrated(*arguments)[0], data_free(*arguments[:2])
+    monkeypatch.setattr(error_feedback, "find_kernel", lambda *_: None)
+    in_torch = calibrated(*arguments)[0], data_free(*arguments[:2])
+    for ours, theirs in zip(native, in_torch, strict=True):
+        assert (
+            ours == theirs
+        ).float().mean() > 0.8  # One flipped code changes the rest of its row.
+
+
+def test_a_huge_input_channel_does_not_stop_a_rotation():
+    weight, inputs = torch.randn(48, WIDTH), correlated_inputs(2000, WIDTH)
+    inputs[:, 3:6] += 1e5
+    values, fallbacks = calibrated(weight, LAYOUTS["int6-paired-rotated"], inputs)
+    assert not fallbacks
+    assert output_error(values, weight, inputs) < 0.005
+    assert relative_error(values, weight) < 0.05
 
 
 def test_column_scales_follow_large_inputs(monkeypatch):
@@ -78,14 +133,14 @@ def test_column_scales_follow_large_inputs(monkeypatch):
         return output_error(values, weight, inputs[2000:])
 
     aware = error()
-    monkeypatch.setattr(awq, "_EXPONENTS", [(0.5, 0)])
+    monkeypatch.setattr(awq, "_ALPHA", 0)
     assert aware < 0.9 * error()
 
 
 def test_blocks_of_rows_change_nothing(monkeypatch):
     weight, inputs = torch.randn(70, WIDTH), correlated_inputs(500, WIDTH)
     whole, _ = calibrated(weight, LAYOUTS["int5-zero-float"], inputs)
-    monkeypatch.setattr(gptq, "_BLOCK_ELEMENTS", 16 * WIDTH)
+    monkeypatch.setattr(error_feedback, "_BATCH_ELEMENTS", 16 * WIDTH)
     assert relative_error(calibrated(weight, LAYOUTS["int5-zero-float"], inputs)[0], whole) < 0.01
 
 

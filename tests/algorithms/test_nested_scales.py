@@ -35,7 +35,7 @@ def test_groups_on_either_side_of_zero_share_a_super_group(name):
 @pytest.mark.parametrize("name", ["Q3_K", "Q4_K"])
 def test_gptq_keeps_the_format_and_lowers_the_output_error(name):
     values, format, hessian = torch.randn(32, 256), K_QUANTS[name], Hessian(256)
-    hessian.add(correlated_inputs(2048, 256), None)
+    hessian.add(correlated_inputs(2048, 256))
     stored, fallbacks = quantize_gptq(values, format, {0: hessian})
     check_weight(stored)
     assert (stored.format, fallbacks) == (format, {})

@@ -21,10 +21,10 @@ VERSION_1 = (
 
 @dataclass(frozen=True)
 class Later(Format):
-    rotation: int = field(default=0, metadata={"version": 3})
+    trellis: int = field(default=0, metadata={"version": 3})
 
 
-PLAIN, ROTATED = Later("int4", "int", 4), Later("int4", "int", 4, rotation=32)
+PLAIN, EXTENDED = Later("int4", "int", 4), Later("int4", "int", 4, trellis=32)
 
 
 def unpickled_as(cls, format):
@@ -40,10 +40,10 @@ def test_a_format_that_uses_nothing_new_is_still_version_1():
 
 
 def test_a_new_field_raises_the_version_and_older_readers_refuse_it():
-    assert ROTATED.version == 3
-    assert Later.from_dict(ROTATED.to_dict()) == copy.deepcopy(ROTATED) == ROTATED
-    with pytest.raises(ValueError, match=r"unknown field 'rotation'.*upgrade tsquant"):
-        Format.from_dict(ROTATED.to_dict())
+    assert EXTENDED.version == 3
+    assert Later.from_dict(EXTENDED.to_dict()) == copy.deepcopy(EXTENDED) == EXTENDED
+    with pytest.raises(ValueError, match=r"unknown field 'trellis'.*upgrade tsquant"):
+        Format.from_dict(EXTENDED.to_dict())
 
 
 @pytest.mark.parametrize("name", json.loads(VERSION_1))
@@ -58,7 +58,7 @@ def test_pickles_follow_the_same_rules():
     assert unpickled_as(Later, FORMATS["int4"]) == PLAIN
     assert unpickled_as(Format, PLAIN) == FORMATS["int4"]
     with pytest.raises(ValueError, match="upgrade tsquant"):
-        unpickled_as(Format, ROTATED)
+        unpickled_as(Format, EXTENDED)
 
 
 def manifest_of(*formats):
@@ -74,8 +74,8 @@ def test_a_manifest_gets_the_lowest_version_that_holds_it(monkeypatch):
         assert json.loads(manifest_of().to_json())["version"] == 1
         assert manifest_of(PLAIN).to_json() == old_text
         assert Manifest.from_json(old_text) == manifest_of(PLAIN)
-        new_text = manifest_of(PLAIN, ROTATED).to_json()
-        assert Manifest.from_json(new_text) == manifest_of(PLAIN, ROTATED)
+        new_text = manifest_of(PLAIN, EXTENDED).to_json()
+        assert Manifest.from_json(new_text) == manifest_of(PLAIN, EXTENDED)
     with pytest.raises(ValueError, match=r"version 3.*upgrade tsquant"):
         Manifest.from_json(new_text)
 

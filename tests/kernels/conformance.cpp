@@ -100,7 +100,7 @@ struct Weight {
         outer(layout.rows * layout.outer_count, layout.outer_size) {
     const auto random_scale = [&]() -> uint32_t {
       if (layout.scale_type == ScaleType::kE8M0) return 124 + pick(4);
-      if (layout.scale_type == ScaleType::kInt8 || layout.is_nested()) return pick(256);
+      if (layout.scale_type >= ScaleType::kInt8) return pick(256);
       return kScales[static_cast<int>(layout.scale_type)].random_code();
     };
     codes.fill([&] {
@@ -113,6 +113,7 @@ struct Weight {
     });
     // Small enough that no output overflows float16.
     outer.fill([&] {
+      if (layout.scale_type == ScaleType::kPaired) return kFloats[1].random_code() - (6 << 7);
       return layout.is_nested() ? kScales[0].random_code() - (6 << 10)
                                 : kFloats[0].random_code() - (6 << 23);
     });
@@ -138,6 +139,11 @@ struct Weight {
     return factor * kScales[static_cast<int>(layout.scale_type)].value(code);
   }
   double group_value(int64_t row, int64_t group, bool is_zero) const {
+    if (layout.scale_type == ScaleType::kPaired) {
+      const uint32_t pair = scales[row * layout.groups + group];
+      const double scale = (pair % 16 + 4) * kFloats[1].value(outer[row]), codes = 1 << layout.bits;
+      return is_zero ? scale * ((pair / 16 - 7.5) * codes * 5 / 256 - (codes - 1) / 2) : scale;
+    }
     const bool is_pair = layout.scale_type == ScaleType::kNestedPair;
     const uint32_t code = (is_zero && !is_pair ? zeros : scales)[row * layout.groups + group];
     if (!layout.is_nested()) return scale_value(code, row);
@@ -146,6 +152,14 @@ struct Weight {
     return integer * kScales[0].value(outer[row * layout.outer_count + index]);
   }
   double at(int64_t row, int64_t column) const {
+    const int64_t first = column - column % 16;
+    if (!layout.is_rotated || first + 16 > layout.columns) return stored_at(row, column);
+    double sum = 0;
+    for (int i = 0; i < 16; ++i)
+      sum += stored_at(row, first + i) * (__builtin_parity(i & column) ? -0.25 : 0.25);
+    return sum;
+  }
+  double stored_at(int64_t row, int64_t column) const {
     const int64_t first_bit = row * ceil_div(layout.columns * layout.bits, 8) * 8;
     int code = 0;
     for (int bit = 0; bit < layout.bits; ++bit) {
@@ -163,8 +177,9 @@ struct Weight {
 };
 
 Layout random_layout(int backend, float (&levels)[16]) {
-  const int element = std::max(pick(5) - 2, 0), scale_type = pick(8);
-  const bool is_nested = scale_type > 5;
+  const int element = std::max(pick(5) - 2, 0), drawn = pick(9);
+  const int scale_type = element && drawn == 6 ? 5 : drawn;
+  const bool is_nested = scale_type > 6, is_paired = scale_type == 6;
   const int fields[] = {element,
                         element == 1 ? 3 + pick(2)
                         : element    ? 8
@@ -172,15 +187,17 @@ Layout random_layout(int backend, float (&levels)[16]) {
                         pick(2) ? pick(4) : pick(17),
                         scale_type,
                         element     ? 0
+                        : is_paired ? 2
                         : is_nested ? 2 * pick(2)
                                     : pick(3),
-                        !is_nested && (scale_type == 5 || pick(2)),
+                        !is_nested && (scale_type >= 5 || pick(2)),
                         element == 1 ? pick(3) : 0,
                         pick(4),
                         backend,
-                        pick(5)};
+                        pick(5),
+                        pick(8) == 0};
   int64_t descriptor = 0;
-  for (int i = 9; i >= 0; --i) descriptor = descriptor << 5 | fields[i];
+  for (int i = 10; i >= 0; --i) descriptor = descriptor << 5 | fields[i];
   for (float& level : levels) level = (pick(256) - 128.0f) / (fields[6] ?: 7);
   return parse_layout(descriptor, 1 + pick(90), 1 + pick(pick(4) ? 200 : 1500),
                       element == 1 ? levels : nullptr);
@@ -411,6 +428,31 @@ bool finds_scales(int backend) {
   return true;
 }
 
+// Only the middle candidate has each row's grid. Column 0 is off the grid, and passes eight times
+// its error to column 69.
+bool rounds_with_feedback(int backend) {
+  constexpr int kRows = 32, kColumns = 70, kGroups = 3, kCandidates = 5;
+  const Layout layout =
+      parse_layout(4 << 5 | 2 << 10 | int64_t{backend} << 40, kRows, kColumns, nullptr);
+  std::vector<float> expected(kColumns * kRows), feedback(kColumns * kColumns), costs(kColumns, 1);
+  std::vector<float> scales(kCandidates * kGroups * kRows), zeros(scales.size());
+  for (size_t i = 0; i < scales.size(); ++i)
+    scales[i] = (i % kRows + 1) * (0.75f + i / (kGroups * kRows) / 8.0f);
+  for (size_t i = 0; i < expected.size(); ++i)
+    expected[i] = (i % kRows + 1) * (i / kRows % 15 - 7.0f);
+  std::vector<float> targets = expected, rounded(expected.size());
+  feedback[69 * kColumns] = 8;
+  for (int row = 0; row < kRows; ++row) {
+    targets[row] += (row + 1) / 8.0f;
+    expected[69 * kRows + row] += row + 1;
+  }
+  std::vector<int64_t> choices(kGroups * kRows);
+  round_with_feedback(
+      kPool, {layout, targets.data(), feedback.data(), kColumns, costs.data(), scales.data(),
+              zeros.data(), kCandidates, rounded.data(), choices.data()});
+  return rounded == expected && choices == std::vector<int64_t>(choices.size(), 2);
+}
+
 const char* first_failure(int backend, int& trial) {
   std::set<std::pair<Math, bool>> paths;
   std::set<int> attention_paths;
@@ -427,6 +469,7 @@ const char* first_failure(int backend, int& trial) {
     if (trial % 30 == 0 && !withstands_large_channels(backend)) return "large channels";
   }
   if (paths.size() < 4 || attention_paths.size() < 6) return "reaching every path";
+  if (!rounds_with_feedback(backend)) return "GPTQ's loop";
   return finds_scales(backend) ? nullptr : "the scale search";
 }
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import tsquant
 from tsquant.formats import FORMATS
-from tsquant.formats.table import K_QUANTS, LUT3
+from tsquant.formats.table import K_QUANTS, LUT3, paired
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -40,6 +40,10 @@ LAYOUTS = {
     "int5-zero-float": compact(FORMATS["int5"], zero_point="float", column_scale=True),
     "int8-zero-int": compact(FORMATS["int8"], zero_point="int", column_scale=True),
     "fp8-columns": replace(FORMATS["fp8"], column_scale=True),
+    "int3-paired": replace(paired(3), column_scale=True),
+    "int4-paired-rotated": replace(paired(4), rotation=True, column_scale=True),
+    "int6-paired-rotated": replace(paired(6), rotation=True),
+    "lut4-rotated": replace(FORMATS["lut4"], rotation=True, group_size=48),
     **{name.lower(): K_QUANTS[name] for name in ("Q2_K", "Q4_K", "Q6_K", "IQ4_XS")},
 }
 

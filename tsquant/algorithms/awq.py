@@ -4,16 +4,14 @@ Each column is divided by its scale before rounding, so a small scale gives it a
 rest of its group. AWQ's s is thus 1 / scale. Scales are stored, not folded into another layer.
 """
 
-from collections.abc import Iterator
-
 from torch import Tensor
 
 from tsquant.algorithms.statistics import Statistics
 
 _MAX_RATIO = 16.0
-# The grid of (beta, alpha) in `energy**beta / importance**alpha`. Theory gives 1/4 for both, but a
-# column that is scaled up too far becomes its group's absmax, and coarsens the other columns.
-_EXPONENTS = ((0.25, 0.08), (0.5, 0.08), (0.25, 0.16), (0.5, 0.0), (0.25, 0.0), (0.0, 0.0))
+# The exponents in `energy**beta / importance**alpha`. Without feedback, theory gives 1/4 for both.
+# GPTQ makes up for much of an important column's error, so a smaller alpha does better.
+_BETA, _ALPHA = 0.25, 0.1
 
 
 def _normalize(scales: Tensor) -> Tensor:
@@ -28,7 +26,6 @@ def data_free_scales(statistics: Statistics) -> Tensor:
     return _normalize(energy.clamp(max=1) ** 0.5 * energy.clamp(min=1) ** 0.15)
 
 
-def candidate_scales(statistics: Statistics, importance: Tensor) -> Iterator[Tensor]:
-    """Yields the activation-aware scales of the search grid, starting with the best guess."""
-    for beta, alpha in _EXPONENTS:
-        yield _normalize(statistics.energy**beta / importance**alpha)
+def activation_scales(statistics: Statistics, importance: Tensor) -> Tensor:
+    """Returns scales that give the columns with large activations a finer grid."""
+    return _normalize(statistics.energy**_BETA / importance**_ALPHA)

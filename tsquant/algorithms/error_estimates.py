@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from tsquant.algorithms.awq import candidate_scales, data_free_scales
-from tsquant.algorithms.rtn import round_matrix
+from tsquant.algorithms.awq import activation_scales, data_free_scales
+from tsquant.algorithms.rtn import is_near_limit, round_uncorrelated
 from tsquant.algorithms.statistics import matrices_of, measure, row_blocks
 from tsquant.formats import Format, decode
 
@@ -16,6 +17,7 @@ Expert = TypeVar("Expert")
 
 _SAMPLE_ROWS = 64
 _SAMPLE_EXPERTS = 4
+_FINE_BITS = 4  # From here on, each further bit halves the error.
 _MIN_VARIANCE = 1e-5  # The floor of a column's variance, as a share of the mean variance.
 
 
@@ -36,6 +38,7 @@ class Sample(NamedTuple):
     rows: Tensor
     importance: Tensor
     cost: float  # The weighted squared error of replacing the whole matrix with zeros.
+    peak: float  # The matrix's absmax.
 
     @classmethod
     def of(cls, matrix: Tensor, peak: float, importance: Tensor, row_costs: Tensor | None) -> Self:
@@ -48,17 +51,36 @@ class Sample(NamedTuple):
         marks = (torch.arange(_SAMPLE_ROWS, device="cpu") + 0.5) / _SAMPLE_ROWS * ends[-1]
         chosen = torch.searchsorted(ends, marks).to(matrix.device)
         rows = matrix[chosen].float() / peak / energies[chosen, None].sqrt().clamp_(min=1e-19)
-        return cls(rows, importance, ends[-1].item() * peak**2)
+        return cls(rows, importance, ends[-1].item() * peak**2, peak)
 
-    def relative_error(
-        self, format: Format, column_scale: Tensor, guess: Tensor | None = None
-    ) -> float:
-        """Returns RTN's weighted error. A `guess` replaces the importance in the scale search."""
+    def _relative_error(self, format: Format, column_scale: Tensor, importance: Tensor) -> float:
+        if format.has_paired_scales and is_near_limit(self.peak, torch.float32):
+            return 1  # The real matrix would be clipped hard, to keep a group's range finite.
         peak = self.rows.abs().amax().item()
-        importance = self.importance if guess is None else guess
-        components = round_matrix(self.rows, format, peak, importance, column_scale)
+        components = round_uncorrelated(self.rows, format, peak, importance, column_scale)
         errors = decode(components, format, self.rows.shape[1]) - self.rows
         return (errors.square_() @ self.importance).mean().item()
+
+    def relative_errors(
+        self, formats: Sequence[Format], column_scale: Tensor, guess: Tensor | None = None
+    ) -> list[float]:
+        """Returns RTN's weighted errors. A `guess` replaces the importance in the scale search."""
+        importance = self.importance if guess is None else guess
+        errors: dict[Format, float] = {}
+        for format in formats:
+            coarser = _one_bit_less(format)
+            if coarser is not None and coarser in errors:
+                errors[format] = errors[coarser] / 4
+            else:
+                errors[format] = self._relative_error(format, column_scale, importance)
+        return [errors[format] for format in formats]
+
+
+def _one_bit_less(format: Format) -> Format | None:
+    """Returns the format that has four times the squared error, if its grid is fine enough."""
+    if format.element != "int" or format.bits <= _FINE_BITS or format.super_group:
+        return None
+    return replace(format, name=f"int{format.bits - 1}", bits=format.bits - 1)
 
 
 def _guessed_errors(matrix: Tensor, formats: Sequence[Format]) -> list[float]:
@@ -68,7 +90,7 @@ def _guessed_errors(matrix: Tensor, formats: Sequence[Format]) -> list[float]:
     weighting = (statistics.importance * statistics.energy).sum() / statistics.energy.sum()
     cost = weighting.item() / (1 - statistics.common_share + 1e-6)
     scales = data_free_scales(statistics)
-    return [cost * sample.relative_error(format, scales) for format in formats]
+    return [cost * error for error in sample.relative_errors(formats, scales)]
 
 
 @torch.no_grad()
@@ -87,15 +109,15 @@ def estimate_head_errors(head: Tensor, formats: Sequence[Format]) -> list[float]
     sample = Sample.of(head, peak, costs, None)
     cost = sample.cost / peak**2 / head.shape[1] / (1 - statistics.common_share + 1e-6)
     scales = data_free_scales(statistics)
-    return [cost * sample.relative_error(f, scales, statistics.importance) for f in formats]
+    return [cost * each for each in sample.relative_errors(formats, scales, statistics.importance)]
 
 
 def _measured_errors(matrix: Tensor, formats: Sequence[Format], costs: Curvature) -> list[float]:
     statistics, unit = measure(matrix, formats[0]), costs.columns.mean()
     importance = (costs.columns / unit).clamp(min=1e-4)
     sample = Sample.of(matrix, statistics.largest_peak, importance, costs.rows)
-    scales = next(candidate_scales(statistics, importance))
-    return [unit.item() * sample.cost * sample.relative_error(f, scales) for f in formats]
+    scales = activation_scales(statistics, importance)
+    return [unit.item() * sample.cost * error for error in sample.relative_errors(formats, scales)]
 
 
 def mean_over_experts(

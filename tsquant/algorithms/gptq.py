@@ -1,127 +1,154 @@
-"""GPTQ (Frantar et al.): rounds column by column, and compensates each error in later columns.
+"""GPTQ (Frantar et al.): compensates each rounding error in the weights that are rounded later.
 
-Columns go in act-order, with static groups: RTN chooses all scales first. The update is written as
-in QuIP's LDLQ, which is equivalent and needs no inverse Hessian. As in Qronos, the weight is fitted
-to give the float model's output from the quantized model's input, which offsets earlier errors.
+The Hessian of a layer's inputs says how an error can be made up for along its row. As in YAQA
+(Tseng et al.), the Hessian of its outputs says the same along its column. That one is the
+covariance of the gradients that reach the layer from the model's output.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from tsquant.algorithms import awq
-from tsquant.algorithms.error_estimates import Sample
-from tsquant.algorithms.hessian import Factorization, Hessian, UnusableHessian
+from tsquant.algorithms.awq import activation_scales
+from tsquant.algorithms.error_feedback import (
+    MAX_IMPORTANCE_RATIO,
+    Feedback,
+    round_columns,
+    round_rows,
+)
+from tsquant.algorithms.hessian import Hessian, UnusableHessian
 from tsquant.algorithms.rtn import is_near_limit, quantize_with, round_matrix, rtn_matrix
-from tsquant.algorithms.statistics import Statistics
+from tsquant.algorithms.statistics import Statistics, row_blocks
 from tsquant.formats import Components, Format, StoredWeight
-from tsquant.formats.bits import pack_bits
-from tsquant.formats.codec import decode_groups, group_parameters
-from tsquant.formats.stored import take_rows
+from tsquant.formats.codec import rotate, split_groups, to_stored_basis
 
-# Lazy batch updates: a block of this many columns receives all earlier errors in one GEMM.
-_BLOCK_SIZE = 64
-_BLOCK_ELEMENTS = 1 << 25  # Rows are independent, so a large matrix goes in slices of this size.
-# The correction for earlier layers is noisy. On new text, half strength beats full or zero.
-_CORRECTION_STRENGTH = 0.5
+# Errors pass between rows only within a band of at most this many, which has its own Hessian.
+_BAND_ROWS = 1024
+# A band is rounded in about this many batches. The rows of one batch pass nothing to each other.
+_BATCHES = 16
 
 
-def _grid(format: Format, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Returns the format's unscaled values in ascending order, and the code of each."""
-    codes = torch.arange(2**format.bits, device=device).to(torch.uint8)
-    elements = decode_groups(codes, format, torch.ones(1, device=device).float(), None)
-    order = elements.argsort(stable=True)[: int(elements.isfinite().sum())]
-    return elements[order], codes[order]
+def _act_order(importance: Tensor, format: Format) -> Tensor:
+    """Orders the groups, and the columns within each, by descending importance."""
+    groups = split_groups(importance, format)
+    width, totals = groups.shape[1], groups.sum(1)
+    if len(importance) % width:
+        totals[-1] = -1  # A short group stays last, and so does its padding.
+    ranked = totals.argsort(descending=True, stable=True)
+    within = groups[ranked].argsort(descending=True, stable=True)
+    return (ranked[:, None] * width + within).flatten()[: len(importance)]
 
 
-def _quantize_columns(
-    targets: Tensor, stored: Components, format: Format, order: Tensor, feedback: Tensor
-) -> Tensor:
-    """Runs GPTQ's loop, which overwrites the float `targets`, and returns `[rows, columns]` codes.
-
-    `targets` is `[columns, rows]` in act-order. Column j gets `feedback[j, i]` of column i's error.
-    """
-    elements, codes = _grid(format, targets.device)
-    edges = (elements[1:] + elements[:-1]) / 2
-    scale, zero = group_parameters(stored, format)
-    groups = order // format.group_width(len(order))
-    if zero is not None:
-        offsets = decode_groups(codes[:1], format, scale, zero) - elements[0] * scale
-        targets -= offsets[..., 0].T[groups]
-    scales = scale[..., 0].T.contiguous()
-    divisors = torch.where(scales == 0, torch.inf, scales)
-
-    chosen = torch.empty_like(targets, dtype=torch.int32)
-    errors = targets  # Each column becomes its own error as it is rounded.
-    for first in range(0, len(order), _BLOCK_SIZE):
-        block = slice(first, first + _BLOCK_SIZE)
-        updated = torch.addmm(targets[block], feedback[block, :first], errors[:first])
-        for column, group in enumerate(groups[block].tolist(), first):
-            values = updated[column - first]
-            values.addmv_(errors[first:column].T, feedback[column, first:column])
-            torch.bucketize(values.div_(divisors[group]), edges, out_int32=True, out=chosen[column])
-            rounded = elements.index_select(0, chosen[column])
-            errors[column].addcmul_(rounded, scales[group], value=-1)
-    return codes[chosen][order.argsort()].T
+def _factorize(hessian: Tensor, order: Tensor) -> Feedback:
+    backwards = order.flip(0)
+    for side in (hessian, hessian.T):  # This sorts in place, as a Hessian may take gigabytes.
+        for rows in row_blocks(side):
+            side[rows] = side[rows].index_select(1, backwards)
+    try:
+        return Feedback.of(hessian, order)
+    except torch.linalg.LinAlgError:
+        raise UnusableHessian("singular covariance") from None
 
 
-def _compensate_errors(
-    target: Tensor, components: Components, format: Format, factors: Factorization
-) -> None:
-    """Replaces the RTN codes in `components` with GPTQ's, and keeps the scales."""
-    order = factors.order
-    column_scale = components.get("column_scale", torch.ones_like(target[:1]))[0, order, None]
-    cholesky = factors.cholesky * column_scale
-    feedback = (cholesky / cholesky.diagonal()).T.contiguous()
-    height = max(1, _BLOCK_ELEMENTS // len(order))
-    for first in range(0, len(target), height):
-        rows = slice(first, first + height)
-        targets = (target[rows].T[order] / column_scale).contiguous()
-        stored = take_rows(components, format, rows)
-        codes = _quantize_columns(targets, stored, format, order, feedback)
-        components["qdata"][rows] = pack_bits(codes, format.bits)
+def _column_feedback(hessian: Tensor, column_scale: Tensor, format: Format) -> Feedback:
+    """Factorizes the inputs' Hessian in the weight's stored basis."""
+    importance = hessian.diagonal() * column_scale.square()
+    limit = MAX_IMPORTANCE_RATIO * importance.quantile(0.5)
+    factors = column_scale * (limit / importance).clamp_(max=1).sqrt_()
+    hessian = (hessian * factors).mul_(factors[:, None])
+    for side in (hessian, hessian.T) if format.rotation else ():
+        for rows in row_blocks(side):
+            side[rows] = rotate(side[rows])
+    return _factorize(hessian, _act_order(hessian.diagonal(), format))
+
+
+def _row_feedback(matrix: Tensor, gradients: Tensor) -> list[Feedback]:
+    """Returns the feedback between the rows of each band. Orders count from the matrix's top."""
+    bands, count = [], math.ceil(len(matrix) / _BAND_ROWS)
+    for rows in torch.arange(len(matrix), device=matrix.device).tensor_split(count):
+        hessian = Hessian(len(rows))
+        hessian.add(gradients[:, rows.cpu()].to(matrix.device))
+        damped = hessian.damped()
+        # A row's errors are about as large as its peak. The costliest go first.
+        sizes = matrix[rows].abs().amax(1).float() * damped.diagonal().sqrt()
+        band = _factorize(damped, sizes.argsort(descending=True, stable=True))
+        bands.append(band._replace(order=rows.cpu()[band.order]))
+    return bands
+
+
+def _round_both_ways(
+    matrix: Tensor,
+    components: Components,
+    format: Format,
+    feedback: Feedback,
+    bands: Sequence[Feedback],
+) -> Components:
+    """Rounds a batch of rows at a time, after adding the errors of earlier rows to its targets."""
+    result = {name: each.cpu() for name, each in components.items()}
+    errors = matrix.new_empty(matrix.shape, dtype=torch.float32, device="cpu")
+    for rows in row_blocks(matrix):  # Each row becomes its own error as it is rounded.
+        errors[rows] = to_stored_basis(matrix[rows].cpu(), result, format)
+    height = max(32, len(bands[0].order) // _BATCHES // 32 * 32)
+    for first in range(0, len(bands[0].order), height):
+        batch, shifts = slice(first, first + height), []
+        for order, shares, _ in bands:
+            received = shares[batch, :first] @ errors[order[:first]]
+            shifts.append(
+                torch.linalg.solve_triangular(shares[batch, batch], received, upper=False)
+            )
+        chosen = torch.cat([band.order[batch] for band in bands])
+        targets = errors[chosen] + torch.cat(shifts)
+        errors[chosen] -= round_rows(targets, chosen, result, format, feedback)
+    return {name: each.to(matrix.device) for name, each in result.items()}
 
 
 def _quantize_matrix(
-    matrix: Tensor, format: Format, statistics: Statistics, hessian: Hessian
+    matrix: Tensor,
+    format: Format,
+    statistics: Statistics,
+    hessian: Hessian,
+    gradients: Tensor | None,
 ) -> Components:
     if is_near_limit(statistics.largest_peak, matrix.dtype):
         raise UnusableHessian(f"its values are near the limit of {matrix.dtype}")
-    factors = hessian.factorize()
-    target = matrix.float()
-    if factors.correction is not None:
-        target = torch.addmm(target, target, factors.correction, alpha=_CORRECTION_STRENGTH)
-    peak, importance = max(target.amax().item(), -target.amin().item()), factors.importance
+    importance = hessian.damped().diagonal()
     column_scale = torch.ones_like(importance)
-    if format.column_scale:  # AWQ's grid search, on a sample of the rows.
-        sample = Sample.of(target, peak, importance, None)
-        candidates = awq.candidate_scales(statistics, importance)
-        column_scale = min(candidates, key=lambda each: sample.relative_error(format, each))
-    components = round_matrix(
-        target, format, statistics.shared_peak or peak, importance, column_scale
-    )
-    _compensate_errors(target, components, format, factors)
-    return components
+    if format.column_scale:
+        column_scale = activation_scales(statistics, importance)
+    feedback = _column_feedback(hessian.damped(), column_scale, format)
+    # What counts for the first scales is a column's cost after later ones have made up for it.
+    costs = feedback.costs[feedback.order.argsort()].to(matrix.device) / column_scale.square()
+    peak = statistics.shared_peak or statistics.largest_peak
+    components = round_matrix(matrix, format, peak, costs / costs.mean(), column_scale)
+    with suppress(UnusableHessian):  # Gradients that are too few or too alike give plain GPTQ.
+        if gradients is not None:
+            bands = _row_feedback(matrix, gradients)
+            return _round_both_ways(matrix, components, format, feedback, bands)
+    return round_columns(matrix, components, format, feedback)
 
 
 def quantize_gptq(
     weight: Tensor,
     format: Format,
     hessians: Mapping[int, Hessian],
+    gradients: Tensor | None = None,
     keeps_scale_type: bool = False,
     shared_peak: float | None = None,
 ) -> tuple[StoredWeight, dict[int, str]]:
     """Quantizes a weight with GPTQ. `hessians` has one entry for each expert, or just the key 0.
 
-    A matrix with no usable Hessian falls back to RTN, and the second result says why for each.
+    `gradients` are `[tokens, out]` gradients of a single matrix's outputs, on the CPU. A matrix
+    with no usable Hessian falls back to RTN, and the second result says why for each.
     """
     fallbacks: dict[int, str] = {}
 
     def method(index: int, matrix: Tensor, format: Format, statistics: Statistics) -> Components:
         try:
             hessian = hessians.get(index) or Hessian(matrix.shape[1])
-            return _quantize_matrix(matrix, format, statistics, hessian)
+            return _quantize_matrix(matrix, format, statistics, hessian, gradients)
         except UnusableHessian as cause:
             fallbacks[index] = str(cause)
             return rtn_matrix(matrix, format, statistics)

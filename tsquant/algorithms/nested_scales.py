@@ -12,6 +12,10 @@ from tsquant.formats.codec import decode_groups, encode_groups, split_groups
 from tsquant.formats.scales import encode_float16
 
 
+def _for_each_group(factors: Tensor, groups: int, format: Format) -> Tensor:
+    return factors.float().repeat_interleave(format.groups_per_super_group, 1)[:, :groups, None]
+
+
 def _factors(values: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     """Returns each super-group's float16 factor, and the same in float32 for each of its groups."""
     count, groups = format.groups_per_super_group, values.shape[1]
@@ -19,7 +23,7 @@ def _factors(values: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     low, high = shared.amin(-1), shared.amax(-1)
     # The largest value takes the longer side of the integers' range, so a factor may be negative.
     factors = encode_float16(torch.where(high > -low, high, low) / max(format.scale_range, key=abs))
-    return factors, factors.float().repeat_interleave(count, 1)[:, :groups, None]
+    return factors, _for_each_group(factors, groups, format)
 
 
 def _neighbours(values: Tensor, factors: Tensor, format: Format) -> list[Tensor]:
@@ -28,8 +32,21 @@ def _neighbours(values: Tensor, factors: Tensor, format: Format) -> list[Tensor]
     return [each.clamp_(*format.scale_range) * factors for each in (exact.floor(), exact.ceil())]
 
 
-def _integers(values: Tensor, factors: Tensor) -> Tensor:
-    return (values / factors).nan_to_num_(0, 0, 0).round_().to(torch.int8)[..., 0]
+def nearest_integers(
+    scale: Tensor, zero: Tensor | None, factors: Components, format: Format
+) -> Components:
+    """Returns the stored form of `[..., rows, groups]` scales and zero points, given factors."""
+
+    def integers(values: Tensor, name: str) -> Tensor:
+        exact = values / _for_each_group(factors[name], values.shape[-1], format)[..., 0]
+        return exact.nan_to_num_(0, 0, 0).round_().clamp_(*format.scale_range).to(torch.int8)
+
+    stored = {"scale": integers(scale, "super_scale")}
+    if zero is not None and format.shares_scale_byte:
+        stored["scale"] |= integers(zero, "super_zero") << 4
+    elif zero is not None:
+        stored["zero_point"] = integers(zero, "super_zero")
+    return stored
 
 
 def encode_nested(fit: Fit, block: Tensor, format: Format, importance: Tensor) -> Components:
@@ -53,9 +70,5 @@ def encode_nested(fit: Fit, block: Tensor, format: Format, importance: Tensor) -
             yield Fit(*pair), decode_groups(encode_groups(groups, format, *pair), format, *pair)
 
     best = best_fit(candidates(), groups, split_groups(importance, format))
-    stored["scale"] = _integers(best.scale, scale_factors)
-    if best.zero is not None and format.shares_scale_byte:
-        stored["scale"] |= _integers(best.zero, zero_factors) << 4
-    elif best.zero is not None:
-        stored["zero_point"] = _integers(best.zero, zero_factors)
-    return stored
+    zero = None if best.zero is None else best.zero[..., 0]
+    return stored | nearest_integers(best.scale[..., 0], zero, stored, format)

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from tsquant.algorithms.awq import data_free_scales
+from tsquant.algorithms.error_feedback import feedback_in_groups, round_columns
 from tsquant.algorithms.nested_scales import encode_nested
+from tsquant.algorithms.paired_scales import guess_pairs
 from tsquant.algorithms.scale_search import Fit, search_scales
 from tsquant.algorithms.statistics import Statistics, matrices_of, measure, row_blocks
 from tsquant.formats import Components, Format, StoredWeight, decode
-from tsquant.formats.bits import pack_bits
-from tsquant.formats.codec import encode_groups, group_parameters, split_groups
+from tsquant.formats.codec import encode_codes, to_stored_basis
 from tsquant.formats.format import E4M3_MAX
 from tsquant.formats.scales import FLOAT16_STEP, encode_float16, encode_scales, round_up_below
 
@@ -75,20 +76,24 @@ def _encode_fit(fit: Fit, format: Format, outer_scale: Tensor) -> Components:
 def _quantize_block(
     block: Tensor, format: Format, importance: Tensor, outer_scale: Tensor
 ) -> Components:
-    fit = search_scales(block, format, importance, outer_scale)
-    if format.super_group:
+    if format.has_paired_scales:
+        stored = guess_pairs(block, format)
+    elif format.super_group:
+        fit = search_scales(block, format, importance, outer_scale)
         stored = encode_nested(fit, block, format, importance)
     else:
+        fit = search_scales(block, format, importance, outer_scale)
         stored = _encode_fit(fit, format, outer_scale)
     # Codes are chosen against the scales as stored, so that they make up for the scales' rounding.
-    codes = encode_groups(split_groups(block, format), format, *group_parameters(stored, format))
-    stored["qdata"] = pack_bits(codes.flatten(-2)[:, : block.shape[1]], format.bits)
-    return stored
+    return stored | {"qdata": encode_codes(block, stored, format)}
 
 
 def is_near_limit(peak: float, dtype: torch.dtype) -> bool:
-    """Says whether `peak` is so large that rounding it upwards could overflow `dtype`."""
-    return peak > min(torch.finfo(dtype).max, _FLOAT32.max) / 4
+    """Says whether `peak` is so large that rounding it upwards could overflow `dtype`.
+
+    A rotation may enlarge values further, but it is computed in float32.
+    """
+    return peak > min(torch.finfo(dtype).max / 4, _FLOAT32.max / 64)
 
 
 def round_matrix(
@@ -110,12 +115,15 @@ def round_matrix(
         shared["column_scale"] = components["column_scale"].copy_(column_scale)
         importance = importance * column_scale.square()
     if format.permutation:
-        torch.arange(columns, out=components["permutation"][0])
+        shared["permutation"] = components["permutation"]
+        torch.arange(columns, out=shared["permutation"][0])
+    if format.rotation:
+        importance = torch.ones_like(importance)  # Each stored column mixes a run of inputs.
     for rows in row_blocks(matrix):
         block = matrix[rows].float().contiguous()
         bound, clipped = peak, block
         while True:  # Clips the block until its rounded values fit the matrix's dtype.
-            scaled = clipped / column_scale if format.column_scale else clipped
+            scaled = to_stored_basis(clipped, shared, format)
             stored = _quantize_block(scaled, format, importance, outer_scale)
             if not is_near_limit(bound, matrix.dtype):
                 break
@@ -129,9 +137,20 @@ def round_matrix(
     return components
 
 
+def round_uncorrelated(
+    matrix: Tensor, format: Format, peak: float, importance: Tensor, column_scale: Tensor
+) -> Components:
+    """Rounds as `round_matrix` does, and then searches among paired scales, if there are any."""
+    components = round_matrix(matrix, format, peak, importance, column_scale)
+    if not format.has_paired_scales or is_near_limit(peak, matrix.dtype):
+        return components
+    scaled = importance * column_scale.square() if format.column_scale else importance
+    return round_columns(matrix, components, format, feedback_in_groups(scaled, format))
+
+
 def rtn_matrix(matrix: Tensor, format: Format, statistics: Statistics) -> Components:
     scales, peak = data_free_scales(statistics), statistics.shared_peak or statistics.largest_peak
-    return round_matrix(matrix, format, peak, statistics.importance, scales)
+    return round_uncorrelated(matrix, format, peak, statistics.importance, scales)
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ import torch
 
 from tsquant.errors import CheckpointError, naming
 from tsquant.formats import Components, Format, StoredWeight, component_specs
+from tsquant.formats.format import ROTATION_WIDTH
 from tsquant.formats.validation import check_shape, check_weight
 from tsquant.tensor.quantized import FLOAT_DTYPES
 
@@ -77,6 +78,8 @@ class QuantizedRecord:
         format = self.format
         whole_bytes = 8 // math.gcd(format.bits, 8)
         step = whole_bytes if format.group_size == "row" else format.group_size
+        if format.rotation:
+            step = math.lcm(step, ROTATION_WIDTH)
         specs = component_specs(format, self.shape)
         return {
             "axes": {name: list(spec.axes) for name, spec in specs.items()},

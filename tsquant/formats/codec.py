@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tsquant.formats.bits import unpack_bits
-from tsquant.formats.format import Format
+from tsquant.formats.bits import pack_bits, unpack_bits
+from tsquant.formats.format import ROTATION_WIDTH, Format
 from tsquant.formats.scales import decode_scales, from_e4m3, to_e4m3
 from tsquant.formats.stored import Components, StoredWeight, component_specs
+
+LEAST_PAIRED_SCALE = 4  # A paired scale is from 4 to 19 times its row's outer scale.
 
 
 def split_groups(matrix: Tensor, format: Format) -> Tensor:
@@ -65,6 +67,21 @@ def decode_groups(codes: Tensor, format: Format, scale: Tensor, zero: Tensor | N
     return (codes.float() - (format.midpoint if zero is None else zero)) * scale
 
 
+def paired_zero_step(format: Format) -> float:
+    """Returns the distance, in codes, between two neighbouring zero points of paired scales.
+
+    The 16 of them span 30% of the range of codes. The factor 5 makes them fall between the codes.
+    """
+    return 5 * 2**format.bits / 256
+
+
+def decode_pairs(pairs: Tensor, outer_scale: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    """Returns the scales and zero points that bytes stand for. Every step is exact in float32."""
+    scale = ((pairs & 15) + LEAST_PAIRED_SCALE) * outer_scale.float()
+    shift = (((pairs >> 4) & 15).float() - 7.5) * paired_zero_step(format)
+    return scale, scale * (shift - (format.midpoint - 0.5))
+
+
 def nested_integers(components: Components, format: Format) -> tuple[Tensor, Tensor | None]:
     """Returns each group's integer scale and zero point, in a format with nested scales."""
     scale = components["scale"]
@@ -87,6 +104,9 @@ def group_parameters(components: Components, format: Format) -> tuple[Tensor, Te
     """Returns the scale and zero point of each group in float32, shaped `[..., groups, 1]`."""
     if format.super_group:
         return _nested_parameters(components, format)
+    if format.has_paired_scales:
+        scale, zero = decode_pairs(components["scale"], components["outer_scale"], format)
+        return scale[..., None], zero[..., None]
 
     def scaled(name: str) -> Tensor:
         values = decode_scales(components[name], format.scale_type)
@@ -108,11 +128,16 @@ def flatten_scales(weight: StoredWeight) -> StoredWeight:
     return weight._replace(components=kept, format=format)
 
 
-def decode(components: Components, format: Format, columns: int) -> Tensor:
-    """Dequantizes the components to float32. Every kernel must agree with this definition."""
-    codes = split_groups(unpack_bits(components["qdata"], format.bits, columns), format)
-    groups = decode_groups(codes, format, *group_parameters(components, format))
-    return map_columns(groups.flatten(-2)[..., :columns], components)
+def rotate(values: Tensor) -> Tensor:
+    """Multiplies each whole run of 16 columns by the Hadamard matrix / 4, which is its own inverse.
+
+    These are the butterflies of the fast transform. Every kernel adds in the same order.
+    """
+    whole = values.shape[-1] - values.shape[-1] % ROTATION_WIDTH
+    runs = values[..., :whole].reshape(-1, ROTATION_WIDTH).T.contiguous() * 0.25
+    for _ in range(4):
+        runs = torch.cat([runs[::2] + runs[1::2], runs[::2] - runs[1::2]])
+    return torch.cat([runs.T.reshape(*values.shape[:-1], whole), values[..., whole:]], -1)
 
 
 def map_columns(weight: Tensor, components: Components) -> Tensor:
@@ -123,3 +148,38 @@ def map_columns(weight: Tensor, components: Components) -> Tensor:
         destinations = components["permutation"].long().expand_as(weight)
         weight = torch.empty_like(weight).scatter(-1, destinations, weight)
     return weight
+
+
+def from_stored_basis(values: Tensor, components: Components, format: Format) -> Tensor:
+    """Turns the float32 values of codes into those of the weight that the model sees."""
+    return map_columns(rotate(values) if format.rotation else values, components)
+
+
+def to_stored_basis(weight: Tensor, components: Components, format: Format) -> Tensor:
+    """Returns the float32 values that codes should have. It undoes `from_stored_basis`."""
+    values = weight.float()
+    if format.permutation:
+        values = values.gather(-1, components["permutation"].long().expand_as(values))
+    if format.column_scale:
+        scales = components["column_scale"]
+        values = values / torch.where(scales == 0, 1, scales)
+    return rotate(values) if format.rotation else values
+
+
+def encode_codes(values: Tensor, components: Components, format: Format) -> Tensor:
+    """Returns the packed codes nearest to `values` of the stored basis, under the given scales."""
+    parameters = group_parameters(components, format)
+    codes = encode_groups(split_groups(values, format), format, *parameters)
+    return pack_bits(codes.flatten(-2)[..., : values.shape[-1]], format.bits)
+
+
+def decode_codes(components: Components, format: Format, columns: int) -> Tensor:
+    """Returns the float32 values of the codes, in the stored basis."""
+    codes = split_groups(unpack_bits(components["qdata"], format.bits, columns), format)
+    groups = decode_groups(codes, format, *group_parameters(components, format))
+    return groups.flatten(-2)[..., :columns]
+
+
+def decode(components: Components, format: Format, columns: int) -> Tensor:
+    """Dequantizes the components to float32. Every kernel must agree with this definition."""
+    return from_stored_basis(decode_codes(components, format, columns), components, format)

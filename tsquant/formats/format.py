@@ -14,6 +14,7 @@ Activations = Literal["auto", "float", "int8", "fp8"]
 
 E4M3_MAX = 448.0
 SUPER_GROUP = 256  # The width of a super-group, unless sharding has split it.
+ROTATION_WIDTH = 16  # Columns are rotated in runs of this many. A shorter last run is not rotated.
 _BITS_BY_ELEMENT = {"int": range(2, 9), "levels": (3, 4), "e4m3": (8,)}
 _LARGEST_LEVEL = 2.0**15
 
@@ -43,7 +44,7 @@ class Format:
     group_size: GroupSize = 32  # The number of neighbouring input channels that share a scale.
     zero_point: ZeroPoint = None
     scale_type: ScaleType = "float16"
-    outer_scale: OuterScale = None  # A float32 second-level scale (double quantization).
+    outer_scale: OuterScale = None  # A second-level scale (double quantization).
     levels: tuple[float, ...] | None = None  # The codebook: the unscaled value of each code.
     column_scale: bool = False  # Each input channel has a scale too, as in AWQ.
     permutation: bool = False  # Columns are stored reordered, as in GPTQ's act-order.
@@ -51,7 +52,10 @@ class Format:
     # Nested scales, as in GGUF's K-quants: each group's scale and zero point are integers of
     # `scale_bits` bits, times float16 factors that `super_group` input channels share.
     super_group: int | None = field(default=None, metadata={"version": 2})
+    # Without a super-group, 4 bits mean paired scales, which `codec.decode_pairs` defines.
     scale_bits: int = field(default=8, metadata={"version": 2})
+    # Columns are stored after a Hadamard rotation, which spreads outliers over their neighbours.
+    rotation: bool = field(default=False, metadata={"version": 2})
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[a-z0-9_+-]{1,32}", self.name):
@@ -63,6 +67,7 @@ class Format:
         _require_one_of("outer_scale", self.outer_scale, (None, "row", "tensor"))
         _require_one_of("column_scale", self.column_scale, (False, True))
         _require_one_of("permutation", self.permutation, (False, True))
+        _require_one_of("rotation", self.rotation, (False,) if self.permutation else (False, True))
         _require_one_of("activations", self.activations, get_args(Activations))
         size = self.group_size
         if size != "row" and not (type(size) is int and size in range(16, 257, 16)):
@@ -72,18 +77,20 @@ class Format:
         if self.zero_point and self.element != "int":
             raise ValueError(f"zero_point needs an integer format, and {self.name} is not one")
         self._check_levels()
-        self._check_nesting()
-
-    def _check_nesting(self) -> None:
         _require_one_of("super_group", self.super_group, (None, 16, 32, 64, 128, SUPER_GROUP))
-        if self.super_group is None:
-            _require_one_of("scale_bits", self.scale_bits, (8,))
-            return
+        if self.super_group:
+            self._check_nesting(self.super_group)
+        else:
+            is_compact = self.scale_type == "int8" and self.outer_scale == "row"
+            may_pair = is_compact and self.zero_point == "float"
+            _require_one_of("scale_bits", self.scale_bits, (4, 8) if may_pair else (8,))
+
+    def _check_nesting(self, super_group: int) -> None:
         _require_one_of("scale_bits", self.scale_bits, (4, 6) if self.zero_point else (4, 6, 8))
         _require_one_of("scale_type", self.scale_type, ("int8",))
         _require_one_of("outer_scale", self.outer_scale, (None,))
         _require_one_of("zero_point", self.zero_point, (None, "float"))
-        if self.group_size == "row" or self.super_group % self.group_size:
+        if self.group_size == "row" or super_group % self.group_size:
             raise ValueError(f"group_size={self.group_size!r} does not divide the super-group")
 
     def _check_levels(self) -> None:
@@ -154,6 +161,10 @@ class Format:
         """Whether a group's scale and zero point are the low and the high half of one byte."""
         return self.scale_bits == 4 and self.zero_point is not None
 
+    @property
+    def has_paired_scales(self) -> bool:
+        return self.scale_bits == 4 and self.super_group is None
+
     def with_plain_scales(self, scale_type: ScaleType) -> "Format":
         """Returns this format with scales of `scale_type`, and no second level of scales."""
         return replace(
@@ -168,13 +179,17 @@ class Format:
 
     def __str__(self) -> str:
         words = [self.name, "per-row" if self.group_size == "row" else f"g{self.group_size}"]
-        if self.zero_point:
+        if self.has_paired_scales:
+            words.append("paired")
+        elif self.zero_point:
             words.append(f"zero_point={self.zero_point}")
         if self.super_group:
             is_split = self.super_group != SUPER_GROUP
             words.append(f"nested in {self.super_group}" if is_split else "nested")
-        elif self.scale_type == "int8":
+        elif self.scale_type == "int8" and not self.has_paired_scales:
             words.append("compact")
+        if self.rotation:
+            words.append("rotated")
         if self.column_scale:
             words.append("column_scale")
         if self.activations != "auto":

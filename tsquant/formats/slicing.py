@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from tsquant.formats.bits import pack_bits, row_bytes, unpack_bits
-from tsquant.formats.format import SUPER_GROUP, Format, GroupSize
+from tsquant.formats.format import ROTATION_WIDTH, SUPER_GROUP, Format, GroupSize
 from tsquant.formats.stored import SUPER_COMPONENTS, StoredWeight, component_specs
 
 _SMALLEST_GROUP = 16
 _PERMUTED = "its columns are stored in another order, so its inputs cannot be split"
+_ROTATED = f"a shard would end at input {{}}, inside a run of {ROTATION_WIDTH} rotated columns"
 DISAGREEMENT = (
     "the shards of a quantized weight disagree on their shared {!r}, because each was rounded by "
     "itself. Load or change the weights before sharding them."
@@ -61,6 +62,8 @@ def format_for_cuts(format: Format, columns: Iterable[int]) -> Format:
     cuts = sorted(set(columns))
     if format.permutation and any(cuts):
         raise ValueError(_PERMUTED)
+    if format.rotation and (bad := [column for column in cuts if column % ROTATION_WIDTH]):
+        raise ValueError(_ROTATED.format(bad[0]))
     if format.group_size == "row":
         return format
     if bad := [column for column in cuts if column % _SMALLEST_GROUP]:
@@ -89,6 +92,8 @@ def cut(whole: StoredWeight, region: Sequence[range], format: Format) -> StoredW
     shape, old = whole.oriented(whole.shape), whole.format
     if old.permutation and len(kept) < shape[-1]:
         raise ValueError(_PERMUTED)
+    if old.rotation and kept.stop % ROTATION_WIDTH and kept.stop < shape[-1]:
+        raise ValueError(_ROTATED.format(kept.stop))
     components = {}
     for name, spec in component_specs(old, shape).items():
         spans = zip(leading, spec.axes, strict=False)

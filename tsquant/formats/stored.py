@@ -44,7 +44,8 @@ def component_specs(format: Format, shape: Sequence[int]) -> dict[str, Component
         specs["zero_point"] = spec(rows, group_axis, dtype)
     if format.outer_scale:
         height = rows if format.outer_scale == "row" else None
-        specs["outer_scale"] = spec(height, None, torch.float32)
+        dtype = torch.bfloat16 if format.has_paired_scales else torch.float32
+        specs["outer_scale"] = spec(height, None, dtype)
     if format.super_group:
         for name in SUPER_COMPONENTS if format.zero_point else SUPER_COMPONENTS[:1]:
             specs[name] = spec(rows, math.ceil(columns / format.super_group), torch.float16)

@@ -43,6 +43,12 @@ FORMATS = {
 LUT3 = Format("lut3", "levels", 3, levels=(-127, -77, -45, -19, 4, 27, 54, 93))
 
 
+def paired(bits: int) -> Format:
+    """Returns the integer format whose groups have a scale and a zero point in one byte."""
+    compact = replace(FORMATS[f"int{bits}"], scale_type="int8", outer_scale="row")
+    return replace(compact, zero_point="float", scale_bits=4)
+
+
 def _nested(name: str, group_size: int, scale_bits: int, zero_point: ZeroPoint = None) -> Format:
     plain = replace(FORMATS[name], group_size=group_size, zero_point=zero_point)
     return replace(plain, scale_type="int8", super_group=SUPER_GROUP, scale_bits=scale_bits)

@@ -94,6 +94,7 @@ class Target:
         """Finds a feature that bit budgets or conversions may use, but no export supports."""
         for is_used, feature in (
             (format.column_scale, "scales for columns"),
+            (format.rotation, "rotation of columns"),
             (format.permutation, "permutation of columns"),
             (format.super_group, "nested scales"),
             (format.scale_type == "int8" or format.outer_scale == "row", "compact scales"),

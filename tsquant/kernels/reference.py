@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tsquant.formats import Activations, Components, Format, decode
-from tsquant.formats.codec import map_columns
+from tsquant.formats.codec import map_columns, rotate
 from tsquant.formats.format import E4M3_MAX
 from tsquant.formats.scales import from_e4m3, to_e4m3
 from tsquant.formats.stored import take_rows
@@ -44,12 +44,13 @@ def _row_blocks(weight: Packed) -> Iterator[slice]:
 
 
 def _effective_input(weight: Packed, input: Tensor) -> Tensor:
-    """Returns the input as the product sees it: rounded after the column scales are applied."""
-    mode = weight.format.activations
-    if mode not in ("int8", "fp8") or not weight.format.column_scale:
-        return round_activations(input, mode)
-    scales = map_columns(torch.ones_like(weight.parts["column_scale"]), weight.parts)[0]
-    return round_activations(input * scales, mode) / torch.where(scales == 0, 1, scales)
+    """Returns the input as the product sees it: rounded after its column scales and rotation."""
+    format, mode = weight.format, weight.format.activations
+    if mode not in ("int8", "fp8"):
+        return input
+    scales = map_columns(input.new_ones(1, weight.columns, dtype=torch.float32), weight.parts)[0]
+    turn = rotate if format.rotation else Tensor.float
+    return turn(round_activations(turn(input * scales), mode)) / torch.where(scales == 0, 1, scales)
 
 
 def _linear(weight: Packed, input: Tensor, bias: Tensor | None) -> Tensor:
@@ -83,7 +84,7 @@ class ReferenceKernel(Kernel):
     """Keeps weights in the stored layout, and dequantizes blocks of rows for each call."""
 
     name = "reference"
-    revision = "2"
+    revision = "3"
 
     def supports(self, format: Format, device: torch.device, dtype: torch.dtype) -> bool:
         return True

@@ -16,13 +16,15 @@ from torch import Tensor, nn
 
 from tsquant.algorithms import Curvature, estimate_errors, estimate_head_errors
 from tsquant.formats import FORMATS, Format
-from tsquant.formats.table import LUT3
+from tsquant.formats.table import LUT3, paired
 from tsquant.kernels import packed_nbytes
 from tsquant.model.report import Report
 from tsquant.model.selection import WeightPlan
 from tsquant.model.source import Source
 from tsquant.weights import Weight, role_of
 
+_PAIRED_FORMATS = tuple(replace(paired(bits), rotation=True) for bits in range(2, 8))
+# These suit rows whose groups differ too much in magnitude for paired scales.
 _BASE_FORMATS = (FORMATS["int2"], LUT3, FORMATS["lut4"], *(FORMATS[f"int{n}"] for n in range(5, 9)))
 # These formats keep float scales, for groups that differ too much in magnitude for 8-bit scales.
 _FLOAT_SCALE_FORMATS = (FORMATS["lut4"], FORMATS["int8"])
@@ -101,11 +103,10 @@ def _candidate_formats(plan: WeightPlan) -> list[Format]:
     if target:
         formats = target.candidate_formats(weight, plan.format.activations)
     else:
-        formats = []
-        for base in _BASE_FORMATS:
-            compact = replace(base, scale_type="int8", outer_scale="row")
-            smaller = min(base, compact, key=partial(_nbytes, plan))
-            formats += [smaller, replace(smaller, column_scale=True)]
+        compact = partial(replace, scale_type="int8", outer_scale="row")
+        smaller = (min(base, compact(base), key=partial(_nbytes, plan)) for base in _BASE_FORMATS)
+        bases = (*smaller, *_PAIRED_FORMATS)
+        formats = [replace(base, column_scale=is_on) for base in bases for is_on in (False, True)]
         formats += [each for each in _FLOAT_SCALE_FORMATS if each not in formats]
     formats = [replace(each, activations=plan.format.activations) for each in formats]
     return [each for each in formats if not (target and target.why_unsupported(weight, each))]

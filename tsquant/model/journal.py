@@ -19,28 +19,46 @@ _LOCK_NAME = "lock"
 
 
 class Journal:
-    """Named results in a folder. Without a folder, it keeps nothing."""
+    """Named results, kept in memory."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder
-
-    def _path(self, name: str) -> Path | None:
-        # A weight's name may be no valid name for a file.
-        return self._folder and self._folder / hashlib.sha256(name.encode()).hexdigest()
+    def __init__(self) -> None:
+        self._results: dict[str, Any] = {}
 
     def read(self, name: str) -> Any:
-        """Returns what was written under `name`, on the CPU, or None."""
-        path = self._path(name)
-        return torch.load(path, "cpu", weights_only=True) if path and path.exists() else None
+        """Returns what was written under `name`, or None."""
+        return self._results.get(name)
 
     def write(self, name: str, value: Any) -> None:
-        if path := self._path(name):
-            with drafting(path) as draft:
-                torch.save(value, draft)
+        self._results[name] = value
+
+    def remove(self, name: str) -> None:
+        self._results.pop(name, None)
+
+
+class JournalOnDisk(Journal):
+    """Named results in a folder. Tensors are read to the CPU."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def _path(self, name: str) -> Path:
+        # A weight's name may be no valid name for a file.
+        return self._folder / hashlib.sha256(name.encode()).hexdigest()
+
+    def read(self, name: str) -> Any:
+        path = self._path(name)
+        return torch.load(path, "cpu", weights_only=True) if path.exists() else None
+
+    def write(self, name: str, value: Any) -> None:
+        with drafting(self._path(name)) as draft:
+            torch.save(value, draft)
+
+    def remove(self, name: str) -> None:
+        self._path(name).unlink(missing_ok=True)
 
 
 def _claim(fingerprint: str) -> FileLock | None:
-    """Locks the run's folder. Returns None if the run has to do without a journal."""
+    """Locks the run's folder. Returns None if the run has to keep its journal in memory."""
     try:
         lock = FileLock(cached_assets_path("tsquant", "calibration", fingerprint) / _LOCK_NAME)
         lock.acquire(blocking=False)
@@ -65,7 +83,7 @@ def keeping_journal(fingerprint: str) -> Iterator[Journal]:
     try:
         if any(path.name != _LOCK_NAME for path in folder.iterdir()):
             print(f"tsquant: Resuming the calibration in {folder}", file=sys.stderr)
-        yield Journal(folder)
+        yield JournalOnDisk(folder)
     finally:
         lock.release()
     shutil.rmtree(folder)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tsquant.model.budget import allocate_bits, available_bytes
+from tsquant.model.journal import Journal
 from tsquant.model.options import Options
 from tsquant.model.selection import Filter, WeightPlan, select
 from tsquant.model.source import Source
@@ -50,4 +51,4 @@ def plan_quantization(
             f"calibration needs a private part of torch that version {torch.__version__} lacks "
             f"({error}). Quantize without calibration, or use another version of torch."
         ) from error
-    return calibrate(source.model, plans, calibration(plans), allocate, source.journal)
+    return calibrate(source.model, plans, calibration(plans), allocate, source.journal or Journal())

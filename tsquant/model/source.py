@@ -29,7 +29,7 @@ class Source(ABC):
 
     model: nn.Module
     ties: Mapping[str, str] = {}
-    journal = Journal()  # Calibration keeps its progress here. This one keeps nothing.
+    journal: Journal | None = None  # If there is one, an interrupted calibration can resume.
 
     def report(self) -> Report:
         """Returns the size of the model before it is quantized."""

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from tsquant.algorithms import require_finite
-from tsquant.algorithms.fixed_scales import round_to_scales
 from tsquant.formats import Components, Format, StoredWeight
+from tsquant.formats.codec import decode_codes, encode_codes, from_stored_basis, to_stored_basis
 from tsquant.kernels import choose_kernel
 from tsquant.tensor.dispatch import HANDLERS, Hook
 from tsquant.tensor.private import disable_dynamo
@@ -53,6 +53,18 @@ class Cache:
 
     weight: QuantizedTensor | None = None
     versions: tuple[int, int] | None = None
+
+
+def _nearest_master(original: Tensor, stored: StoredWeight) -> Tensor:
+    """Returns values near `original` that round to the codes of a rotated weight."""
+    components, format, columns = stored.components, stored.format, stored.matrix_shape[-1]
+    wanted = to_stored_basis(original.mT if stored.transposed else original, components, format)
+    rounded = decode_codes(components, format, columns)
+    nearest = components | {"qdata": encode_codes(wanted, components, format)}
+    # Going only half of the way leaves room for rounding the result to the model's dtype.
+    is_right = decode_codes(nearest, format, columns) == rounded
+    master = from_stored_basis(rounded.lerp(wanted, is_right * 0.5), components, format)
+    return (master.mT if stored.transposed else master).to(original.dtype)
 
 
 class TrainableWeight(Tensor):
@@ -99,8 +111,13 @@ class TrainableWeight(Tensor):
         spec = TrainingSpec(stored.format, weight.dtype, stored.transposed, name=weight._spec.name)
         self = cls._wrap(values, scales, spec)
         if original is not None:
-            is_right = self._round(original.detach())._dequantize() == values
-            torch.where(is_right, original.detach(), values, out=values)
+            start = (
+                _nearest_master(original.detach(), stored) if stored.format.rotation else original
+            )
+            is_right = self._round(start.detach())._dequantize() == values
+            if stored.format.rotation:  # There a value depends on the codes of its neighbours too.
+                is_right = is_right.all(stored.input_axis, keepdim=True)
+            torch.where(is_right, start.detach(), values, out=values)
         return self
 
     @property
@@ -119,7 +136,9 @@ class TrainableWeight(Tensor):
         """Rounds a whole master to this weight's scales, and packs it for the fastest kernel."""
         spec = self._spec
         oriented = master.mT if spec.transposed else master
-        components = round_to_scales(oriented, spec.format, self._scales)
+        scales = self._scales
+        values = to_stored_basis(oriented, scales, spec.format)
+        components = {"qdata": encode_codes(values, scales, spec.format)} | scales
         stored = StoredWeight(components, spec.format, tuple(master.shape), spec.transposed)
         return QuantizedTensor._from_stored(stored, spec.dtype)._alias(name=spec.name)
 

@@ -15,15 +15,13 @@ import tsquant
 from tsquant import TsQuantConfig
 from tsquant.cli import app
 from tsquant.model import journal, paging
-from tsquant.model.calibration import context, distillation, layerwise
+from tsquant.model.calibration import context, layerwise
 
 DATA = list(torch.randint(3, 96, (5, 4, 32), generator=torch.Generator().manual_seed(0)))
 
 
 @pytest.fixture(autouse=True)
 def journals(tmp_path, monkeypatch):
-    monkeypatch.setattr(distillation, "_STEPS", 4)
-    monkeypatch.setattr(distillation, "_VALIDATE_EVERY", 2)
     monkeypatch.setattr(context, "_SMALLEST_ON_DISK", 30_000)
     in_tmp = partial(journal.cached_assets_path, assets_dir=tmp_path / "assets")
     monkeypatch.setattr(journal, "cached_assets_path", in_tmp)
@@ -92,15 +90,15 @@ def test_one_float_block_is_in_memory_at_a_time(tmp_path, monkeypatch):
     assert 0 < max(sizes) <= sum(each.nbytes for each in model.model.layers[0].parameters())
 
 
-# The writes are the formats, then 15 weights, and then each step of tuning.
-@pytest.mark.parametrize(("writes", "left_to_round"), [(3, 13), (18, 0)])
+# The writes are 14 layers' gradients for each of 5 examples, the formats, and then 15 weights.
+@pytest.mark.parametrize(("writes", "left_to_round"), [(20, 15), (73, 13), (85, 1)])
 def test_an_interrupted_run_resumes_and_gives_the_same_weights(
     writes, left_to_round, tmp_path, monkeypatch, capsys, journals
 ):
     expected = from_disk(folder := saved(tiny_llama(), tmp_path), bits=5)
     count, write, rounded, gptq = (
         itertools.count(),
-        journal.Journal.write,
+        journal.JournalOnDisk.write,
         [],
         layerwise.quantize_gptq,
     )
@@ -110,7 +108,7 @@ def test_an_interrupted_run_resumes_and_gives_the_same_weights(
             raise KeyboardInterrupt
         write(*arguments)
 
-    monkeypatch.setattr(journal.Journal, "write", interrupt)
+    monkeypatch.setattr(journal.JournalOnDisk, "write", interrupt)
     with pytest.raises(KeyboardInterrupt):
         from_disk(folder, bits=5)
     from_disk(folder, DATA[:3], bits=5)

@@ -36,7 +36,7 @@ REFUSED = {
         "input 0 gives NaN or infinite activations in the input of 0.weight",
     ),
     "late inf": (among_good(GOOD / 0), "input 1 gives NaN or infinite"),
-    "held-out nan": ([GOOD] * 3 + [GOOD / 0], "input 3 gives NaN or infinite"),
+    "last nan": ([GOOD] * 3 + [GOOD / 0], "input 3 gives NaN or infinite"),
 }
 
 

@@ -132,7 +132,7 @@ def test_each_expert_gets_its_own_tokens(implementation, monkeypatch):
     assert not any(row.note for row in report.rows)
 
 
-def test_each_block_runs_a_few_times_and_few_statistics_exist_at_once(monkeypatch):
+def test_each_block_runs_once_and_few_statistics_exist_at_once(monkeypatch):
     alive, most, calls, initialise = weakref.WeakSet(), [], [], Hessian.__init__
 
     def spy(self, columns):
@@ -144,10 +144,27 @@ def test_each_block_runs_a_few_times_and_few_statistics_exist_at_once(monkeypatc
     shared = [Product(PRODUCTS["twice"]) for _ in range(6)]
     model = nn.Sequential(*(part for each in shared for part in (each, nn.Linear(64, 64))))
     model[0].multiply = lambda x, w: calls.append(1) or PRODUCTS["twice"](x, w)
-    monkeypatch.setattr(pipeline, "distill", lambda *_: None)
+    monkeypatch.setattr(pipeline, "measure_sensitivity", lambda *_: {})
     tsquant.quantize_(model, "int4", calibration=batches(3))
     assert (len(most), max(most)) == (12, 1)
-    assert len(calls) == 3 * 2 + 8  # And eight times to find the steps, however deep the model is.
+    assert len(calls) == 3 + 8  # And eight times to find the steps, however deep the model is.
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_layer_is_rounded_for_what_later_layers_read(is_transposed, monkeypatch):
+    layer = transformers.pytorch_utils.Conv1D(256, 64) if is_transposed else nn.Linear(64, 256)
+    plain = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), layer, nn.Linear(256, 256))
+    plain[3].weight.data = correlated_inputs(256, 256)
+    inputs, unseen = [torch.randn(500, 64) for _ in range(4)], torch.randn(500, 64)
+
+    def error():
+        model = copy.deepcopy(plain)
+        tsquant.quantize_(model, overrides={"2": "int3"}, calibration=inputs)
+        return relative_error(model(unseen), plain(unseen))
+
+    aware = error()
+    monkeypatch.setattr(pipeline, "measure_sensitivity", lambda *_: {})
+    assert aware < 0.8 * error()
 
 
 def test_many_small_inputs():

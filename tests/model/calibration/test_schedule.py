@@ -26,7 +26,7 @@ INPUTS = [correlated_inputs(100, 64, seed) for seed in range(1, 4)]
 def steps_of(model, data):
     regions = index_weights(select_weights(ModelInMemory(model), Options.parse()))
     with calibrating(model):
-        return schedule.find_schedule(model, regions, read_examples(data), []).steps
+        return schedule.find_schedule(model, regions, read_examples(data)).steps
 
 
 def leaves(weights):
@@ -37,12 +37,13 @@ def test_weights_that_share_an_input_share_a_group():
     _, first, second, head = steps_of(tiny_llama(), list(IDS))
     groups = [["q_proj", "k_proj", "v_proj"], ["o_proj"], ["gate_proj", "up_proj"], ["down_proj"]]
     assert list(map(leaves, first.groups)) == list(map(leaves, second.groups)) == groups
-    assert (head.groups, leaves(head.others)) == ([], ["embed_tokens"])
+    assert list(map(leaves, head.groups)) == [["embed_tokens"]]
     assert [step.needs for step in (first, second, head)] == [{0}, {1}, {2}]
 
 
 def test_experts_are_rounded_at_the_end_of_their_block():
-    assert leaves(steps_of(tiny_moe(), list(IDS))[1].others) == ["gate_up_proj", "down_proj"]
+    groups = steps_of(tiny_moe(), list(IDS))[1].groups
+    assert list(map(leaves, groups[-2:])) == [["gate_up_proj"], ["down_proj"]]
 
 
 def test_a_decoder_needs_the_last_output_of_the_encoder():
@@ -96,6 +97,7 @@ def test_a_skip_connection_is_kept_until_its_use():
 
 
 @pytest.mark.filterwarnings("ignore:.*calibration runs all earlier blocks again")
+@pytest.mark.filterwarnings("ignore:.*no gradient")
 @pytest.mark.parametrize(("build", "data"), [(Skips, INPUTS), (sharing, INPUTS), (tiny_llama, IDS)])
 def test_skipping_finished_blocks_changes_nothing(build, data, monkeypatch):
     whole = copy.deepcopy(model := build())

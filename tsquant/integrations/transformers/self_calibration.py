@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tsquant.formats import FORMATS
+from tsquant.integrations.transformers.optimizing.kv_cache import preferring_int8_cache
 from tsquant.integrations.transformers.traits import calibration_shape, is_causal
 from tsquant.kernels import REFERENCE, find_kernel
 from tsquant.model.calibration.context import calibrating, substituting
@@ -25,9 +26,9 @@ _SAMPLING_BATCH_SIZE = 32
 _BOS_EVERY = 4
 
 
-def _int8_weights(plans: Sequence[WeightPlan]) -> dict[Weight, Tensor]:
-    """Returns int8 copies of the weights that have a fused kernel, to make sampling faster."""
-    format = FORMATS["int8"]
+def _small_copies(plans: Sequence[WeightPlan]) -> dict[Weight, Tensor]:
+    """Returns quantized copies of the weights that have a fused kernel, to sample faster."""
+    format = FORMATS["int5"]  # Up to 5 bits, a CPU multiplies about twice as fast as with 8.
     weights: dict[Weight, Tensor] = {}
     for plan in plans:
         value = plan.weight.value
@@ -79,8 +80,8 @@ def sample_inputs(model: nn.Module, plans: Sequence[WeightPlan]) -> list[dict[st
     rounds = torch.arange(batches * batch_size).split(_SAMPLING_BATCH_SIZE)
     total = batches * batch_size * (length - 1)
     with calibrating(model), showing_progress("Sampling text", total, is_logged=True) as advance:
-        # Run once before swapping in int8 copies: RWKV rescales its weights on its first call.
+        # Run once before swapping in the copies: RWKV rescales its weights on its first call.
         inner(input_ids=torch.zeros(1, 1, dtype=torch.long, device=inner.device))
-        with substituting(_int8_weights(plans)):
+        with substituting(_small_copies(plans)), preferring_int8_cache(inner):
             text = torch.cat([_sample(inner, len(each), length, advance) for each in rounds])
     return [{"input_ids": ids} for ids in text.split(batch_size)]

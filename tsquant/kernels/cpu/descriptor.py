@@ -14,7 +14,7 @@ _FIELD_BITS = 5
 # The positions of the descriptor's fields.
 _ELEMENT, _BITS, _GROUP_SIZE, _SCALE_TYPE, _ZERO_POINT, _OUTER_SCALE = range(6)
 _ACTIVATIONS, _SUPER_SHIFT = 7, 9
-_SCALE_TYPES = (*get_args(ScaleType), "nested", "nested pair")
+_SCALE_TYPES = (*get_args(ScaleType), "paired", "nested", "nested pair")
 PANEL_ROWS = 16
 TABLE_LEVELS = 16
 _CHUNK_COLUMNS = 32
@@ -34,7 +34,7 @@ def _level_factor(format: Format) -> int:
 def _scale_type(format: Format) -> str:
     if format.super_group:
         return "nested pair" if format.shares_scale_byte else "nested"
-    return format.scale_type
+    return "paired" if format.has_paired_scales else format.scale_type
 
 
 @cache
@@ -51,6 +51,7 @@ def describe(format: Format, backend: int) -> int:
         get_args(Activations).index(format.activations),
         backend,
         int(math.log2(format.groups_per_super_group)),
+        format.rotation,
     )
     return sum(field << _FIELD_BITS * position for position, field in enumerate(fields))
 
@@ -69,6 +70,8 @@ def stored_widths(descriptor: int, columns: int) -> tuple[int, int, int, int]:
     codes = row_bytes(columns, _field(descriptor, _BITS))
     scale_type = _SCALE_TYPES[_field(descriptor, _SCALE_TYPE)]
     zero_point = _field(descriptor, _ZERO_POINT)
+    if scale_type == "paired":
+        return codes, groups, 0, 2
     if scale_type not in STORAGE_DTYPES:
         super_groups = -(-groups // 2 ** _field(descriptor, _SUPER_SHIFT))
         zeros = groups if zero_point and scale_type == "nested" else 0

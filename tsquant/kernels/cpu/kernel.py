@@ -3,8 +3,10 @@
 from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tsquant.formats import Components, Format, component_specs
@@ -155,10 +157,31 @@ class CpuKernel(Kernel):
     def dequantize(self, weight: Packed, dtype: torch.dtype) -> Tensor:
         return self._decode(ops.dequantize, weight, dtype)
 
+    def _ascending_layout(self, format: Format, rows: int, columns: int) -> tuple[Any, ...]:
+        levels = _fill_table(_floats(format.levels)).sort().values if format.levels else None
+        return levels, describe(format, self._backend), rows, columns
+
     def search_scales(
         self, weight: Tensor, format: Format, importance: Tensor, targets: Sequence[float]
     ) -> Tensor:
         """Returns each group's scale, by the symmetric search of `algorithms.scale_search`."""
-        levels = _fill_table(_floats(format.levels)).sort().values if format.levels else None
-        layout = (levels, describe(format, self._backend), *weight.shape)
+        layout = self._ascending_layout(format, *weight.shape)
         return ops.search(weight, importance[None], _floats(targets)[None], *layout)
+
+    def round_with_feedback(
+        self,
+        targets: Tensor,
+        format: Format,
+        shares: Tensor,
+        costs: Tensor,
+        scales: Tensor,
+        zeros: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Runs the loop that `algorithms.error_feedback.round_in_torch` defines."""
+        columns, rows = targets.shape
+        targets, scales, zeros = (
+            F.pad(each.flatten(0, -2), (0, -rows % PANEL_ROWS)) for each in (targets, scales, zeros)
+        )
+        layout = self._ascending_layout(format, targets.shape[1], columns)
+        results = ops.round_with_feedback(targets, shares, costs[None], scales, zeros, *layout)
+        return results[0][:, :rows], results[1][:, :rows]

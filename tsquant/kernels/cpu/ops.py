@@ -96,3 +96,13 @@ def lookup(indices: Tensor, packed: Tensor, float_type: int, *arguments: Any) ->
 def search(weight: Tensor, importance: Tensor, *arguments: Any) -> Tensor:
     *_, descriptor, rows, columns = arguments
     return importance.new_empty(rows, group_count(descriptor, columns))
+
+
+@_op(
+    "cpu_round(Tensor targets, Tensor feedback, Tensor costs, Tensor scales, Tensor zeros, "
+    f"{_LAYOUT}) -> (Tensor, Tensor)"
+)
+def round_with_feedback(targets: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *_, descriptor, rows, columns = arguments
+    choices = targets.new_empty(group_count(descriptor, columns), rows, dtype=torch.int64)
+    return torch.empty_like(targets), choices

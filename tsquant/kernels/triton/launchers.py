@@ -75,15 +75,16 @@ def _prepare_input(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the input in the weight's stored column order, and its per-token scales.
 
-    There are scales only if the format quantizes activations. Column scales are then applied too.
+    There are scales if the format quantizes activations or is rotated. The column scales and the
+    rotation are then applied too, and a token's scale keeps it within the range of float16.
     """
     format, (operands, layout) = weight.format, _operands(weight)
-    is_rounded = format.activations in ("int8", "fp8")
-    if not is_rounded and not format.permutation:
+    is_scaled = format.activations in ("int8", "fp8") or format.rotation
+    if not is_scaled and not format.permutation:
         return input, None
     output, count = torch.empty_like(input, dtype=dtype), len(input)
-    token_scales = input.new_empty(count, dtype=torch.float32) if is_rounded else None
-    layout = layout._replace(has_column_scale=is_rounded and format.column_scale)
+    token_scales = input.new_empty(count, dtype=torch.float32) if is_scaled else None
+    layout = layout._replace(has_column_scale=is_scaled and format.column_scale)
     experts = 0 if ends is None else len(ends)
     tensors = (input, operands, output, token_scales, ends)
     constants = (layout, experts, format.permutation, format.activations, _ROW_TILE.width)
@@ -96,7 +97,7 @@ def _through_cublas(path: Path, weight: Packed, input: Tensor, bias: Tensor | No
         codes, token_scales = _prepare_input(input, weight, None, input.dtype)
         assert token_scales is not None
         input = torch.mul(codes, token_scales[:, None], out=codes)
-        plain = replace(weight.format, column_scale=False, permutation=False)
+        plain = replace(weight.format, column_scale=False, permutation=False, rotation=False)
         weight = weight._replace(format=plain)
     return F.linear(input, dequantize(path, weight, None, input.dtype), bias)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tsquant.formats import Components, Format
 from tsquant.formats.bits import pack_bits, unpack_bits
-from tsquant.formats.codec import level_table
+from tsquant.formats.codec import level_table, paired_zero_step
 from tsquant.kernels.base import Packed
 
 _CHUNK_COLUMNS = 32
@@ -38,6 +38,8 @@ class Layout(NamedTuple):
     has_column_scale: bool
     super_group: int  # This is 0 unless scales are nested.
     shares_scale_byte: bool
+    zero_step: float  # This is 0 unless scales are paired.
+    is_rotated: bool
 
 
 @cache
@@ -57,6 +59,8 @@ def layout_of(format: Format, rows: int, columns: int) -> Layout:
         format.column_scale,
         format.super_group or 0,
         format.shares_scale_byte,
+        paired_zero_step(format) if format.has_paired_scales else 0.0,
+        format.rotation,
     )
 
 

@@ -64,9 +64,13 @@ class _Region(NamedTuple):
 Regions = Sequence[_Region]
 
 
-def index_weights(plans: Sequence[WeightPlan]) -> Regions:
-    """Returns the memory of each weight that is to be quantized, sorted by address."""
-    regions = [_Region(p.weight, p.oriented(p.weight.value.detach())) for p in plans if p.format]
+def index_weights(plans: Sequence[WeightPlan], is_backward: bool = False) -> Regions:
+    """Returns the memory of each weight that is to be quantized, sorted by address.
+
+    A backward pass multiplies by the transpose, so its "inputs" are the outputs' gradients.
+    """
+    matrices = {p.weight: p.oriented(p.weight.value.detach()) for p in plans if p.format}
+    regions = [_Region(weight, m.mT if is_backward else m) for weight, m in matrices.items()]
     return sorted(regions, key=lambda region: region.values.data_ptr())
 
 
@@ -82,7 +86,9 @@ class _MatmulObserver(Float32Matmuls):
         if self._copy and self._copy.holds(tensor):
             return self._copy
         index = bisect_right(self._regions, tensor.data_ptr(), key=lambda r: r.values.data_ptr())
-        return self._regions[index - 1] if self._regions[index - 1].holds(tensor) else None
+        return (
+            self._regions[index - 1] if index and self._regions[index - 1].holds(tensor) else None
+        )
 
     def _follow_copy(self, name: str, args: Sequence[Any], copy: Tensor) -> None:
         source, region = args[0], self._find(args[0])

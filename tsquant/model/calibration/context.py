@@ -13,12 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from tsquant.model.paging import PagedTensor
 from tsquant.weights import Weight
 
 _aten = torch.ops.aten
 _MATMULS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
+_ATTENTIONS = (
+    _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    _aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+)
 _SMALLEST_ON_DISK = 1 << 18  # Bytes.
 
 
@@ -30,12 +35,19 @@ class Float32Matmuls(TorchDispatchMode):
     """Multiplies 16-bit floats in float32, since most CPUs are many times slower at them."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _MATMULS and all(map(is_plain, args)):
-            dtype = args[0].dtype
-            is_narrow = dtype in (torch.bfloat16, torch.float16)
-            if is_narrow and all(each.is_cpu and each.dtype == dtype for each in args):
-                return func(*(each.float() for each in args), **kwargs or {}).to(dtype)
-        return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if func not in _MATMULS and func not in _ATTENTIONS:
+            return func(*args, **kwargs)
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        dtype = tensors[0].dtype
+        is_narrow = dtype in (torch.bfloat16, torch.float16) and tensors[1].dtype == dtype
+        if not (is_narrow and all(is_plain(each) and each.is_cpu for each in tensors)):
+            return func(*args, **kwargs)
+        args, kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs))
+        result = func(*args, **kwargs)
+        if func is _ATTENTIONS[0]:
+            return result[0].to(dtype), result[1]  # The log-sum-exp is always float32.
+        return tree_map_only(Tensor, lambda each: each.to(dtype), result)
 
 
 class NoFastPath(TorchFunctionMode):

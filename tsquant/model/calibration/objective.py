@@ -1,7 +1,7 @@
-"""The loss that compares outputs with the float model's, and its sensitivity to each weight."""
+"""The loss whose gradients show how much a model's outputs change with each weight."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -9,20 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from tsquant.algorithms import Curvature
-from tsquant.errors import warn
 from tsquant.model.calibration.context import (
     Float32Matmuls,
     NoFastPath,
-    devices_of,
     release_free_memory,
     saving_activations_on_disk,
     substituting,
 )
 from tsquant.model.calibration.examples import Example
 from tsquant.model.paging import PagedTensor
-from tsquant.model.progress import showing_progress
-from tsquant.model.selection import WeightPlan
 from tsquant.weights import Weight, find_weights, role_of
 
 _MASKED_LOGIT = -1e9
@@ -39,15 +34,6 @@ class NoGradient(Exception):
     """The model's outputs cannot be differentiated. Its message says why."""
 
 
-@contextmanager
-def needing_gradients(consequence: str) -> Iterator[None]:
-    """Turns `NoGradient` into a warning that ends with `consequence`."""
-    try:
-        yield
-    except NoGradient as cause:
-        warn(f"the model's outputs have no gradient ({cause}), so {consequence}.")
-
-
 def _power(output: Tensor) -> Tensor:
     return output.detach().square().mean().clamp(min=1e-30)
 
@@ -56,7 +42,7 @@ class Objective:
     """The loss: KL divergence for a language model, and relative squared error for any other."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self.devices = model, devices_of(model)
+        self._model = model
         self._is_language_model = any(role_of(weight).is_head for weight in find_weights(model))
         is_paged = any(isinstance(each, PagedTensor) for each in model.parameters())
         self._saving = saving_activations_on_disk if is_paged else nullcontext
@@ -71,23 +57,15 @@ class Objective:
             for leaf in tree_leaves(result)
             if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim and leaf.numel()
         ]
-        if not (outputs := [output for output in outputs if output.numel()]):
+        if not outputs:
             raise NoGradient("it returns no float tensor")
         if self._is_language_model:
             outputs = [logits.clamp(min=_MASKED_LOGIT) for logits in outputs[:1]]
         for output in outputs:
             example.require_finite(output.detach(), "the model's output")
-        return outputs
+        return [output for output in outputs if output.numel()]
 
-    def divergence(self, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
-        """Returns the loss as a sum, because the gradients of a mean would vanish in float16."""
-        if self._is_language_model:
-            ours, theirs = actual[0].log_softmax(-1), expected[0].log_softmax(-1)
-            return F.kl_div(ours, theirs, log_target=True, reduction="sum")
-        errors = [F.mse_loss(a, e) / _power(e) for a, e in zip(actual, expected, strict=True)]
-        return torch.stack(errors).sum() * max(each.numel() for each in expected)
-
-    def fisher_loss(self, outputs: Sequence[Tensor]) -> Tensor:
+    def _fisher_loss(self, outputs: Sequence[Tensor]) -> Tensor:
         """Returns a random loss whose squared gradient estimates the Fisher information."""
         if self._is_language_model:
             return F.cross_entropy(outputs[0], draw(outputs[0].detach()), reduction="sum")
@@ -101,11 +79,14 @@ class Objective:
     def backward(
         self,
         example: Example,
-        loss: Callable[[list[Tensor]], Tensor],
         values: Mapping[Weight, Tensor],
         on_gradient: Callable[[Weight, Tensor], None],
+        observing: AbstractContextManager[None],
     ) -> None:
-        """Runs the model with `values` as weights, and passes their gradients to `on_gradient`."""
+        """Runs the model with `values` as weights, and passes their gradients to `on_gradient`.
+
+        The backward pass runs within `observing`.
+        """
 
         def hand_over(weight: Weight, leaf: Tensor) -> None:
             assert leaf.grad is not None
@@ -117,7 +98,13 @@ class Objective:
             leaf.register_post_accumulate_grad_hook(partial(hand_over, weight))
         try:
             with substituting(leaves), torch.enable_grad(), self._saving():
-                loss(self.outputs(example)).backward(inputs=list(leaves.values()))
+                with NoFastPath(), Float32Matmuls():
+                    if not (outputs := self.outputs(example)):
+                        return  # The example is all padding.
+                    loss = self._fisher_loss(outputs)
+                    del outputs
+                with observing:
+                    loss.backward(inputs=list(leaves.values()))
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError) as error:
@@ -125,30 +112,3 @@ class Objective:
             cause = str(error.__cause__ or error)
             raise NoGradient(cause.partition("\n")[0][:200]) from error
         release_free_memory()
-
-
-def measure_curvatures(
-    model: nn.Module, plans: Sequence[WeightPlan], examples: Sequence[Example]
-) -> dict[Weight, Curvature]:
-    """Sums squared gradients along rows and columns, for each weight that has a gradient."""
-    by_weight = {plan.weight: plan for plan in plans}
-    values = {weight: weight.value.detach() for weight in by_weight}
-    sums: dict[Weight, Curvature] = {}
-
-    def accumulate(weight: Weight, gradient: Tensor) -> None:
-        squares = by_weight[weight].oriented(gradient).float().square_()
-        squares = squares.sum(0) if squares.ndim == 3 else squares
-        rows, columns = sums.get(weight, (0, 0))
-        sums[weight] = Curvature(rows + squares.sum(1), columns + squares.sum(0))
-
-    objective = Objective(model)
-    progress = showing_progress("Measuring sensitivity", len(examples), is_logged=True)
-    with NoFastPath(), Float32Matmuls(), progress as advance:
-        for example in examples:
-            objective.backward(example, objective.fisher_loss, values, accumulate)
-            advance(1)
-    return {
-        weight: Curvature(rows / rows.sum(), columns)
-        for weight, (rows, columns) in sums.items()
-        if 0 < rows.sum() < torch.inf
-    }

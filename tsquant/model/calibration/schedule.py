@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import torch
@@ -19,10 +19,8 @@ from tsquant.weights import Weight
 
 
 class Step(NamedTuple):
-    # Every example uses these weights whole, once and in this order. A group shares its input.
+    # The weights whose last use is in this step. Those of a group always have the same input.
     groups: list[list[Weight]]
-    # The other weights whose last use is in this step, such as experts and shared weights.
-    others: list[Weight]
     # The blocks whose outputs it needs. If None, blocks share hidden state, so none is skipped.
     needs: set[int] | None
 
@@ -30,6 +28,7 @@ class Step(NamedTuple):
 class Schedule(NamedTuple):
     blocks: list[nn.Module]
     steps: list[Step]  # They end with the last step that uses a weight.
+    last_weight: Weight | None  # No weight is used after the one use of this.
 
 
 class _Use(NamedTuple):
@@ -84,44 +83,44 @@ def _trace(stepper: Stepper, regions: Regions, example: Example) -> list[_Use]:
     return uses
 
 
-def _steps(traces: Sequence[Sequence[_Use]]) -> list[Step]:
-    """Assigns each weight to a step. The steps' `needs` are left to the caller."""
-    counts = [Counter(use.weight for use in trace) for trace in traces]
+def _groups(traces: Sequence[Sequence[_Use]], single: set[Weight]) -> list[list[list[Weight]]]:
+    """Returns the groups of each step. Only the weights in `single` may share one."""
     last_uses = {use.weight: use.step for use in sorted(chain(*traces), key=lambda use: use.step)}
-    steps = [Step([], [], None) for _ in range(max(last_uses.values(), default=-1) + 1)]
-    group: list[Weight] = []
-    for step, weight, is_whole, has_same_input in traces[0]:
-        # A tied head is also an embedding, so it must not compensate for earlier layers' errors.
-        if not (is_whole and len(weight.places) == 1 and all(c[weight] == 1 for c in counts)):
-            group = []
-        elif group and has_same_input and steps[step].groups:
-            group.append(weight)
-        else:
-            steps[step].groups.append(group := [weight])
-    grouped = {weight for step in steps for group in step.groups for weight in group}
-    for weight in last_uses:
-        if weight not in grouped:
-            steps[last_uses[weight]].others.append(weight)
+    groups = {weight: [weight] for weight in last_uses}
+    for before, use in pairwise(traces[0]):
+        is_shared = use.has_same_input and use.step == before.step
+        if is_shared and single.issuperset((before.weight, use.weight)):
+            groups[use.weight] = groups[before.weight]
+            groups[use.weight].append(use.weight)
+    steps: list[list[list[Weight]]] = [[] for _ in range(max(last_uses.values(), default=-1) + 1)]
+    for weight, group in groups.items():
+        if weight is group[0]:
+            steps[last_uses[weight]].append(group)
     return steps
 
 
-def find_schedule(
-    model: nn.Module, regions: Regions, examples: Sequence[Example], held_out: Sequence[Example]
-) -> Schedule:
+def _used_once(trace: Sequence[_Use]) -> set[Weight]:
+    counts = Counter(use.weight for use in trace)
+    return {use.weight for use in trace if use.is_whole and counts[use.weight] == 1}
+
+
+def find_schedule(model: nn.Module, regions: Regions, examples: Sequence[Example]) -> Schedule:
     """Finds the order in which the model uses its weights, from up to three examples."""
-    for example in held_out:  # Check these now, or a bad example would fail in the last stage.
-        _check_run(model, regions, example)
     chosen = [examples[index] for index in sorted({0, len(examples) // 2, len(examples) - 1})]
     blocks = _ordered_blocks(model, regions, chosen)
     with stepping(model, blocks) as stepper:
         probe = Probe(stepper, regions, chosen[0])
-        steps = _steps([_trace(stepper, regions, example) for example in chosen])
+        traces = [_trace(stepper, regions, example) for example in chosen]
+        single = set.intersection(*map(_used_once, traces))
+        groups = _groups(traces, single)
         # A block may leave values on the model for later ones. Going backwards, each trial meets
         # those of the last example that was traced, and so notices.
-        needs = [probe.needs(step) for step in reversed(range(len(steps)))][::-1]
+        needs = [probe.needs(step) for step in reversed(range(len(groups)))][::-1]
     if count := needs.count(None):
         warn(
             f"{count} of the model's blocks depend on more than the outputs of earlier blocks, so "
             "calibration runs all earlier blocks again for each of them, which is slow"
         )
-    return Schedule(blocks, [s._replace(needs=n) for s, n in zip(steps, needs, strict=True)])
+    last = {trace[-1].weight for trace in traces if trace}
+    last_weight = last.pop() if len(last) == 1 and last <= single else None
+    return Schedule(blocks, list(map(Step, groups, needs)), last_weight)

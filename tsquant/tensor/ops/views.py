@@ -110,12 +110,12 @@ def _repacked_slice(weight: QuantizedTensor, dim: int, kept: range) -> Any:
     is_input_axis = dim == weight.ndim - 1 - spec.transposed
     if weight.ndim != 2 + spec.stacked or (is_input_axis and spec.format.permutation):
         return NotImplemented
+    region = [kept if axis == dim else range(size) for axis, size in enumerate(weight.shape)]
     try:
         format = format_for_cuts(spec.format, [kept.start] if is_input_axis else [])
+        piece = weight._pack_like(cut(weight._stored(), region, format))
     except ValueError:
         return NotImplemented
-    region = [kept if axis == dim else range(size) for axis, size in enumerate(weight.shape)]
-    piece = weight._pack_like(cut(weight._stored(), region, format))
     spec = piece._spec._replace(read_only=True)
     return weight._wrap(piece._parts, spec, piece.shape, weight.stride())
 

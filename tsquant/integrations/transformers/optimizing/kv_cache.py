@@ -5,7 +5,7 @@ Its decoder gets the attention kernel, and a hook that quantizes the cache which
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -151,3 +151,17 @@ def use_quantized_cache(root: nn.Module, models: list[PreTrainedModel], format: 
         raise ValueError(
             f"{type(subject).__name__} cannot take kv_cache={format!r}: {error}"
         ) from error
+
+
+@contextmanager
+def preferring_int8_cache(model: PreTrainedModel) -> Iterator[None]:
+    """Gives a model an int8 cache for a while. One that cannot take it keeps a float cache."""
+    before = forget_quantized_cache(model)
+    try:
+        with suppress(ValueError):
+            use_quantized_cache(model, [model], "int8")
+        yield
+    finally:
+        forget_quantized_cache(model)
+        for decoder, hook in before:
+            hook.install(decoder)

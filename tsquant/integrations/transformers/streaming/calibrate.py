@@ -118,11 +118,12 @@ def calibrating_on_disk(
     def examples(plans: Sequence[WeightPlan]) -> Any:
         if given:
             return given
-        if (text := source.journal.read("text")) is None:
-            source.journal.write("text", text := sample_inputs(source.model, plans))
+        if (text := journal.read("text")) is None:
+            journal.write("text", text := sample_inputs(source.model, plans))
         return text
 
-    with keeping_journal(_fingerprint(reader, options, given, device)) as source.journal:
+    with keeping_journal(_fingerprint(reader, options, given, device)) as journal:
+        source.journal = journal
         plans = plan_quantization(source, options, None, examples)
         pager.clear()
         yield plans

@@ -66,6 +66,23 @@ struct ScaleSearch {
   float* scales;  // [rows][groups]
 };
 
+// The arguments of GPTQ's loop, which algorithms/error_feedback.py defines. In each array the last
+// axis runs over the weight's rows, which fill whole panels.
+struct FeedbackRounding {
+  Layout layout;         // The levels must be in ascending order.
+  const float* targets;  // [columns][rows]
+  // [columns][span]. Column j gets a share of the errors of the earlier columns in its span.
+  const float* feedback;
+  int64_t span;                 // The size of a group, or else the number of columns.
+  const float* costs;           // The weight of each column's squared error.
+  const float *scales, *zeros;  // [candidates][groups][rows]
+  int64_t candidates;
+  float* rounded;    // [columns][rows]
+  int64_t* choices;  // [groups][rows]
+};
+
+constexpr int kMaxRoundedGroup = 256;
+
 // Returns the room for an input row, and a step and an error per chunk, in whole cache lines.
 TSQ_INLINE constexpr int64_t scratch_floats_per_row(int64_t chunks) {
   return chunks * kChunkColumns + 2 * ceil_div(chunks, 16) * 16;
@@ -84,6 +101,8 @@ struct Backend {
   void (*measure_energies)(const Layout&, const uint8_t* packed, uint8_t* energies, float* scratch);
   // Finds the scales of one panel. `scratch` has room for 17 padded rows of floats.
   void (*search_panel)(const ScaleSearch&, int64_t panel, float* scratch);
+  // Rounds one panel. `errors` has room for 16 padded rows of floats.
+  void (*round_panel)(const FeedbackRounding&, int64_t panel, float* errors);
 };
 
 // Sends streamed prefetches to L2. Zen 4 reads memory at least a fifth slower if they go to L1.

@@ -17,6 +17,7 @@
 // digit       One such rounding. If it loses too much, the residual is rounded too, as the next
 //             digit, in an extra record. TwoDigitMath similarly splits a level into two bytes.
 // energies    The sums of squares of the weight's columns, which decide where digits are added.
+// run         16 columns, which a rotated weight stores times a Hadamard matrix.
 // streamed    The GEMV path, for a few input rows (token generation). It decodes in registers.
 // tiled       The GEMM path (prefill). It decodes a tile once, into L1, for many strips.
 // segment     A run of keys. Attention for a few tokens splits a long cache into these, as tasks.
@@ -63,7 +64,7 @@ struct Components {
   uint8_t* codes;
   uint8_t* scales;
   uint8_t* zeros;
-  uint8_t* outer_scales;  // Each row's float32, or its factors for nested scales.
+  uint8_t* outer_scales;  // Each row's outer scale, or its factors for nested scales.
 };
 
 // Asks the system for huge pages. This affects only memory that has not been written yet.
@@ -101,5 +102,6 @@ void lookup(const ThreadPool&, const Layout&, const uint8_t* packed, const int64
             int64_t count, const Matrix& output);
 
 void search_scales(const ThreadPool&, const ScaleSearch&);
+void round_with_feedback(const ThreadPool&, const FeedbackRounding&);
 
 }  // namespace tsquant

@@ -32,21 +32,25 @@ Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns, const flo
   layout.element = static_cast<Element>(next(2));
   layout.bits = next(8);
   layout.group_size = 16 * next(16);
-  layout.scale_type = static_cast<ScaleType>(next(7));
+  layout.scale_type = static_cast<ScaleType>(next(8));
   layout.zero_point = static_cast<ZeroPoint>(next(2));
   layout.has_outer_scale = next(1);
   layout.level_factor = next(2);
   layout.activations = static_cast<Activations>(next(3));
   layout.backend = next(31);
   layout.super_shift = next(4);
+  layout.is_rotated = next(1);
   layout.levels = levels;
+  layout.zero_step = (5 << layout.bits) / 256.0f;
 
   const bool is_integer = layout.element == Element::kInteger;
   const bool has_levels = layout.element == Element::kLevels;
+  const bool is_paired = layout.scale_type == ScaleType::kPaired;
   const int least_bits = is_integer ? 2 : has_levels ? 3 : 8, most_bits = has_levels ? 4 : 8;
   check(descriptor == 0 && least_bits <= layout.bits && layout.bits <= most_bits &&
             (is_integer || layout.zero_point == ZeroPoint::kNone) &&
             (has_levels || layout.level_factor == 0) &&
+            (!is_paired || (layout.has_outer_scale && layout.zero_point == ZeroPoint::kFloat)) &&
             !(layout.is_nested() &&
               (layout.has_outer_scale || layout.zero_point == ZeroPoint::kInteger)),
         "the layout descriptor is not valid");
@@ -61,11 +65,11 @@ Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns, const flo
                          ? layout.scale_size
                          : layout.zero_point == ZeroPoint::kInteger;
 
-  if (layout.scale_type == ScaleType::kNestedPair) layout.zero_size = 0;
+  if (is_paired || layout.scale_type == ScaleType::kNestedPair) layout.zero_size = 0;
   layout.super_groups = layout.is_nested() ? ceil_div(layout.groups, 1 << layout.super_shift) : 0;
   layout.outer_count = layout.has_outer_scale +
                        layout.super_groups * (layout.zero_point == ZeroPoint::kNone ? 1 : 2);
-  layout.outer_size = layout.is_nested() ? 2 : 4;
+  layout.outer_size = is_paired || layout.is_nested() ? 2 : 4;
 
   layout.scales_at = layout.outer_count * kPanelRows * layout.outer_size;
   layout.zeros_at = layout.scales_at + layout.groups * kPanelRows * layout.scale_size;

@@ -1,10 +1,10 @@
 // The packed layout of a weight, which all instruction sets share. See kernels.h for terms.
 //
 // A panel holds [outer scales][scales][zero points][codes], each part interleaved so that one
-// vector load serves neighbouring rows. An outer scale is a float32 that multiplies all scales of a
-// row. With nested scales, the outer scales are the float16 factors of each super-group: first
-// those of the scales, then those of the zero points. A chunk of codes takes `bits` lines of 64
-// bytes, and a line has a 32-bit word for each row.
+// vector load serves neighbouring rows. An outer scale multiplies all scales of a row. It is a
+// float32, or with paired scales a bfloat16. With nested scales, the outer scales are the float16
+// factors of each super-group: first those of the scales, then those of the zero points. A chunk of
+// codes takes `bits` lines of 64 bytes, and a line has a 32-bit word for each row.
 #pragma once
 
 #include <cstdint>
@@ -18,11 +18,22 @@ namespace tsquant {
 constexpr int kPanelRows = 16;
 constexpr int kChunkColumns = 32;
 constexpr int kLineBytes = 64;
+constexpr int kRotationColumns = 16;
 
-// kernels/cpu/descriptor.py lists these in the same order. A nested scale is an int8, and a nested
-// pair is a byte that has a scale in its low half and a zero point in its high half.
+// kernels/cpu/descriptor.py lists these in the same order. A nested scale is an int8. A paired
+// scale and a nested pair are a byte that has a scale in its low half and a zero point in its high.
 enum class Element { kInteger, kLevels, kE4M3 };
-enum class ScaleType { kFloat16, kBFloat16, kFloat32, kE4M3, kE8M0, kInt8, kNested, kNestedPair };
+enum class ScaleType {
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kE4M3,
+  kE8M0,
+  kInt8,
+  kPaired,
+  kNested,
+  kNestedPair
+};
 enum class ZeroPoint { kNone, kInteger, kFloat };
 enum class Activations { kAuto, kFloat, kInt8, kFp8 };
 
@@ -51,6 +62,8 @@ struct Layout {
   Activations activations;
   int backend;          // The index of the first backend to try.
   const float* levels;  // A table of 16, or null. 3-bit codes use the first 8.
+  bool is_rotated;
+  float zero_step;  // The codes between two zero points of paired scales.
 
   int64_t panels, chunks, groups, super_groups, outer_count;
   int super_shift;  // A super-group has 2^super_shift groups.

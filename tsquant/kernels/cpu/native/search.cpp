@@ -1,4 +1,4 @@
-// Spreads the search for scales over the threads.
+// Spreads the search for scales, and GPTQ's loop, over the threads.
 #include "kernels.h"
 
 namespace tsquant {
@@ -10,6 +10,16 @@ void search_scales(const ThreadPool& pool, const ScaleSearch& search) {
   const int64_t bytes = (kPanelRows + 1) * layout.padded_columns() * sizeof(float);
   for_each_task(pool, layout.panels, workers, [&](int64_t panel, Worker& worker) {
     backend.search_panel(search, panel, reinterpret_cast<float*>(worker.scratch(bytes)));
+  });
+}
+
+void round_with_feedback(const ThreadPool& pool, const FeedbackRounding& job) {
+  const Layout& layout = job.layout;
+  const Backend& backend = *usable_backend(layout.backend).backend;
+  const int64_t workers = workers_for(pool, layout.panels, layout.rows * layout.columns, 1 << 12);
+  const int64_t bytes = kPanelRows * layout.padded_columns() * sizeof(float);
+  for_each_task(pool, layout.panels, workers, [&](int64_t panel, Worker& worker) {
+    backend.round_panel(job, panel, reinterpret_cast<float*>(worker.scratch(bytes)));
   });
 }
 

@@ -1,4 +1,5 @@
-// The ops that pack, unpack and decode a weight, or search for scales. See kernels.h for terms.
+// The ops that pack, unpack and decode a weight, or choose its scales and codes. See kernels.h for
+// terms.
 #include <vector>
 
 #include "ops.h"
@@ -112,6 +113,31 @@ void search_op(Slot* stack, uint64_t, uint64_t) {
   stack[0] = scales.release();
 }
 
+void round_op(Slot* stack, uint64_t, uint64_t) {
+  Tensor targets(stack[0]), feedback(stack[1]), costs(stack[2]), scales(stack[3]), zeros(stack[4]);
+  const auto [levels, layout] = LayoutArguments(stack + 5);
+  const int64_t rows = layout.rows, columns = layout.columns;
+  const int64_t span = feedback.numel() / columns;
+  const int64_t candidates = scales.numel() / (layout.groups * rows);
+  check(rows % kPanelRows == 0 && layout.group_size <= kMaxRoundedGroup && candidates > 0 &&
+            (span == columns || span == layout.group_size),
+        "rounding needs whole panels, a candidate, and feedback within a row or a small group");
+  const char* message = "an argument of the rounding does not have the stated size";
+  check_matrix(targets, DType::kFloat32, columns, rows, message);
+  check_matrix(feedback, DType::kFloat32, columns, span, message);
+  check_matrix(costs, DType::kFloat32, 1, columns, message);
+  check_matrix(scales, DType::kFloat32, candidates * layout.groups, rows, message);
+  check_matrix(zeros, DType::kFloat32, candidates * layout.groups, rows, message);
+  Tensor rounded = empty_matrix(columns, rows, DType::kFloat32);
+  Tensor choices = empty_matrix(layout.groups, rows, DType::kInt64);
+  round_with_feedback(torch::thread_pool(), {layout, floats_in(targets), floats_in(feedback), span,
+                                             floats_in(costs), floats_in(scales), floats_in(zeros),
+                                             candidates, reinterpret_cast<float*>(rounded.data()),
+                                             reinterpret_cast<int64_t*>(choices.data())});
+  stack[0] = rounded.release();
+  stack[1] = choices.release();
+}
+
 }  // namespace
 
 void register_weight_ops() {
@@ -121,6 +147,7 @@ void register_weight_ops() {
   torch::register_cpu_kernel("cpu_dequantize", dequantize_op);
   torch::register_cpu_kernel("cpu_lookup", lookup_op);
   torch::register_cpu_kernel("cpu_search", search_op);
+  torch::register_cpu_kernel("cpu_round", round_op);
 }
 
 }  // namespace tsquant

@@ -62,7 +62,13 @@ def group_scales(
     IS_ZERO: tl.constexpr,
 ) -> tl.tensor:
     """Returns the scales of a tile in float32, or with `IS_ZERO` its float zero points."""
-    if L.shares_scale_byte:
+    if L.zero_step != 0:  # `formats.codec.decode_pairs` defines this.
+        pairs = _group_values(weight.scale, rows, start, L, WIDTH)
+        stored = ((pairs & 15) + 4).to(tl.float32)
+        if IS_ZERO:
+            shifts = (((pairs >> 4) & 15).to(tl.float32) - 7.5) * L.zero_step
+            stored *= shifts - ((1 << (L.bits - 1)) - 0.5)
+    elif L.shares_scale_byte:
         stored = (_group_values(weight.scale, rows, start, L, WIDTH) >> (4 if IS_ZERO else 0)) & 15
     else:
         part = weight.zero_point if IS_ZERO else weight.scale
@@ -78,7 +84,7 @@ def group_scales(
         factors = weight.super_zero if IS_ZERO else weight.super_scale
         scales *= _super_factors(factors, rows, start, L, WIDTH)
     elif L.outer_scale == "row":
-        scales *= tl.load(weight.outer_scale + rows)[:, None]
+        scales *= tl.load(weight.outer_scale + rows).to(tl.float32)[:, None]
     elif L.outer_scale == "tensor":
         # `rows` spans all experts, so `rows // L.rows` is the expert's index.
         scales *= tl.load(weight.outer_scale + rows // L.rows)[:, None]
@@ -119,7 +125,7 @@ def _elements(
 def decode(
     weight: Operands, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """Returns the tile in float32, without column scales. Columns past the last are zero."""
+    """Returns the tile in float32, in the stored basis. Columns past the last are zero."""
     scales = group_scales(weight, rows, start, L, WIDTH, False)
     values = _elements(weight, rows, start, L, WIDTH)
     values = values.reshape(rows.shape[0], scales.shape[1], WIDTH // scales.shape[1])
@@ -132,6 +138,17 @@ def decode(
     if L.columns % WIDTH != 0:
         values = tl.where(start + tl.arange(0, WIDTH)[None, :] < L.columns, values, 0.0)
     return values
+
+
+@triton.jit
+def rotate(tile: tl.tensor, columns: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """Applies `formats.codec.rotate` along the last axis, whose indices are `columns`."""
+    RUNS: tl.constexpr = tile.numel // 16
+    runs = tile.reshape(RUNS, 8, 2) * 0.25
+    for _ in tl.static_range(4):
+        even, odd = tl.split(runs)
+        runs = tl.join(even + odd, even - odd).permute(0, 2, 1).reshape(RUNS, 8, 2)
+    return tl.where(columns < L.columns // 16 * 16, runs.reshape(tile.shape), tile)
 
 
 @triton.jit

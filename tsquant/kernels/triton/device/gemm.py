@@ -8,6 +8,7 @@ from tsquant.kernels.triton.device.dequant import (
     column_scales,
     decode,
     group_scales,
+    rotate,
 )
 from tsquant.kernels.triton.device.experts import find_tokens
 from tsquant.kernels.triton.layout import Operands
@@ -177,8 +178,12 @@ def input_gradient(
         rows = first + tl.arange(0, ROWS)
         values = tl.load(token_pointers + rows[None, :], rows[None, :] < L.rows, 0.0)
         tile = decode(weight, tl.minimum(rows, L.rows - 1).to(tl.int64), start, L, WIDTH)
-        if L.has_column_scale:
+        if L.has_column_scale and not L.is_rotated:
             tile *= column_scales(weight, 0, columns, L)[None, :]
         sums = _dot(values, tile.to(values.dtype), sums)
+    if L.is_rotated:
+        sums = rotate(sums, columns[None, :], L)
+        if L.has_column_scale:
+            sums *= column_scales(weight, 0, columns, L)[None, :]
     is_real = (tokens[:, None] < count) & (columns[None, :] < L.columns)
     tl.store(output + tokens[:, None] * L.columns + columns[None, :], sums, is_real)

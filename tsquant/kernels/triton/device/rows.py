@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tsquant.kernels.triton.device.dequant import column_scales, decode
+from tsquant.kernels.triton.device.dequant import column_scales, decode, rotate
 from tsquant.kernels.triton.device.experts import find_tokens
 from tsquant.kernels.triton.layout import Operands
 
@@ -29,6 +29,8 @@ def decode_rows(
     columns = start + tl.arange(0, WIDTH)
     is_real = (output_rows[:, None] < count) & (columns[None, :] < L.columns)
     tile = decode(weight, weight_rows, start, L, WIDTH)
+    if L.is_rotated:
+        tile = rotate(tile, columns[None, :], L)
     if L.has_column_scale:
         tile *= column_scales(weight, 0, columns, L)[None, :]
     if IS_PERMUTED:
@@ -51,6 +53,8 @@ def _read_token(
     values = tl.load(token_pointer + sources, columns < L.columns, 0.0).to(tl.float32)
     if L.has_column_scale:
         values *= column_scales(weight, expert, columns, L)
+    if L.is_rotated:
+        values = rotate(values, columns, L)
     return values
 
 
@@ -80,7 +84,10 @@ def prepare_tokens(
     MODE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Permutes a token to the weight's column order. With `token_scales`, also quantizes it."""
+    """Brings a token into the weight's stored basis.
+
+    With `token_scales`, it is also divided by a scale, and rounded if `MODE` is int8 or fp8.
+    """
     expert, token, end = find_tokens(ends, count, tl.program_id(0), EXPERTS, 1)
     if token < end:
         token_pointer = input + token * L.columns
@@ -98,7 +105,9 @@ def prepare_tokens(
             columns = start + tl.arange(0, WIDTH)
             values = _read_token(token_pointer, weight, expert, columns, L, IS_PERMUTED)
             if token_scales is not None:
-                values = _rounded(tl.math.div_rn(values, divisor), MODE)
+                values = tl.math.div_rn(values, divisor)
+            if MODE == "int8" or MODE == "fp8":
+                values = _rounded(values, MODE)
             if output.dtype.element_ty == tl.int8 and MODE == "fp8":
                 # The e4m3 bits are stored in an int8. This is the inverse of `from_e4m3`.
                 bits = (values * 2.0**-120).to(tl.int32, bitcast=True)

@@ -19,6 +19,7 @@ namespace {
 // clang-format off
 #include TSQ_VOCABULARY
 #include "convert.h"
+#include "rotation.h"
 #include "arithmetic.h"
 #include "decoders.h"
 #include "columns.h"
@@ -31,11 +32,12 @@ namespace {
 #include "multiply.h"
 #include "rows.h"
 #include "search.h"
+#include "feedback.h"
 // clang-format on
 
 }  // namespace
 
-extern const Backend TSQ_BACKEND{plan_product, prepare_strip,    multiply_task,
-                                 decode_rows,  measure_energies, search_panel};
+extern const Backend TSQ_BACKEND{plan_product,     prepare_strip, multiply_task, decode_rows,
+                                 measure_energies, search_panel,  round_panel};
 
 }  // namespace tsquant

@@ -2,7 +2,7 @@
 // of output columns, hence the name ColumnVector. See kernels.h for terms.
 #pragma once
 
-// Reads scales of the types that are neither float16 nor nested.
+// Reads scales of the types that are neither float16, paired nor nested.
 TSQ_INLINE Floats load_scales(const uint8_t* from, ScaleType type) {
   if (type == ScaleType::kInt8) return to_floats(load_signed_bytes(from));
   if (type == ScaleType::kE8M0) return (Floats)larger(load_bytes(from) << 23, Words{} + (1 << 22));
@@ -21,13 +21,24 @@ struct ColumnVector {
         scales(panel + layout.scales_at + layout.scale_size * lane),
         zeros(panel + layout.zeros_at + layout.zero_size * lane),
         factors(panel + 2 * lane),
-        outer_scale(layout.has_outer_scale ? load<Floats>(panel + 4 * lane) : splat(1)) {}
+        outer_scale(!layout.has_outer_scale  ? splat(1)
+                    : layout.outer_size == 2 ? load_bfloat16(panel + 2 * lane)
+                                             : load<Floats>(panel + 4 * lane)) {}
 
   // Returns vector `index` of the tile at `first_panel`. Past the end, the last panel repeats.
   TSQ_INLINE static ColumnVector in_tile(const Product& product, int64_t first_panel, int index) {
     const Layout& layout = product.layout;
     const int64_t panel = least(first_panel + index / kPanelVectors, layout.panels - 1);
     return {layout, product.packed + panel * layout.panel_bytes, index % kPanelVectors * kLanes};
+  }
+
+  // A byte of paired scales gives a scale, and the value of the middle code in units of that scale.
+  TSQ_INLINE Floats paired_scale(int64_t group) const {
+    return to_floats((load_bytes(scales + group * kPanelRows) & 15) + 4) * outer_scale;
+  }
+  TSQ_INLINE Floats paired_middle(const Layout& layout, int64_t group) const {
+    return fma(to_floats(load_bytes(scales + group * kPanelRows) >> 4), splat(layout.zero_step),
+               splat(0.5f - 7.5f * layout.zero_step));
   }
 
   // Returns the group's scale, or with kIsZero its float zero point.
@@ -37,6 +48,10 @@ struct ColumnVector {
     const uint8_t* values = kIsZero ? zeros : scales;
     if (__builtin_expect(type == ScaleType::kFloat16, true))
       return load_float16(values + group * kPanelRows * 2) * outer_scale;
+    if (__builtin_expect(type == ScaleType::kPaired, true)) {
+      if constexpr (!kIsZero) return paired_scale(group);
+      return paired_scale(group) * (paired_middle(layout, group) - splat(1 << (layout.bits - 1)));
+    }
     if (!layout.is_nested())
       return load_scales(values + group * kPanelRows * layout.scale_size, type) * outer_scale;
     const int64_t index = (group >> layout.super_shift) + (kIsZero ? layout.super_groups : 0);
@@ -58,6 +73,7 @@ struct ColumnVector {
 
   // Returns what the zero point adds to each weight, relative to a symmetric reading of its code.
   TSQ_INLINE Floats offset(const Layout& layout, int64_t group, Floats scale) const {
+    if (layout.scale_type == ScaleType::kPaired) return scale * paired_middle(layout, group);
     const Floats middle = splat(1 << (layout.bits - 1));
     if (layout.zero_point == ZeroPoint::kInteger) return scale * (middle - integer_zero(group));
     return fma(scale, middle, float_zero(layout, group));

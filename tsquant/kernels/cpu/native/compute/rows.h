@@ -18,8 +18,9 @@ void decode_rows(const Layout& layout, const uint8_t* panel, int first, int coun
           for (int k = 0; k < kChunkColumns; ++k)
             values[i * kChunkColumns + k] =
                 load<float>(reinterpret_cast<const float*>(decoded[i].operands[k]) + (row - lane));
-        write_row(values, least(kBatchColumns, layout.columns - first_column),
-                  output.at(row - first, first_column), output.type);
+        const int64_t width = least(kBatchColumns, layout.columns - first_column);
+        if (layout.is_rotated) rotate_row(values, width);
+        write_row(values, width, output.at(row - first, first_column), output.type);
       }
     }
   }

@@ -18,6 +18,18 @@ struct NearestLevel {
   }
 };
 
+// Calls body(nearest) with the function that rounds to a layout's integers or ascending levels.
+template <class Body>
+TSQ_INLINE void with_nearest(const Layout& layout, Body body) {
+  if (const float* levels = layout.levels) {
+    float edges[16] = {};
+    for (int i = 1; i < 16; ++i) edges[i] = (levels[i - 1] + levels[i]) / 2;
+    return body(NearestLevel{FloatTable(levels), FloatTable(edges)});
+  }
+  const int lowest = layout.zero_point == ZeroPoint::kNone ? -(1 << (layout.bits - 1)) : 0;
+  body(NearestInteger{splat(lowest), splat(lowest + (1 << layout.bits) - 1)});
+}
+
 // Returns a group's best scale. It maps the group's peak to each target value in turn, rounds,
 // refits the scale by weighted least squares, and keeps the fit that leaves the least error.
 template <class Nearest>
@@ -71,14 +83,8 @@ void search_rows(const ScaleSearch& search, int64_t first_row, float* scratch,
 
 void search_panel(const ScaleSearch& search, int64_t panel, float* scratch) {
   const int64_t end = least((panel + 1) * kPanelRows, search.layout.rows);
-  for (int64_t row = panel * kPanelRows; row < end; row += kLanes) {
-    if (const float* levels = search.layout.levels) {
-      float edges[16] = {};
-      for (int i = 1; i < 16; ++i) edges[i] = (levels[i - 1] + levels[i]) / 2;
-      search_rows(search, row, scratch, NearestLevel{FloatTable(levels), FloatTable(edges)});
-    } else {
-      const int middle = 1 << (search.layout.bits - 1);
-      search_rows(search, row, scratch, NearestInteger{splat(-middle), splat(middle - 1)});
-    }
-  }
+  with_nearest(search.layout, [&](const auto& nearest) TSQ_LAMBDA {
+    for (int64_t row = panel * kPanelRows; row < end; row += kLanes)
+      search_rows(search, row, scratch, nearest);
+  });
 }
