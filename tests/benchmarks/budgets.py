@@ -1,7 +1,6 @@
-"""Quality for each bit: budgets and calibration beside the peers, and what each stage gives."""
+"""Quality for each bit: budgets and calibration beside the peers."""
 
 import time
-from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -11,19 +10,10 @@ from harness import SMALL_MODEL, at_most, print_table, print_targets
 from quality import Yardstick
 
 import tsquant
-from tsquant.algorithms import awq, gptq
 from tsquant.integrations.transformers import self_calibration
-from tsquant.model.calibration import layerwise, pipeline
-from tsquant.model.calibration.context import substituting
 
 DATA_FREE_TARGETS = {3.55: 0.40, 4.55: 0.09, 5.4: 0.065, 6.2: None}
 CALIBRATED_TARGETS = {4.55: 0.038, 5.4: 0.030, 3.55: 0.14}
-ABLATED_BITS = 4.55
-ABLATIONS = {
-    "correction for earlier layers": (layerwise, "_MAX_INPUT_ERROR", 0),
-    "GPTQ": (gptq, "_compensate_errors", lambda *_: None),
-    "AWQ": (awq, "_EXPONENTS", [(0.25, 0)]),
-}
 LLAMA_CPP = {
     "IQ4_NL throughout": "--pure IQ4_NL",
     "IQ4_NL": "IQ4_NL",
@@ -41,49 +31,22 @@ class Point(NamedTuple):
 
 
 class Calibrator:
-    """Sampling and sensitivity are the same for every budget, so later runs reuse the first's."""
+    """The sampled text is the same for every budget, so later runs reuse the first's."""
 
     def __init__(self, name, yardstick):
-        self.name, self.yardstick, self.text, self.curvatures = name, yardstick, None, None
-        self.sample, self.measure = self_calibration.sample_inputs, pipeline.measure_curvatures
+        self.name, self.yardstick, self.text = name, yardstick, None
+        self.sample = self_calibration.sample_inputs
 
     def _sample(self, *arguments):
         self.text = self.text or self.sample(*arguments)
         return self.text
 
-    def _measure(self, model, decisions, examples):
-        if self.curvatures is None:
-            self.curvatures = {
-                w.name: c for w, c in self.measure(model, decisions, examples).items()
-            }
-        return {each.weight: self.curvatures[each.weight.name] for each in decisions}
-
-    def run(self, bits, *patches, is_tuned=True):
-        model = peers.load_float(self.name)
-        distill, before_tuning = pipeline.distill, {}
-
-        def noting_untuned(model, plans, *rest):
-            before_tuning.update({weight: plan.rounded for weight, plan in plans.items()})
-            if is_tuned:
-                distill(model, plans, *rest)
-
-        reuse = [
-            (self_calibration, "sample_inputs", self._sample),
-            (pipeline, "measure_curvatures", self._measure),
-            (pipeline, "distill", noting_untuned),
-        ]
-        with ExitStack() as stack:
-            for patch in (*reuse, *patches):
-                stack.enter_context(mock.patch.object(*patch))
-            start = time.perf_counter()
-            report = tsquant.quantize_(model, bits=bits, calibration="self")
-            seconds = time.perf_counter() - start
-        with substituting(before_tuning):
-            untuned = self.yardstick.kl(model)
-        kl = self.yardstick.kl(model)
-        return Point(
-            "tsquant, calibrated", f"bits={bits}", report.bits_per_weight, kl, seconds
-        ), untuned
+    def run(self, bits):
+        model, start = peers.load_float(self.name), time.perf_counter()
+        with mock.patch.object(self_calibration, "sample_inputs", self._sample):
+            size = tsquant.quantize_(model, bits=bits, calibration="self").bits_per_weight
+        seconds = time.perf_counter() - start
+        return Point("tsquant, calibrated", f"bits={bits}", size, self.yardstick.kl(model), seconds)
 
 
 def data_free(name, yardstick, bits):
@@ -136,21 +99,13 @@ def draw(points, path):
     figure.savefig(path, dpi=110)
 
 
-def ablate(calibrator, whole, untuned):
-    rows = [["All stages", f"{whole.kl:.4f}"], ["No tuning of scales", f"{untuned:.4f}"]]
-    for stage, patch in ABLATIONS.items():
-        point, _ = calibrator.run(ABLATED_BITS, patch, is_tuned=False)
-        rows.append([f"No tuning, and no {stage}", f"{point.kl:.4f}"])
-    print_table([f"bits={ABLATED_BITS}", "KL"], rows)
-
-
 def run(
     text: Path | None = None,
     llama_cpp: Path | None = None,
     imatrix_text: Path | None = None,
     plot: Path | None = None,
 ):
-    """Takes most of an hour. --llama-cpp is a source tree, built in `build`."""
+    """Takes half an hour. --llama-cpp is a source tree, built in `build`."""
     if text is None:
         print("Budgets are not measured: they need `budgets --text FILE`.")
         return
@@ -158,13 +113,8 @@ def run(
     calibrator = Calibrator(SMALL_MODEL, yardstick)
     free = {bits: data_free(SMALL_MODEL, yardstick, bits) for bits in DATA_FREE_TARGETS}
     print_points(free.values())
-    calibrated, untuned = {}, {}
-    for bits in CALIBRATED_TARGETS:
-        calibrated[bits], untuned[bits] = calibrator.run(bits)
-        print(
-            f"bits={bits}: KL {untuned[bits]:.4f} untuned, {calibrated[bits].kl:.4f} tuned",
-            flush=True,
-        )
+    calibrated = {bits: calibrator.run(bits) for bits in CALIBRATED_TARGETS}
+    print_points(calibrated.values())
     kinds = (("no data", free, DATA_FREE_TARGETS), ('`"self"`', calibrated, CALIBRATED_TARGETS))
     first = next(iter(calibrated.values()))
     print_targets(
@@ -183,4 +133,3 @@ def run(
     print_points(others)
     if plot:
         draw([*calibrated.values(), *free.values(), *others], plot)
-    ablate(calibrator, calibrated[ABLATED_BITS], untuned[ABLATED_BITS])

@@ -28,8 +28,8 @@ def language(text, llama_cpp, imatrix_text):
     ((model, bits),) = peers.llama_cpp(GPT2, llama_cpp, imatrix_text, [("Q4_K_S", True)])
     theirs = Point("llama.cpp, imatrix", "Q4_K_S", bits, yardstick.kl(model))
     free = data_free(GPT2, yardstick, rounded_down(bits))
-    ours, untuned = Calibrator(GPT2, yardstick).run(rounded_down(bits))
-    print_points([theirs, free, ours._replace(label="untuned", kl=untuned), ours])
+    ours = Calibrator(GPT2, yardstick).run(rounded_down(bits))
+    print_points([theirs, free, ours])
     print_targets([at_most("GPT-2: KL against Q4_K_S", ours.kl / theirs.kl, 1)])
 
 
@@ -75,7 +75,7 @@ def vision(calibration, tests):
     )
     # This is missed on images unlike those of the calibration. The inputs of ViT's last blocks
     # depend on the image, so what is learnt there carries over least. A budget does better than
-    # int4, because it also has uneven levels and column scales, and moves bits between layers.
+    # int4, because it also has paired scales and rotations, and moves bits between layers.
     print_targets(
         at_most(f"{name}: {test}", error / baseline, 2 / 3)
         for name, (_, each) in calibrated.items()

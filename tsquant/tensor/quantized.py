@@ -4,7 +4,6 @@ The outer tensor has a shape and a dtype but no storage. Its inner tensors, call
 codes and scales in the layout of one kernel. Ops reach their handlers through `dispatch.py`.
 """
 
-import copy
 import re
 import weakref
 from collections.abc import Callable, Sequence
@@ -23,7 +22,7 @@ from tsquant.kernels import KERNELS, Kernel, Packed, choose_kernel
 from tsquant.tensor.dispatch import HANDLERS, Hook, dispatch
 from tsquant.tensor.packing import for_each_matrix, pack
 from tsquant.tensor.private import disable_dynamo
-from tsquant.tensor.wrapper import MARK, Address, make_wrapper
+from tsquant.tensor.wrapper import MARK, Address, WeightWrapper, make_wrapper
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # This part stores the indices from `weight[indices]`, so the selected experts are not copied.
@@ -60,7 +59,7 @@ class Spec(NamedTuple):
     name: Name = Name()
 
 
-class QuantizedTensor(Tensor):
+class QuantizedTensor(WeightWrapper):
     """A quantized weight, with the shape and dtype of the float weight that it represents.
 
     Make one with `tsquant.quantize`. Matrix products and lookups run on fused kernels. Any other
@@ -86,9 +85,6 @@ class QuantizedTensor(Tensor):
                 "disk does this; offload to the CPU to keep it quantized.",
             )
         return torch.nn.Parameter(data, requires_grad)
-
-    def __init__(self, data: Tensor, requires_grad: bool = False) -> None:
-        pass
 
     @classmethod
     def _wrap(
@@ -255,18 +251,6 @@ class QuantizedTensor(Tensor):
         address.weight = weakref.ref(self)
         return address
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        raise BufferError("a quantized weight has no floats to share; pass weight.dequantize()")
-
-    def share_memory_(self) -> Self:
-        # torch's own method would read the wrapper's null storage.
-        for part in self._parts.values():
-            part.share_memory_()
-        return self
-
-    def is_shared(self) -> bool:
-        return all(part.is_shared() for part in self._parts.values())
-
     @property
     def data(self) -> Tensor:
         return self.detach()
@@ -274,14 +258,6 @@ class QuantizedTensor(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         HANDLERS[Hook.SET_DATA](self, value)
-
-    def tolist(self) -> Any:
-        return self.dequantize().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        array = self.dequantize().numpy(force=force)
-        array.flags.writeable = False
-        return array
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -293,11 +269,6 @@ class QuantizedTensor(Tensor):
         """Returns the attributes that other code has set on this tensor."""
         own = {"_spec", "_linear", "_floats", *(f"_{name}" for name in self._spec.part_names)}
         return {k: v for k, v in vars(self).items() if k not in own and not k.startswith(MARK)}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        result = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
-        vars(result).update(copy.deepcopy(self._foreign_attributes(), memo))
-        return result
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # Pickle the kernel-independent stored layout, so that the weight loads under any kernel.

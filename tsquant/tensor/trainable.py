@@ -5,7 +5,6 @@ scales, and an op that writes to it changes the master. Both happen below autogr
 sees an ordinary float weight and passes gradients straight through. `ops/training.py` has the ops.
 """
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -20,7 +19,7 @@ from tsquant.kernels import choose_kernel
 from tsquant.tensor.dispatch import HANDLERS, Hook
 from tsquant.tensor.private import disable_dynamo
 from tsquant.tensor.quantized import Name, QuantizedTensor
-from tsquant.tensor.wrapper import make_wrapper
+from tsquant.tensor.wrapper import WeightWrapper, make_wrapper
 
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 
@@ -67,7 +66,7 @@ def _nearest_master(original: Tensor, stored: StoredWeight) -> Tensor:
     return (master.mT if stored.transposed else master).to(original.dtype)
 
 
-class TrainableWeight(Tensor):
+class TrainableWeight(WeightWrapper):
     """A quantized weight that an optimizer can update, through a float master."""
 
     _spec: TrainingSpec
@@ -77,9 +76,6 @@ class TrainableWeight(Tensor):
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
         # accelerate calls the class with these arguments to rebuild a parameter that it has moved.
         return torch.nn.Parameter(data, requires_grad)
-
-    def __init__(self, data: Tensor, requires_grad: bool = False) -> None:
-        pass
 
     @classmethod
     def _wrap(
@@ -178,18 +174,6 @@ class TrainableWeight(Tensor):
     def data_ptr(self) -> int:
         return self._viewed(self._master).data_ptr()
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        raise BufferError("a quantized weight has no floats to share; pass weight.dequantize()")
-
-    def share_memory_(self) -> Self:
-        # torch's own method would read the wrapper's null storage.
-        for part in (self._master, *self._scales.values()):
-            part.share_memory_()
-        return self
-
-    def is_shared(self) -> bool:
-        return self._master.is_shared()
-
     @property
     def data(self) -> Tensor:
         return self.detach()
@@ -197,14 +181,6 @@ class TrainableWeight(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         HANDLERS[Hook.TRAINING_SET_DATA](self, value)
-
-    def tolist(self) -> Any:
-        return self.dequantize().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        array = self.dequantize().numpy(force=force)
-        array.flags.writeable = False
-        return array
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -216,11 +192,6 @@ class TrainableWeight(Tensor):
         """Returns the attributes that other code has set on this tensor."""
         own = {"_spec", "_cache", *self.__tensor_flatten__()[0]}
         return {name: value for name, value in vars(self).items() if name not in own}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        result = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
-        vars(result).update(copy.deepcopy(self._foreign_attributes(), memo))
-        return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         spec = self._spec

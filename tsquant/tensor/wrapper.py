@@ -1,8 +1,9 @@
 """Helpers for wrapper subclasses: tensors with a shape and a dtype but no storage."""
 
+import copy
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -36,6 +37,43 @@ def map_instances(kind: type[Wrapper], function: Callable[[Wrapper], Any], value
     if isinstance(value, dict):
         return {key: map_instances(kind, function, item) for key, item in value.items()}
     return function(value) if isinstance(value, kind) else value
+
+
+class WeightWrapper(Tensor):
+    """The base of both weight classes. It replaces the methods that would read the null storage.
+
+    A subclass has `dequantize`, `__tensor_flatten__` and `_foreign_attributes`.
+    """
+
+    def __init__(self, data: Tensor, requires_grad: bool = False) -> None:
+        pass
+
+    def _inner_tensors(self: Any) -> list[Tensor]:
+        return [getattr(self, name) for name in self.__tensor_flatten__()[0]]
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        raise BufferError("a quantized weight has no floats to share; pass weight.dequantize()")
+
+    def share_memory_(self) -> Self:
+        for part in self._inner_tensors():
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(part.is_shared() for part in self._inner_tensors())
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.dequantize().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
+        result = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(result).update(copy.deepcopy(self._foreign_attributes(), memo))
+        return result
 
 
 class Address(int):

@@ -134,5 +134,5 @@ class Coverage:
                 f"distinct rows (typically {median_low(scarce):,}) than they have input features, "
                 f"so much of the gain is lost. Give at least {max(widths.values()):,} "
                 "rows (tokens, patches or examples), and preferably several times as many. "
-                "Padding, repeats and the examples held out for validation do not count."
+                "Padding and repeats do not count."
             )

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
@@ -39,25 +39,31 @@ def _read(reader: Reader, group: KeyGroup, name: str) -> Tensor:
     return next(tensor for each, tensor in reader.read_floats(group) if each == name)
 
 
-def _paged_model(reader: Reader, pager: Pager) -> Any:
-    """Returns a copy of the reader's model that runs, with its matrices left on disk."""
-    model, groups = copy.deepcopy(reader.model), reader.locate()
-    ties = reader.tie_groups()
-    # The model's own code makes what no checkpoint has, such as rotary frequencies and sinusoids.
+def _assign(model: nn.Module, name: str, value: Tensor) -> None:
+    owner, _, leaf = name.rpartition(".")
+    setattr(model.get_submodule(owner), leaf, value)
+
+
+def _compute_unstored(model: Any, names: Collection[str], device: torch.device) -> None:
+    """Lets the model's own code fill in its buffers and these parameters, such as sinusoids."""
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-        if not groups.keys() & ties[name]:
-            owner, _, leaf = name.rpartition(".")
-            values = torch.zeros_like(parameter, device=pager.device)
-            setattr(model.get_submodule(owner), leaf, nn.Parameter(values, parameter.requires_grad))
-    for module in model.modules():
-        for leaf, buffer in module.named_buffers(recurse=False):
-            if buffer.is_meta:
-                setattr(module, leaf, torch.zeros_like(buffer, device="cpu"))
+        if name in names:
+            values = torch.zeros_like(parameter, device=device)
+            _assign(model, name, nn.Parameter(values, parameter.requires_grad))
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if buffer.is_meta:
+            _assign(model, name, torch.zeros_like(buffer, device="cpu"))
     with torch.random.fork_rng(devices=[]):
         model.initialize_weights()
-    for name, buffer in model.named_buffers(remove_duplicate=False):
-        owner, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(owner), leaf, buffer.to(pager.device))
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        _assign(model, name, buffer.to(device))
+
+
+def _paged_model(reader: Reader, pager: Pager) -> Any:
+    """Returns a copy of the reader's model that runs, with its matrices left on disk."""
+    model, groups, ties = copy.deepcopy(reader.model), reader.locate(), reader.tie_groups()
+    unstored = {name for name, tied in ties.items() if not groups.keys() & tied}
+    _compute_unstored(model, unstored, pager.device)
 
     def load(name: str) -> Tensor:
         like, read = reader.state[name], partial(_read, reader, groups[name], name)
@@ -74,9 +80,8 @@ def _paged_model(reader: Reader, pager: Pager) -> Any:
         for name in names:
             # As in Transformers, a tied weight that is stored with other values is untied.
             own = stored.get(name, first)
-            value = first if own is first or resident(own).equal(resident(first)) else own
-            owner, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(owner), leaf, value)
+            is_tied = own is first or resident(own).equal(resident(first))
+            _assign(model, name, first if is_tied else own)
     return model.eval()
 
 
