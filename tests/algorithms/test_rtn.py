@@ -8,6 +8,7 @@ from samples import LAYOUTS, VARIANTS, compact, uneven_values
 
 import tsquant
 from tsquant.algorithms import statistics
+from tsquant.algorithms.rewriting import has_reusable_scales
 from tsquant.formats import FORMATS
 from tsquant.formats.table import LUT3
 from tsquant.kernels import cpu
@@ -130,13 +131,29 @@ def test_layouts_take_any_magnitude(layout, magnitude):
     assert_near(result, values, 2 * 2.0 ** -min(LAYOUTS[layout].bits, 6))
 
 
+@pytest.mark.filterwarnings("ignore:.*rounds a quantized weight again")
+@pytest.mark.parametrize("layout", [n for n in LAYOUTS if has_reusable_scales(LAYOUTS[n])])
+def test_a_write_leaves_the_other_rows_of_a_budgets_weight_alone(layout):
+    weight = tsquant.QuantizedTensor._from_float(uneven_values(40, 300), LAYOUTS[layout])
+    before, values = weight.dequantize(), weight.dequantize()
+    values[0] *= 3 * torch.rand(300)
+    weight.copy_(values)
+    assert_near(weight.dequantize()[1:], before[1:], 1e-6)
+    assert_near(weight.dequantize()[0], values[0], 3 * 2.0 ** -min(weight.format.bits, 6))
+    weight.data = torch.cat([values, before[:3]])  # As resize_token_embeddings does.
+    assert_near(weight.dequantize()[1:40], before[1:], 1e-6)
+    if weight.format.outer_scale:
+        assert_near(weight.mul_(-2).dequantize()[1:40], -2 * before[1:], 1e-6)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_can_be_written_to(layout):
     weight = tsquant.QuantizedTensor._from_float(uneven_values(40, 300), LAYOUTS[layout])
     values = uneven_values(40, 300)
     with pytest.warns(tsquant.TsQuantWarning, match="rounds a quantized weight again"):
         weight.copy_(values)
-    assert weight.dequantize().equal(rounded(values, LAYOUTS[layout]))
+    fresh = rounded(values, LAYOUTS[layout])
+    assert (weight.dequantize() - values).norm() <= 1.01 * (fresh - values).norm()
 
 
 @pytest.mark.parametrize(("zero_point", "gain"), [("int", 0.65), ("float", 0.4)])

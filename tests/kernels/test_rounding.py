@@ -70,6 +70,16 @@ def test_any_number_of_large_channels(native, width, format):
             assert paths == [f"{native} int8 streamed", f"{native} {tiled} tiled"]
 
 
+@pytest.mark.parametrize("layout", ["int4-paired-rotated", "int6-paired-rotated"])
+@pytest.mark.parametrize("column", [0.1, 0.001, 0])
+def test_a_rotation_spreads_a_large_channel_over_columns_that_cancel(native, layout, column):
+    sizes = sizes_of("one", 248, 10_000)
+    values = torch.randn(128, 248) * torch.where(sizes > 1, column, 1)
+    for factor in (0.1, 1):
+        weight = QuantizedTensor._from_float(values, LAYOUTS[layout])
+        assert_promise(weight, (sizes * factor).clamp(min=1), factor)
+
+
 @pytest.mark.parametrize("name", [*VARIANTS, *(f"layout {name}" for name in LAYOUTS)])
 def test_every_format(native, name):
     for pattern, factor, rows in [
@@ -81,8 +91,10 @@ def test_every_format(native, name):
         values = torch.randn(rows, 300) / sizes
         if name in VARIANTS:
             weight = tsquant.quantize(values, **VARIANTS[name])
+        elif (layout := LAYOUTS[name.removeprefix("layout ")]).rotation:
+            weight = QuantizedTensor._from_float(values, layout)
         else:
-            fields = LAYOUTS[name.removeprefix("layout ")].to_dict() | {"permutation": True}
+            fields = layout.to_dict() | {"permutation": True}
             order = torch.randperm(300)
             components, format, *_ = quantize_rtn(values[:, order], Format.from_dict(fields))
             components["permutation"] = order[None].int()

@@ -8,7 +8,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
-from samples import logits, mlp, tiny_llama, tiny_moe, token_ids
+from samples import correlated_inputs, logits, mlp, tiny_llama, tiny_moe, token_ids
 from torch import nn
 from torchao.quantization import Int4WeightOnlyConfig, Int8WeightOnlyConfig
 from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
@@ -100,7 +100,7 @@ def test_an_export_has_the_trained_values_and_leaves_the_masters(to, tmp_path):
 
 @pytest.mark.parametrize("options", [{"format": "int3"}, {"bits": 4.5}], ids=str)
 def test_training_starts_from_the_calibrated_result(options):
-    model, data = mlp(), list(torch.randn(5, 32, 64) * torch.randn(64).exp())
+    model, data = mlp(), correlated_inputs(500, 64).split(100)
     calibrated, original = copy.deepcopy(model), model[0].weight.detach().clone()
     tsquant.quantize_(calibrated, **options, calibration=data)
     tsquant.quantize_(model, **options, calibration=data, trainable=True)
@@ -108,7 +108,8 @@ def test_training_starts_from_the_calibrated_result(options):
         ours, theirs = model[layer].weight._frozen(), calibrated[layer].weight
         assert ours.format == theirs.format
         torch.testing.assert_close(ours._components(), theirs._components(), atol=0, rtol=0)
-    assert 0.3 < (model[0].weight._master == original).float().mean() < 1
+    master, rounded = model[0].weight._master, calibrated[0].weight.dequantize()
+    assert 0 < (master - original).norm() < (rounded - original).norm()
 
 
 def test_a_budget_holds_after_training(tmp_path):

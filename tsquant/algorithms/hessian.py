@@ -24,7 +24,7 @@ class UnusableHessian(Exception):
 
 
 class Hessian:
-    """Accumulates H over the calibration tokens that reach one matrix. `count` counts them."""
+    """Accumulates H over the activations or gradients of `count` calibration tokens."""
 
     def __init__(self, columns: int) -> None:
         self._columns, self.count = columns, 0

@@ -65,6 +65,7 @@ def gather_rows(
         else:
             raise ValueError(f"{name} is one tensor in the model, but its parts differ in {key}")
     may_share = format.outer_scale and all(each.outer_scale != "row" for each in beside)
+    may_share = may_share and not format.has_paired_scales
     if may_share and (components["outer_scale"].diff(dim=-2) == 0).all():
         components["outer_scale"] = components["outer_scale"][..., :1, :]
         format = replace(format, outer_scale="tensor")

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ class JournalOnDisk(Journal):
 
 
 def _claim(fingerprint: str) -> FileLock | None:
-    """Locks the run's folder. Returns None if the run has to keep its journal in memory."""
+    """Locks the run's folder. Returns None if the run cannot have that folder."""
     try:
         lock = FileLock(cached_assets_path("tsquant", "calibration", fingerprint) / _LOCK_NAME)
         lock.acquire(blocking=False)
@@ -77,7 +78,8 @@ def _claim(fingerprint: str) -> FileLock | None:
 def keeping_journal(fingerprint: str) -> Iterator[Journal]:
     """Yields the journal of the run that `fingerprint` identifies, and deletes it on success."""
     if (lock := _claim(fingerprint)) is None:
-        yield Journal()
+        with TemporaryDirectory(prefix="tsquant-") as temporary:
+            yield JournalOnDisk(Path(temporary))
         return
     folder = Path(lock.lock_file).parent
     try:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from tsquant.algorithms.rewriting import has_reusable_scales, requantize
 from tsquant.formats import StoredWeight
 from tsquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
 
@@ -140,6 +141,18 @@ def _warn_of_drift(weight: QuantizedTensor, cause: str) -> None:
     )
 
 
+def _rounded(weight: QuantizedTensor, values: Tensor, is_in_place: bool) -> QuantizedTensor:
+    """Rounds `values` to the format of `weight`, with its scales where they are worth keeping."""
+    format, transposed = weight.format, weight._spec.transposed
+    is_real = _has_values(weight) and not values.is_meta and values.dtype in FLOAT_DTYPES
+    if has_reusable_scales(format) and is_real and values.ndim == len(weight._stored_shape):
+        matrices, (*experts, _, columns) = values.mT if transposed else values, weight._stored_shape
+        if values.numel() and (*matrices.shape[:-2], matrices.shape[-1]) == (*experts, columns):
+            stored = requantize(matrices, weight._stored().to(values.device), is_in_place)
+            return weight._from_stored(stored.with_transposed(transposed), values.dtype)
+    return weight._from_float(values, format, transposed, is_rewrite=is_in_place)
+
+
 def rewritten(
     weight: QuantizedTensor, values: Tensor, cause: str, is_in_place: bool
 ) -> QuantizedTensor:
@@ -148,9 +161,6 @@ def rewritten(
     A write in place should keep the format, while any other may change the type of the scales.
     """
     transposed = weight._spec.transposed
-
-    def rounded() -> QuantizedTensor:
-        return weight._from_float(values, weight.format, transposed, is_rewrite=is_in_place)
 
     def packed(stored: StoredWeight) -> QuantizedTensor:
         # The components are copied, because a kernel may use them as they are.
@@ -162,7 +172,7 @@ def rewritten(
     is_like = values.shape == weight.shape and values.dtype in FLOAT_DTYPES and not values.is_meta
     if not is_like or not _has_values(weight) or weight.ndim != 2 + weight._spec.stacked:
         weight._warn_of_rounding(cause)
-        return rounded()
+        return _rounded(weight, values, is_in_place)
 
     current, history = weight._stored(), _get_history(weight)
     if history is None or history.checksum != _checksum(current):
@@ -189,6 +199,6 @@ def rewritten(
             _warn_of_drift(weight, cause)
         else:
             weight._warn_of_rounding(cause)
-    result = rounded()
+    result = _rounded(weight, values, is_in_place)
     _set_history(result, History(history.original, changes, _checksum(result._stored())))
     return result

@@ -24,6 +24,7 @@ DECODERS = {
 } | {
     "int8-zero-int": named_format("int8", zero_point="int", group_size=48),
     "lut3-int8": replace(LAYOUTS["lut3-compact"], activations="int8"),
+    "int4-paired-rotated": LAYOUTS["int4-paired-rotated"],
 }
 
 
@@ -91,8 +92,14 @@ def test_experts_compile(tokens, name):
     assert launches_of(90, path, INT8, experts=60).keys() == {"prepare_tokens", name}
 
 
-def test_a_lookup_compiles():
-    weight, indices = empty_weight(HEAVIEST, SIZE, 1000), empty(7, dtype=torch.int64)
+def test_the_gradient_of_a_rotated_weight_compiles():
+    path = paths.gradient_path(SIZE, torch.bfloat16, 64, Gpu(90, 100))
+    assert launches_of(90, path, LAYOUTS["int4-paired-rotated"]).keys() == {"input_gradient"}
+
+
+@pytest.mark.parametrize("format", [HEAVIEST, LAYOUTS["int4-paired-rotated"]], ids=str)
+def test_a_lookup_compiles(format):
+    weight, indices = empty_weight(format, SIZE, 1000), empty(7, dtype=torch.int64)
     with absent_gpu(80) as gpu:
         launchers.dequantize(
             paths.decoding_path(1000, Gpu(80, 100)), weight, indices, torch.bfloat16

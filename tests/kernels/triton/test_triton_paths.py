@@ -64,6 +64,17 @@ def test_the_path_follows_the_batch_and_the_format(variant, activations, tokens,
     assert errors.max() < 2e-3 * 140**0.5
 
 
+@pytest.mark.parametrize("activations", ["auto", "int8"])
+@pytest.mark.parametrize(("tokens", "path"), [(5, "fused 16-bit"), (300, "decoded")])
+def test_a_rotated_input_does_not_overflow_float16(activations, tokens, path):
+    format = replace(LAYOUTS["int4-paired-rotated"], activations=activations)
+    weight = QuantizedTensor._from_float(uneven_values(40, 100).half() / 64, format)
+    input = (torch.rand(tokens, 100) * (60_000 if activations == "auto" else 1)).half()
+    output = F.linear(input, weight)
+    assert take_last_path() == path
+    assert_near(output, expected_product(input, weight), 5e-3)
+
+
 @pytest.mark.parametrize("activations", ["auto", "int8", "fp8"])
 def test_cublas_gets_the_columns_in_order(activations):
     weight = permuted_weight("lut3-compact", 40, 100, activations=activations)

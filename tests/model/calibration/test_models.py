@@ -167,6 +167,19 @@ def test_a_layer_is_rounded_for_what_later_layers_read(is_transposed, monkeypatc
     assert aware < 0.8 * error()
 
 
+def test_each_use_of_a_weight_gives_its_gradients(monkeypatch):
+    shapes, quantize = [], layerwise.quantize_gptq
+
+    def spy(weight, format, hessians, gradients, *rest):
+        shapes.append(gradients if gradients is None else gradients.shape)
+        return quantize(weight, format, hessians, gradients, *rest)
+
+    monkeypatch.setattr(layerwise, "quantize_gptq", spy)
+    model = nn.Sequential(nn.Linear(64, 64), Product(PRODUCTS["twice"]))
+    tsquant.quantize_(model, "int4", calibration=batches(3))
+    assert shapes == [None, (2 * 3 * 200, 64)]
+
+
 def test_many_small_inputs():
     assert gain(mlp(), batches(100, rows=4), correlated_inputs(200, 64)) < 0.7
     assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()

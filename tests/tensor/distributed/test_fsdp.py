@@ -113,7 +113,7 @@ def quantize_as(model, format):
 
 
 @each_layout
-@pytest.mark.parametrize("name", [swept("nvfp4"), "lut3-compact"])
+@pytest.mark.parametrize("name", [swept("nvfp4"), swept("lut3-compact"), "int4-paired-rotated"])
 @on_two_ranks
 def test_shared_scales_transposed_weights_and_uneven_shards(layout, name):
     format = (FORMATS | LAYOUTS)[name]

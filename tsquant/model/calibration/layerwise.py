@@ -114,7 +114,7 @@ def quantize_layerwise(
     with stepping(model, schedule.blocks) as stepper, progress as advance:
 
         def finish(weight: Weight, value: QuantizedTensor, note: str | None) -> None:
-            rounded = value.to(weight.value.device)
+            rounded: Any = value.to(weight.value.device)
             plans[weight] = plans[weight]._replace(rounded=rounded, reason=note)
             pending.remove(weight)
             gradients.remove(weight)

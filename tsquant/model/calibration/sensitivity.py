@@ -19,6 +19,7 @@ from tsquant.model.selection import WeightPlan
 from tsquant.weights import Weight, role_of
 
 _KEPT_TOKENS = 4096  # The gradients of more tokens do not lower the KL divergence.
+_MAX_USES = 8  # A weight that is used several times keeps up to this many times as many.
 
 
 class OutputGradients:
@@ -26,9 +27,10 @@ class OutputGradients:
 
     def __init__(self, journal: Journal, examples: Sequence[Example]) -> None:
         self._journal, self._examples = journal, examples
+        self._written: set[str] = set()  # This leaves out what an interrupted run has written.
 
-    def _names(self, weight: Weight) -> dict[Example, str]:
-        return {each: f"gradient {each.number} of {weight.name}" for each in self._examples}
+    def _name(self, weight: Weight, example: Example) -> str:
+        return f"gradient {example.number} of {weight.name}"
 
     def add(self, example: Example, matmul: Matmul) -> None:
         """Keeps the rows that the backward pass multiplies by a weight."""
@@ -37,16 +39,26 @@ class OutputGradients:
         rows = matmul.inputs[0].float()
         sizes = rows.square().mean(1).sqrt()
         kept = ((sizes > 0) & sizes.isfinite()).nonzero()[:, 0]  # Padding has no gradient.
-        if len(kept):
-            kept = kept[:: math.ceil(len(kept) / math.ceil(_KEPT_TOKENS / len(self._examples)))]
-            directions = to_e4m3(rows[kept] / sizes[kept, None])
-            self._journal.write(
-                self._names(matmul.weight)[example], (directions.cpu(), sizes[kept].cpu())
-            )
+        if not len(kept):
+            return
+        quota, name = (
+            math.ceil(_KEPT_TOKENS / len(self._examples)),
+            self._name(matmul.weight, example),
+        )
+        kept = kept[:: math.ceil(len(kept) / quota)]
+        entry = to_e4m3(rows[kept] / sizes[kept, None]).cpu(), sizes[kept].cpu()
+        if name in self._written:  # The model uses this weight more than once.
+            earlier = self._journal.read(name)
+            if len(earlier[0]) >= _MAX_USES * quota:
+                return
+            entry = torch.cat([earlier[0], entry[0]]), torch.cat([earlier[1], entry[1]])
+        self._journal.write(name, entry)
+        self._written.add(name)
 
     def read(self, weight: Weight) -> Tensor | None:
         """Returns a weight's `[tokens, out]` gradients, or None if it has none."""
-        if not (parts := [*filter(None, map(self._journal.read, self._names(weight).values()))]):
+        entries = (self._journal.read(self._name(weight, each)) for each in self._examples)
+        if not (parts := [entry for entry in entries if entry]):
             return None
         # A few tokens have huge gradients. The square root keeps them from deciding alone.
         largest = max(sizes.max() for _, sizes in parts)
@@ -55,8 +67,8 @@ class OutputGradients:
         )
 
     def remove(self, weight: Weight) -> None:
-        for name in self._names(weight).values():
-            self._journal.remove(name)
+        for example in self._examples:
+            self._journal.remove(self._name(weight, example))
 
 
 def measure_sensitivity(

@@ -95,6 +95,7 @@ def format_of_shards(format: Format, columns: Sequence[int], has_empty_shard: bo
         return format_for_cuts(format, columns)
     except ValueError as error:
         remedy = "without a permutation" if format.permutation else "with group_size='row'"
+        remedy = "to a named format, with group_size='row'" if format.rotation else remedy
         raise ValueError(
             f"{error}. Use another number of processes, do not shard this layer, or quantize it "
             f"{remedy}"

@@ -5,6 +5,9 @@
 // both the rounding errors and the inputs are weighted by the energies of their columns. Where a
 // row's error is too large a part of its signal, its worst chunks get a further record that holds
 // the next digit, which is the rounded residual. See kernels.h for terms.
+//
+// A rotation spreads an outlier over columns whose contributions cancel. So for a rotated weight
+// the signal is measured before the rotation, and each column is taken to get the average error.
 #pragma once
 
 // We promise 1% relative error. The margin is for rounded levels and for correlated columns.
@@ -112,6 +115,11 @@ TSQ_INLINE Rounding round_block(const Layout& layout, const ChunkEnergies& energ
     rounding.signal = fma(exact[i] * energies.vectors[i], exact[i], rounding.signal);
     rounding.error = fma(lost * energies.vectors[i], lost, rounding.error);
   });
+  if (layout.is_rotated) {
+    rounding.error = Floats{};
+    unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA { rounding.error += energies.vectors[i]; });
+    rounding.error *= 1 / 9.0f;  // A uniform error gives 1 / 12. The rest allows for chance.
+  }
   store_chunk(block.values, codes);
   block.scale = layout.level_factor == 2 ? step / 2 : step;
   write_sums(layout, codes, step, block);
@@ -220,8 +228,11 @@ uint8_t* write_integer_records(const Layout layout, const uint8_t* energies, con
     }
   }
 
-  for (int row = 0; row < rows; ++row)
-    budgets[row].budget = kErrorBudget * kErrorBudget * sum_lanes(signals[row]);
+  for (int row = 0; row < rows; ++row) {
+    const float signal =
+        layout.is_rotated ? budgets[row].squared(input.norms[row]) : sum_lanes(signals[row]);
+    budgets[row].budget = kErrorBudget * kErrorBudget * signal;
+  }
   for (int digits = 1; digits < kMaxDigits<Input>; ++digits) {
     bool needs_more = false;
     for (int row = 0; row < rows; ++row)

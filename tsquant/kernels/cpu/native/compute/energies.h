@@ -2,7 +2,7 @@
 //
 // An error in one input reaches the output in proportion to that column's energy, so the energies
 // tell digits.h how finely to round inputs. Each takes one byte: a float of 6 exponent bits and 2
-// mantissa bits. See kernels.h for terms.
+// mantissa bits. A rotated weight is measured with its rotation undone. See kernels.h for terms.
 #pragma once
 
 constexpr int kEnergyShift = 21;
@@ -21,6 +21,28 @@ TSQ_INLINE void store_energies(uint8_t* to, Floats energies) {
   store_bytes(to, (Ints)((Words)larger(rounded, Ints{}) << 24) >> 24);
 }
 
+// Adds the squares of a chunk's weights, of which the first `rotated` are stored rotated.
+__attribute__((noinline)) void add_squares(Floats* weights, int64_t rotated, Floats* squares) {
+  for (int stride = 1; stride < kRotationColumns; stride *= 2)
+    for (int i = 0; i < rotated; ++i) {
+      if (i & stride) continue;
+      const Floats first = weights[i] * 0.70710678f, second = weights[i + stride] * 0.70710678f;
+      weights[i] = first + second, weights[i + stride] = first - second;
+    }
+  for (int i = 0; i < kChunkColumns; ++i) squares[i] = fma(weights[i], weights[i], squares[i]);
+}
+
+// Returns the root of the sum of a row's squares, each weighted by its column's energy.
+float weighted_norm(const float* values, const uint8_t* energies, int64_t count) {
+  const float peak = larger(largest_magnitude(values, count), __FLT_MIN__), inverse = 1 / peak;
+  Floats total{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats value = load<Floats>(values + i) * inverse;
+    total = fma(value * load_energies(energies + i), value, total);
+  }
+  return peak * square_root(splat(sum_lanes(total)))[0];
+}
+
 void measure_energies(const Layout& given, const uint8_t* packed, uint8_t* energies, float* sums) {
   const Layout layout = given;  // A copy that the stores below cannot alias.
   const int64_t vectors = layout.panels * kPanelVectors, count = layout.padded_columns();
@@ -35,15 +57,16 @@ void measure_energies(const Layout& given, const uint8_t* packed, uint8_t* energ
         columns[v] = {layout, packed + (first + v) / kPanelVectors * layout.panel_bytes,
                       static_cast<int>((first + v) % kPanelVectors * kLanes)};
       for (int64_t chunk = 0; chunk < layout.chunks; ++chunk) {
-        Floats squares[kChunkColumns] = {};
-        for (int64_t v = 0; v < size; ++v)
+        const int64_t width = least(kChunkColumns, layout.columns - chunk * kChunkColumns);
+        const int64_t rotated = layout.is_rotated ? width - width % kRotationColumns : 0;
+        Floats squares[kChunkColumns] = {}, decoded[kChunkColumns];
+        for (int64_t v = 0; v < size; ++v) {
           for_each_quad(layout, decoder, columns[v], chunk,
                         [&](int quad, const Floats(&weights)[4]) TSQ_LAMBDA {
-                          unroll<4>([&](auto i) TSQ_LAMBDA {
-                            squares[4 * quad + i] =
-                                fma(weights[i], weights[i], squares[4 * quad + i]);
-                          });
+                          unroll<4>([&](auto i) TSQ_LAMBDA { decoded[4 * quad + i] = weights[i]; });
                         });
+          add_squares(decoded, rotated, squares);
+        }
         for (int i = 0; i < kChunkColumns; ++i)
           sums[chunk * kChunkColumns + i] += sum_lanes(squares[i]);
       }

@@ -92,8 +92,7 @@ void gather_row(const uint8_t* from, FloatType type, const int32_t* permutation,
   }
 }
 
-// Reads an input row and applies the weight's column map and rotation to it, as the input is far
-// smaller.
+// Reads an input row and applies the weight's column map to it, as the input is far smaller.
 void read_input(const Product& product, int64_t row, float* to) {
   const auto [scales, permutation] = product.column_map;
   const uint8_t* from = product.input.at(row, 0);
@@ -105,19 +104,25 @@ void read_input(const Product& product, int64_t row, float* to) {
     gather_row<uint32_t>(from, type, permutation, count, to, padded);
   else
     gather_row<uint16_t>(from, type, permutation, count, to, padded);
-  if (scales) {
-    int64_t i = 0;
-    for (; i + kLanes <= count; i += kLanes)
-      store(to + i, load<Floats>(to + i) * load<Floats>(scales + i));
-    for (; i < count; ++i) to[i] *= scales[i];
-  }
-  if (product.layout.is_rotated) rotate_row(to, count);
+  if (!scales) return;
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes)
+    store(to + i, load<Floats>(to + i) * load<Floats>(scales + i));
+  for (; i < count; ++i) to[i] *= scales[i];
 }
 
 void prepare_strip(const Product& product, const Plan& plan, int64_t first_row, uint8_t* strip,
                    float* scratch) {
   const int rows = least(plan.strip_rows, product.rows - first_row);
-  const FloatRows input{scratch, product.layout.chunks};
-  for (int row = 0; row < rows; ++row) read_input(product, first_row + row, input.values(row));
+  const Layout& layout = product.layout;
+  float norms[kMaxStripRows] = {};
+  const FloatRows input{scratch, layout.chunks, norms};
+  for (int row = 0; row < rows; ++row) {
+    read_input(product, first_row + row, input.values(row));
+    if (!layout.is_rotated) continue;
+    if (product.energies)
+      norms[row] = weighted_norm(input.values(row), product.energies, layout.padded_columns());
+    rotate_row(input.values(row), layout.columns);
+  }
   store(write_records(product, plan, input, rows, strip), RecordHeader{kEndOfStrip, {}});
 }

@@ -53,6 +53,7 @@ TSQ_INLINE void sum_halves(const Vector (&vectors)[kChunkVectors], bool separate
 struct FloatRows {
   float* data;
   int64_t chunks;
+  const float* norms;  // For a rotated weight, each row's weighted_norm() before its rotation.
 
   TSQ_INLINE float* values(int row, int64_t chunk = 0) const {
     return data + row * scratch_floats_per_row(chunks) + chunk * kChunkColumns;
