@@ -176,31 +176,39 @@ struct Weight {
   }
 };
 
+template <int kCount>
+int64_t descriptor_of(const int (&fields)[kCount]) {
+  int64_t descriptor = 0;
+  for (int i = kCount - 1; i >= 0; --i) descriptor = descriptor << 5 | fields[i];
+  return descriptor;
+}
+
 Layout random_layout(int backend, float (&levels)[16]) {
-  const int element = std::max(pick(5) - 2, 0), drawn = pick(9);
-  const int scale_type = element && drawn == 6 ? 5 : drawn;
-  const bool is_nested = scale_type > 6, is_paired = scale_type == 6;
+  const int element = std::max(pick(5) - 2, 0), scale_type = pick(8);
+  const bool is_nested = scale_type > 5;
   const int fields[] = {element,
                         element == 1 ? 3 + pick(2)
                         : element    ? 8
                                      : 2 + pick(7),
                         pick(2) ? pick(4) : pick(17),
-                        scale_type,
+                        scale_type + is_nested,  // This skips paired scales.
                         element     ? 0
-                        : is_paired ? 2
                         : is_nested ? 2 * pick(2)
                                     : pick(3),
-                        !is_nested && (scale_type >= 5 || pick(2)),
+                        !is_nested && (scale_type == 5 || pick(2)),
                         element == 1 ? pick(3) : 0,
                         pick(4),
                         backend,
-                        pick(5),
-                        pick(8) == 0};
-  int64_t descriptor = 0;
-  for (int i = 10; i >= 0; --i) descriptor = descriptor << 5 | fields[i];
+                        pick(5)};
   for (float& level : levels) level = (pick(256) - 128.0f) / (fields[6] ?: 7);
-  return parse_layout(descriptor, 1 + pick(90), 1 + pick(pick(4) ? 200 : 1500),
+  return parse_layout(descriptor_of(fields), 1 + pick(90), 1 + pick(pick(4) ? 200 : 1500),
                       element == 1 ? levels : nullptr);
+}
+
+// Paired scales, mostly with a rotation.
+Layout random_paired_layout(int backend) {
+  const int fields[] = {0, 2 + pick(7), pick(5), 6, 2, 1, 0, pick(4), backend, 0, pick(4) > 0};
+  return parse_layout(descriptor_of(fields), 64 + pick(30), 1 + pick(300), nullptr);
 }
 
 // The relative distance between two sets of numbers.
@@ -456,9 +464,10 @@ bool rounds_with_feedback(int backend) {
 const char* first_failure(int backend, int& trial) {
   std::set<std::pair<Math, bool>> paths;
   std::set<int> attention_paths;
-  for (trial = 0; trial < 1500; ++trial) {
+  generator.seed(1);  // Every backend gets the same trials.
+  for (trial = 0; trial < 1800; ++trial) {
     float levels[16];
-    Weight weight(random_layout(backend, levels));
+    Weight weight(trial < 1500 ? random_layout(backend, levels) : random_paired_layout(backend));
     Bytes packed(weight.layout.panels * weight.layout.panel_bytes);
     pack(kPool, weight.layout, weight.components(), packed.data());
     const auto type = static_cast<FloatType>(pick(3));
