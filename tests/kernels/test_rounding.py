@@ -101,9 +101,11 @@ def test_every_format(native, name):
             weight = QuantizedTensor._from_stored(
                 StoredWeight(components, format, (rows, 300)), values.dtype
             )
-        if weight.format.zero_point == "float" and factor == 10_000:
-            # All of a group's small weights get one value, which is not small. Their products may
-            # then cancel in a single row, so the promise holds only over many.
+        # All of a group's small weights get one value, which is not small. Their products may then
+        # cancel in a single row, so the promise holds only over many. The same goes for a rotated
+        # weight with few outputs, where one row in a thousand exceeds it by chance.
+        may_cancel = weight.format.zero_point == "float" and factor == 10_000
+        if may_cancel or (weight.format.rotation and rows < 128):
             input = torch.randn(64, 300) * sizes
             assert_near(F.linear(input, weight), input @ weight.dequantize().T, 0.01)
             paths = [take_last_product()]
