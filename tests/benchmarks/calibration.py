@@ -84,8 +84,7 @@ def decode_against_int4(folder):
         decode_seconds(model)
     seconds = in_turns({name: partial(decode_seconds, each) for name, each in models.items()}, 9)
     print_table(["Decode", "Tokens per second"], [[n, f"{1 / s:.0f}"] for n, s in seconds.items()])
-    # A Zen 3 without VNNI misses this, at 0.82. A budget without data, which has fewer column
-    # scales and fewer formats, decodes about a fifth faster.
+    # A Zen 3 without VNNI misses this, at 0.82. A budget without data decodes a fifth faster.
     print_targets([at_least("Decode against int4", seconds["int4"] / seconds["budget"], 0.9)])
 
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tsquant.algorithms.candidates import candidate_scales
+from tsquant.algorithms.statistics import row_blocks
 from tsquant.formats import Components, Format
 from tsquant.formats.codec import (
     decode_groups,
@@ -127,11 +128,8 @@ def round_rows(
 
     `values` are those rows' targets in the stored basis. Everything is on the CPU.
     """
-    stored, grouped, order = (
-        take_rows(components, format, rows),
-        _as_rounded(format),
-        feedback.order,
-    )
+    stored = take_rows(components, format, rows)
+    grouped, order = _as_rounded(format), feedback.order
     candidates = candidate_scales(stored, format)
     scales, zeros = group_parameters(stored | candidates, format)
     if zeros is None or format.zero_point == "int":
@@ -159,9 +157,7 @@ def round_columns(
 ) -> Components:
     """Returns better scales and codes than those of `components`, with each row by itself."""
     result = {name: each.cpu() for name, each in components.items()}
-    height = max(32, _BATCH_ELEMENTS // matrix.shape[1] // 32 * 32)
-    for first in range(0, len(matrix), height):
-        rows = slice(first, first + height)
+    for rows in row_blocks(matrix, _BATCH_ELEMENTS):
         values = to_stored_basis(matrix[rows].cpu(), result, format)
         round_rows(values, rows, result, format, feedback)
     return {name: each.to(matrix.device) for name, each in result.items()}

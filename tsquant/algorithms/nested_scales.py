@@ -8,12 +8,8 @@ from torch import Tensor
 
 from tsquant.algorithms.scale_search import Fit, Fits, best_fit
 from tsquant.formats import Components, Format
-from tsquant.formats.codec import decode_groups, encode_groups, split_groups
+from tsquant.formats.codec import decode_groups, encode_groups, factors_by_group, split_groups
 from tsquant.formats.scales import encode_float16
-
-
-def _for_each_group(factors: Tensor, groups: int, format: Format) -> Tensor:
-    return factors.float().repeat_interleave(format.groups_per_super_group, 1)[:, :groups, None]
 
 
 def _factors(values: Tensor, format: Format) -> tuple[Tensor, Tensor]:
@@ -23,7 +19,7 @@ def _factors(values: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     low, high = shared.amin(-1), shared.amax(-1)
     # The largest value takes the longer side of the integers' range, so a factor may be negative.
     factors = encode_float16(torch.where(high > -low, high, low) / max(format.scale_range, key=abs))
-    return factors, _for_each_group(factors, groups, format)
+    return factors, factors_by_group(factors, groups, format)[..., None]
 
 
 def _neighbours(values: Tensor, factors: Tensor, format: Format) -> list[Tensor]:
@@ -38,7 +34,7 @@ def nearest_integers(
     """Returns the stored form of `[..., rows, groups]` scales and zero points, given factors."""
 
     def integers(values: Tensor, name: str) -> Tensor:
-        exact = values / _for_each_group(factors[name], values.shape[-1], format)[..., 0]
+        exact = values / factors_by_group(factors[name], values.shape[-1], format)
         return exact.nan_to_num_(0, 0, 0).round_().clamp_(*format.scale_range).to(torch.int8)
 
     stored = {"scale": integers(scale, "super_scale")}

@@ -1,7 +1,7 @@
 """Guesses each group's pair of a 4-bit scale and a 4-bit zero point, and lists those around it.
 
-A pair is too coarse to be fitted. Its worth is that each one puts the grid somewhere else, so that
-the best of a few dozen happens to lie close to the group's values.
+A group's grid is the set of values that its codes can stand for. Each pair gives another grid, and
+rounding tries a few dozen of them and keeps the one that lies closest to the group's values.
 """
 
 import torch

@@ -18,8 +18,8 @@ _MAX_IMPORTANCE = 32.0
 _MAX_SAMENESS = 256.0
 
 
-def row_blocks(matrix: Tensor) -> Iterator[slice]:
-    elements = _CPU_BLOCK_ELEMENTS if matrix.is_cpu else _DEVICE_BLOCK_ELEMENTS
+def row_blocks(matrix: Tensor, elements: int | None = None) -> Iterator[slice]:
+    elements = elements or (_CPU_BLOCK_ELEMENTS if matrix.is_cpu else _DEVICE_BLOCK_ELEMENTS)
     height = max(32, elements // matrix.shape[1] // 32 * 32)
     return (slice(first, first + height) for first in range(0, matrix.shape[0], height))
 

@@ -90,12 +90,17 @@ def nested_integers(components: Components, format: Format) -> tuple[Tensor, Ten
     return scale, components.get("zero_point")
 
 
+def factors_by_group(factors: Tensor, groups: int, format: Format) -> Tensor:
+    """Repeats each super-group's factor, in float32, for those of its groups that exist."""
+    return factors.float().repeat_interleave(format.groups_per_super_group, -1)[..., :groups]
+
+
 def _nested_parameters(components: Components, format: Format) -> tuple[Tensor, Tensor | None]:
     scale, zero = nested_integers(components, format)
 
     def scaled(integers: Tensor, name: str) -> Tensor:
-        factors = components[name].float().repeat_interleave(format.groups_per_super_group, -1)
-        return (integers * factors[..., : integers.shape[-1]])[..., None]
+        factors = factors_by_group(components[name], integers.shape[-1], format)
+        return (integers * factors)[..., None]
 
     return scaled(scale, "super_scale"), None if zero is None else scaled(zero, "super_zero")
 

@@ -15,7 +15,7 @@ from tsquant.formats.stored import SUPER_COMPONENTS, StoredWeight, component_spe
 
 _SMALLEST_GROUP = 16
 _PERMUTED = "its columns are stored in another order, so its inputs cannot be split"
-_ROTATED = f"a shard would end at input {{}}, inside a run of {ROTATION_WIDTH} rotated columns"
+_ROTATED = f"a cut would fall at input {{}}, inside a run of {ROTATION_WIDTH} rotated columns"
 DISAGREEMENT = (
     "the shards of a quantized weight disagree on their shared {!r}, because each was rounded by "
     "itself. Load or change the weights before sharding them."

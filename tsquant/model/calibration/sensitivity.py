@@ -19,7 +19,7 @@ from tsquant.model.selection import WeightPlan
 from tsquant.weights import Weight, role_of
 
 _KEPT_TOKENS = 4096  # The gradients of more tokens do not lower the KL divergence.
-_MAX_USES = 8  # A weight that is used several times keeps up to this many times as many.
+_MAX_USES = 8  # A weight that is used several times may keep this multiple of those tokens.
 
 
 class OutputGradients:
@@ -41,10 +41,8 @@ class OutputGradients:
         kept = ((sizes > 0) & sizes.isfinite()).nonzero()[:, 0]  # Padding has no gradient.
         if not len(kept):
             return
-        quota, name = (
-            math.ceil(_KEPT_TOKENS / len(self._examples)),
-            self._name(matmul.weight, example),
-        )
+        quota = math.ceil(_KEPT_TOKENS / len(self._examples))
+        name = self._name(matmul.weight, example)
         kept = kept[:: math.ceil(len(kept) / quota)]
         entry = to_e4m3(rows[kept] / sizes[kept, None]).cpu(), sizes[kept].cpu()
         if name in self._written:  # The model uses this weight more than once.
@@ -92,9 +90,10 @@ def measure_sensitivity(
     layers = [p for p in plans if p.weight.value.ndim == 2 and not role_of(p.weight).is_embedding]
     regions, objective = index_weights(layers, is_backward=True), Objective(model)
     progress = showing_progress("Measuring sensitivity", len(examples), is_logged=True)
+    devices = devices_of(model)
     with progress as advance:
         for example in examples:
-            reseed(devices_of(model), example.number)
+            reseed(devices, example.number)
             observing = observing_matmuls(regions, partial(gradients.add, example))
             objective.backward(example, values, accumulate, observing)
             advance(1)

@@ -68,6 +68,13 @@ def forget_quantized_cache(root: nn.Module) -> list[tuple[Any, CacheHook]]:
     return hooks
 
 
+def _restore(root: nn.Module, hooks: list[tuple[Any, CacheHook]]) -> None:
+    """Puts back the hooks that `forget_quantized_cache` returned, in place of any newer ones."""
+    forget_quantized_cache(root)
+    for decoder, hook in hooks:
+        hook.install(decoder)
+
+
 def _decoder_of(model: Any) -> Any:
     if model.config.is_encoder_decoder:
         raise ValueError("it is an encoder-decoder")
@@ -142,9 +149,7 @@ def use_quantized_cache(root: nn.Module, models: list[PreTrainedModel], format: 
         for subject in [model for model in models if model.can_generate()] or models:
             _set_up(subject, format)
     except BaseException as error:
-        forget_quantized_cache(root)
-        for decoder, hook in before:
-            hook.install(decoder)
+        _restore(root, before)
         if not isinstance(error, Exception):
             raise
         # The model's own code may raise anything when it meets a cache that is not float.
@@ -162,6 +167,4 @@ def preferring_int8_cache(model: PreTrainedModel) -> Iterator[None]:
             use_quantized_cache(model, [model], "int8")
         yield
     finally:
-        forget_quantized_cache(model)
-        for decoder, hook in before:
-            hook.install(decoder)
+        _restore(model, before)
