@@ -4,6 +4,8 @@ A model with such weights runs like any other, forward and backward, with only t
 used ones in memory. Autograd saves the paged tensor and not its values.
 """
 
+import ctypes
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +18,16 @@ from tsquant.tensor.wrapper import map_instances
 
 # Calibration tells weights apart by their addresses. Paged ones get addresses that no memory has.
 _FIRST_ADDRESS = 1 << 60
+
+
+def release_free_memory() -> None:
+    """Returns the heap's free pages to the system, where the C library is glibc.
+
+    Small results that live long lie between large temporaries. glibc then neither reuses nor
+    returns the gaps, and a process would grow with every block.
+    """
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +47,7 @@ class Pager:
         self.device, self._capacity, self._next_address = device, capacity, _FIRST_ADDRESS
         self._recent: OrderedDict[_Page, Tensor] = OrderedDict()
         self._written: dict[_Page, Tensor] = {}  # These differ from the disk, so they stay.
+        self._bytes_since_release = 0
 
     def tensor(self, like: Tensor, read: Callable[[], Tensor]) -> "PagedTensor":
         """Returns a tensor with the shape and dtype of `like`, whose values `read` returns."""
@@ -49,6 +62,10 @@ class Pager:
         if (values := self._recent.pop(page, None)) is None:
             while self._recent and sum(p.nbytes for p in (page, *self._recent)) > self._capacity:
                 self._recent.popitem(last=False)
+            self._bytes_since_release += page.nbytes
+            if self._bytes_since_release > self._capacity:
+                release_free_memory()
+                self._bytes_since_release = 0
             # The copy is aligned, and misalignment changes how a float GEMM rounds.
             values = page.read().to(self.device, copy=True, memory_format=torch.contiguous_format)
         (self._written if is_written else self._recent)[page] = values

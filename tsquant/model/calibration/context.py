@@ -1,7 +1,5 @@
 """Sets up, and later undoes, the conditions under which a model runs during calibration."""
 
-import ctypes
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -15,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from tsquant.model.paging import PagedTensor
+from tsquant.model.paging import PagedTensor, release_free_memory
 from tsquant.weights import Weight
 
 _aten = torch.ops.aten
@@ -55,16 +53,6 @@ class NoFastPath(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **kwargs or {})
-
-
-def release_free_memory() -> None:
-    """Returns the heap's free pages to the system, where the C library is glibc.
-
-    Small results that live long lie between large temporaries. glibc then neither reuses nor
-    returns the gaps, and a process would grow with every block.
-    """
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def reseed(model_devices: set[torch.device], seed: int) -> None:

@@ -6,7 +6,7 @@ errors of earlier ones, takes twice as long and does not lower the KL divergence
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,11 @@ from torch import nn
 from tsquant.algorithms import Hessian, quantize_gptq
 from tsquant.model.calibration.blocks import Stepper, StopRun, as_zeros, stepping
 from tsquant.model.calibration.capture import Matmul, Regions, observing_matmuls
-from tsquant.model.calibration.context import release_free_memory
 from tsquant.model.calibration.examples import Coverage, Example
 from tsquant.model.calibration.schedule import Schedule
 from tsquant.model.calibration.sensitivity import OutputGradients
 from tsquant.model.journal import Journal
-from tsquant.model.paging import resident
+from tsquant.model.paging import release_free_memory, resident
 from tsquant.model.progress import showing_progress
 from tsquant.model.selection import WeightPlan
 from tsquant.model.tables import number_ranges
@@ -48,11 +47,16 @@ class _Stream:
     """Takes every example through the steps, and collects the Hessians of the `wanted` weights."""
 
     def __init__(
-        self, stepper: Stepper, regions: Regions, schedule: Schedule, examples: Sequence[Example]
+        self,
+        stepper: Stepper,
+        regions: Regions,
+        schedule: Schedule,
+        examples: Sequence[Example],
+        wanted: Container[Weight],
     ) -> None:
         self._stepper, self._regions, self._schedule = stepper, regions, schedule
         self._outputs: dict[Example, dict[int, Any]] = {example: {} for example in examples}
-        self.wanted: set[Weight] = set()
+        self._wanted = wanted
         self.hessians = defaultdict[Weight, Hessians](dict)
         self.coverage = Coverage()
 
@@ -60,7 +64,7 @@ class _Stream:
         weight = matmul.weight
         if self._stepper.step != number:
             return
-        for expert, rows in matmul.inputs.items() if weight in self.wanted else ():
+        for expert, rows in matmul.inputs.items() if weight in self._wanted else ():
             # Some models give every expert all tokens, with zeros for those routed elsewhere.
             rows = example.without_padding(rows) if weight.value.ndim == 2 else rows[rows.any(-1)]
             example.require_finite(rows, f"the input of {weight.name}")
@@ -94,6 +98,12 @@ def _round(plan: WeightPlan, hessians: Hessians, gradients: OutputGradients) -> 
     return value, _fallback_note(plan.weight, causes)
 
 
+def _with_result(plan: WeightPlan, journal: Journal) -> WeightPlan:
+    value, note = journal.read(plan.weight.name)
+    release_free_memory()
+    return plan._replace(rounded=value.to(plan.weight.value.device), reason=note)
+
+
 def quantize_layerwise(
     model: nn.Module,
     all_plans: Sequence[WeightPlan],
@@ -113,33 +123,32 @@ def quantize_layerwise(
     progress = showing_progress("Rounding layer by layer", total, is_logged=True)
     with stepping(model, schedule.blocks) as stepper, progress as advance:
 
-        def finish(weight: Weight, value: QuantizedTensor, note: str | None) -> None:
-            rounded: Any = value.to(weight.value.device)
-            plans[weight] = plans[weight]._replace(rounded=rounded, reason=note)
+        def finish(weight: Weight) -> None:
             pending.remove(weight)
             gradients.remove(weight)
-            advance(value.numel())
+            advance(weight.value.numel())
 
         def round_group(group: Sequence[Weight], hessians: Hessians) -> None:
             for weight in filter(pending.__contains__, group):
-                journal.write(weight.name, result := _round(plans[weight], hessians, gradients))
-                finish(weight, *result)
+                journal.write(weight.name, _round(plans[weight], hessians, gradients))
+                finish(weight)
 
         for weight in list(pending):
-            if saved := journal.read(weight.name):
-                finish(weight, *saved)
-        stream = _Stream(stepper, regions, schedule, examples)
+            if journal.read(weight.name):
+                finish(weight)
         groups = [group for step in schedule.steps for group in step.groups]
-        stream.wanted = {group[0] for group in groups if pending.intersection(group)}
-        stream.wanted |= pending.difference(*groups)  # No traced example used these.
+        wanted = {group[0] for group in groups if pending.intersection(group)}
+        wanted |= pending.difference(*groups)  # No traced example used these.
+        stream = _Stream(stepper, regions, schedule, examples, wanted)
         for number, step in enumerate(schedule.steps):
             if pending:
                 stream.run(number)
             for group in step.groups:
                 round_group(group, stream.hessians.pop(group[0], {}))
-                stream.wanted.discard(group[0])
+                wanted.discard(group[0])
             release_free_memory()
         for weight in plans:
             round_group([weight], stream.hessians.pop(weight, {}))
     stream.coverage.warn_if_scarce()
-    return list(plans.values())
+    del stream  # The results stay in the journal until the examples' activations are freed.
+    return [_with_result(plan, journal) if plan.format else plan for plan in all_plans]

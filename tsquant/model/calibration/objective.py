@@ -12,12 +12,11 @@ from torch.utils._pytree import tree_leaves
 from tsquant.model.calibration.context import (
     Float32Matmuls,
     NoFastPath,
-    release_free_memory,
     saving_activations_on_disk,
     substituting,
 )
 from tsquant.model.calibration.examples import Example
-from tsquant.model.paging import PagedTensor
+from tsquant.model.paging import PagedTensor, release_free_memory
 from tsquant.weights import Weight, find_weights, role_of
 
 _MASKED_LOGIT = -1e9
