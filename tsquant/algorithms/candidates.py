@@ -1,13 +1,11 @@
 """Proposes other scales and zero points for each group, near the ones that it has."""
 
-import torch
 from torch import Tensor
 
 from tsquant.algorithms.nested_scales import nearest_integers
 from tsquant.algorithms.paired_scales import neighbouring_pairs
 from tsquant.formats import Components, Format
-from tsquant.formats.codec import group_parameters
-from tsquant.formats.scales import encode_scales
+from tsquant.formats.codec import encode_group_parameters, group_parameters
 
 _MAX_SPREAD = 0.3
 # Changes of a scale, as shares of its spread. The first keeps the scale as it is.
@@ -36,12 +34,7 @@ def _encode(scale: Tensor, zero: Tensor | None, stored: Components, format: Form
     if format.super_group:
         return nearest_integers(scale, zero, stored, format)
     outer_scale = stored.get("outer_scale", 1)
-    result = {"scale": encode_scales(scale / outer_scale, format.scale_type)}
-    if zero is not None and format.zero_point == "int":
-        result["zero_point"] = zero.clamp(0, 2**format.bits - 1).to(torch.uint8)
-    elif zero is not None:
-        result["zero_point"] = encode_scales(zero / outer_scale, format.scale_type)
-    return result
+    return encode_group_parameters(scale / outer_scale, zero, outer_scale, format)
 
 
 def candidate_scales(stored: Components, format: Format) -> Components:

@@ -17,9 +17,9 @@ from tsquant.algorithms.paired_scales import guess_pairs
 from tsquant.algorithms.scale_search import Fit, search_scales
 from tsquant.algorithms.statistics import Statistics, matrices_of, measure, row_blocks
 from tsquant.formats import Components, Format, StoredWeight, decode
-from tsquant.formats.codec import encode_codes, to_stored_basis
+from tsquant.formats.codec import encode_codes, encode_group_parameters, to_stored_basis
 from tsquant.formats.format import E4M3_MAX
-from tsquant.formats.scales import FLOAT16_STEP, encode_float16, encode_scales, round_up_below
+from tsquant.formats.scales import FLOAT16_STEP, encode_float16, round_up_below
 
 _FLOAT16 = torch.finfo(torch.float16)
 _FLOAT32 = torch.finfo(torch.float32)
@@ -63,11 +63,7 @@ def _encode_fit(fit: Fit, format: Format, outer_scale: Tensor) -> Components:
         scale = encode_float16(scale)
     elif format.scale_type == "int8":
         scale = round_up_below(scale, _COARSE_INT8, 1)
-    stored = {"scale": encode_scales(scale, format.scale_type)}
-    if fit.zero is not None and format.zero_point == "int":
-        stored["zero_point"] = fit.zero.to(torch.uint8)
-    elif fit.zero is not None:
-        stored["zero_point"] = encode_scales(fit.zero / outer_scale, format.scale_type)
+    stored = encode_group_parameters(scale, fit.zero, outer_scale, format)
     if format.outer_scale:
         stored["outer_scale"] = outer_scale
     return stored

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tsquant.formats.bits import pack_bits, unpack_bits
 from tsquant.formats.format import ROTATION_WIDTH, Format
-from tsquant.formats.scales import decode_scales, from_e4m3, to_e4m3
+from tsquant.formats.scales import decode_scales, encode_scales, from_e4m3, to_e4m3
 from tsquant.formats.stored import Components, StoredWeight, component_specs
 
 LEAST_PAIRED_SCALE = 4  # A paired scale is from 4 to 19 times its row's outer scale.
@@ -103,6 +103,18 @@ def _nested_parameters(components: Components, format: Format) -> tuple[Tensor, 
         return (integers * factors)[..., None]
 
     return scaled(scale, "super_scale"), None if zero is None else scaled(zero, "super_zero")
+
+
+def encode_group_parameters(
+    scale: Tensor, zero: Tensor | None, outer_scale: Tensor | float, format: Format
+) -> Components:
+    """Returns scales and zero points as stored. Only `scale` is divided by the outer scale yet."""
+    stored = {"scale": encode_scales(scale, format.scale_type)}
+    if zero is not None and format.zero_point == "int":
+        stored["zero_point"] = zero.clamp(0, 2**format.bits - 1).to(torch.uint8)
+    elif zero is not None:
+        stored["zero_point"] = encode_scales(zero / outer_scale, format.scale_type)
+    return stored
 
 
 def group_parameters(components: Components, format: Format) -> tuple[Tensor, Tensor | None]:
