@@ -68,7 +68,8 @@ def run_tests(session, without=("timm",), interpreted="triton"):
 def run_linters(session):
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
-    sources = [*NATIVE.rglob("*.h"), *NATIVE.rglob("*.cpp"), *ROOT.glob("tests/**/*.cpp")]
+    folders, kinds = (NATIVE, ROOT / "tests"), ("*.h", "*.cpp")
+    sources = [path for folder in folders for kind in kinds for path in folder.rglob(kind)]
     session.run("clang-format", "--dry-run", "--Werror", *sources, log=False)
     session.run("mypy")
     session.run("lint-imports")
