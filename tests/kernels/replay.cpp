@@ -86,8 +86,8 @@ std::vector<float> run(const ThreadPool& pool, int backend, const Weight& weight
   Steps n;
   const Address packed = n(weight.packed.data());
   const auto into = [&](std::vector<float>& output) {
-    return WeightRecord{n(kWidth),       packed, {}, {}, {}, {}, n(weight.energies.data()),
-                        n(output.data())};
+    return WeightRecord{n(weight.descriptor),      n(kWidth),       packed, {}, {}, {}, {},
+                        n(weight.energies.data()), n(output.data())};
   };
   const auto heads = [&](std::vector<float>& tensor) {
     return HeadsRecord{n(tensor.data()), {0, n(4 * kHeadWidth), n(4 * kWidth)}};
@@ -111,8 +111,7 @@ std::vector<float> run(const ThreadPool& pool, int backend, const Weight& weight
                      n(kWidth)});
   for (int block = 0; block < kBlocks; ++block) {
     n.add(StepKind::kLinear, 2 * rows * kWidth * kWidth,
-          LinearRecord{n(hidden.data()), 0, 2, n(weight.descriptor), n(rows), n(kWidth)},
-          into(queries), into(keys));
+          LinearRecord{n(hidden.data()), 0, 2, n(rows), n(kWidth)}, into(queries), into(keys));
     const bool is_quantized = block % 2;
     HeadsRecord stored = heads(keys);
     if (is_quantized) {

@@ -100,6 +100,17 @@ OPS = [
 ]
 
 
+@pytest.mark.parametrize("rows", [1, 4, 20])
+def test_products_of_one_input_may_have_any_formats(rows):
+    formats = {"int4": 48, "int5": 200, "fp8": 16, "int3": 90, "lut4": 64}
+    weights = [tsquant.quantize(torch.randn(n, 320), name) for name, n in formats.items()]
+    model = Function(lambda x: [F.linear(x * 2, weights[0]), *(F.linear(x, w) for w in weights)])
+    for x in torch.randn(20, rows, 320):
+        with replayed():
+            outputs = model(x)
+        assert all(map(torch.equal, outputs, model.function(x)))
+
+
 def random_graph(seed):
     generator = random.Random(seed)
     width = generator.choice([16, 24, 64])

@@ -47,12 +47,12 @@ class Encoder:
         return self._base_of(value.buffer), self.number(value.offset)
 
     def _linear(self, nodes: list[Node]) -> tuple[Size, list[int]]:
-        input, descriptor, columns = (nodes[0].args[index] for index in (0, 6, 8))
+        input, columns = nodes[0].args[0], nodes[0].args[8]
         rows = times(*input.layout.shape[:-1])
         words = [*self._address(input), ops.FLOAT_TYPES.index(input.layout.dtype), len(nodes)]
-        words += self._numbers(descriptor, rows, columns)
+        words += self._numbers(rows, columns)
         for node in nodes:
-            words.append(self.number(node.args[7]))
+            words += self._numbers(*node.args[6:8])
             for tensor in (*node.args[1:6], (*node.args, None)[9], node.results[0]):
                 words += self._address(tensor)
         return times(rows, columns, sum(node.args[7] for node in nodes)), words

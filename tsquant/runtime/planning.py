@@ -75,11 +75,11 @@ def _is_native_kernel(node: Node) -> bool:
 
 
 def _share_input(first: Node, second: Node) -> bool:
-    """Returns whether two nodes are products of one input with weights of one format."""
+    """Returns whether two nodes are products of one input."""
 
     def key(node: Node) -> tuple[object, ...]:
         input = node.args[0]
-        return input.buffer, input.offset, input.layout.shape, input.layout.dtype, node.args[6]
+        return input.buffer, input.offset, input.layout.shape, input.layout.dtype
 
     return first.op is second.op is ops.linear and key(first) == key(second)
 

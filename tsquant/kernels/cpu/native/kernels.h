@@ -76,8 +76,8 @@ void unpack(const ThreadPool&, const Layout&, const uint8_t* packed, const Compo
 // Writes the energy of each padded column as one byte (see compute/energies.h).
 void measure_energies(const Layout&, const uint8_t* packed, uint8_t* energies);
 
-// Computes `count` products and returns the plan that they ran by. They must share one format and
-// one shape of input, so that their tiles form one list of tasks.
+// Computes `count` products and returns the plan that the first ran by. They must share one shape
+// of input. Where their plans agree, their tiles form one list of tasks.
 Plan linear(const ThreadPool&, const Product* products, int count = 1);
 
 // Computes scaled dot-product attention. Returns the plan that it ran by.
@@ -86,8 +86,9 @@ AttentionPlan attention(const ThreadPool&, int backend, const Attention&);
 // Quantizes keys or values for a KV cache.
 void quantize_heads(const ThreadPool&, int backend, const Quantization&);
 
-// These take part in the same work within a parallel region, and do not wait for its end.
-void linear(Worker&, const Product* products, int count);
+// These take part in the same work within a parallel region, and do not wait for its end. With
+// `waits`, the products start once the region's earlier tasks are finished.
+void linear(Worker&, const Product* products, int count, bool waits);
 void attention(Worker&, int backend, const Attention&);
 void quantize_heads(Worker&, int backend, const Quantization&);
 

@@ -12,10 +12,12 @@ constexpr int64_t kProductGrain = 1 << 16;
 constexpr int64_t kTasksPerWorker = 8;
 constexpr int64_t kLeastRunBytes = 16384;
 
-// Prefetches the start of some memory. More lines would have to wait for the first ones.
-void fetch(const uint8_t* memory, int64_t bytes) {
-  for (int64_t at = 0; at < least(bytes, 2048); at += kLineBytes)
-    __builtin_prefetch(memory + at, 0, 2);
+// Prefetching more than kFetchedBytes at once would stall until the first lines have arrived.
+constexpr int64_t kFetchedBytes = 2048, kFetchedWhileWaiting = 65536;
+
+void fetch(const void* memory, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kLineBytes)
+    __builtin_prefetch(static_cast<const uint8_t*>(memory) + at, 0, 2);
 }
 
 // The input rows that are packed and multiplied together.
@@ -65,8 +67,24 @@ struct Job {
     return plan.strip_rows * scratch_floats_per_row(tiles.products->layout.chunks) * sizeof(float);
   }
 
+  // Reads ahead in a weight until the first `awaited` tasks of the region have made its input.
+  void fetch_and_wait(const Tiles::Place& tile, int64_t awaited) const {
+    const Product& product = tile.product;
+    const Layout& layout = product.layout;
+    if (product.energies) fetch(product.energies, least(layout.columns, kFetchedBytes));
+    if (product.column_map.scales)
+      fetch(product.column_map.scales, least(layout.columns * sizeof(float), kFetchedBytes));
+    const int64_t bytes =
+        least((layout.panels - tile.first_panel) * layout.panel_bytes, kFetchedWhileWaiting);
+    constexpr int64_t kStep = 8 * kLineBytes;
+    for (int64_t at = 0; at < bytes && (at < kFetchedBytes || !worker.has_finished(awaited));
+         at += kStep)
+      fetch(tile.packed() + at, least(kStep, bytes - at));
+    worker.wait(awaited);
+  }
+
   // Every worker packs a single row for itself, which is quicker than waiting for another's copy.
-  void multiply_row() const {
+  void multiply_row(int64_t awaited) const {
     uint8_t* strip =
         worker.scratch(strip_stride() + most(packing_bytes(), plan.task_scratch_bytes));
     uint8_t* scratch = strip + strip_stride();
@@ -75,9 +93,7 @@ struct Job {
     const auto multiply = [&](int64_t task, int64_t next) {
       const auto tile = tiles[task];
       if (std::exchange(packed_for, &tile.product) != &tile.product) {
-        // Memory would otherwise be idle while the row is packed.
-        if (tile.product.energies) fetch(tile.product.energies, tile.product.layout.columns);
-        fetch(tile.packed(), tile_bytes);
+        fetch_and_wait(tile, awaited);
         backend.prepare_strip(tile.product, plan, 0, strip, reinterpret_cast<float*>(scratch));
       }
       backend.multiply(tile.product, plan,
@@ -144,6 +160,13 @@ Plan plan_of(const Product& product) {
   return choice.backend->plan(product, choice.has_bf16_dot);
 }
 
+// Tells whether the tiles of `other` can be tasks of the same job as those of `product`.
+bool can_join(const Product& product, const Plan& plan, const Product& other) {
+  if (other.layout.backend != product.layout.backend) return false;
+  const Plan own = plan_of(other);
+  return own.math == plan.math && own.decodes_once == plan.decodes_once;
+}
+
 }  // namespace
 
 void measure_energies(const Layout& layout, const uint8_t* packed, uint8_t* energies) {
@@ -153,14 +176,20 @@ void measure_energies(const Layout& layout, const uint8_t* packed, uint8_t* ener
       .backend->measure_energies(layout, packed, energies, reinterpret_cast<float*>(sums));
 }
 
-void linear(Worker& worker, const Product* products, int count) {
+void linear(Worker& worker, const Product* products, int count, bool waits) {
   const Product& product = products[0];
+  const BackendChoice& choice = usable_backend(product.layout.backend);
   const Plan plan = latest.product_plan = plan_of(product);
-  latest.product_backend = usable_backend(product.layout.backend).name;
-  if (product.rows == 0) return;
-  const Job job{worker, *usable_backend(product.layout.backend).backend, plan,
-                Tiles(products, count, plan.tile_panels)};
-  product.rows == 1 ? job.multiply_row() : job.multiply_rows(product.rows);
+  latest.product_backend = choice.name;
+  int joined = 1;
+  while (joined < count && can_join(product, plan, products[joined])) ++joined;
+
+  const Job job{worker, *choice.backend, plan, Tiles(products, joined, plan.tile_panels)};
+  const int64_t awaited = waits ? worker.shared_tasks() : 0;
+  if (product.rows == 1) job.multiply_row(awaited);
+  worker.wait(awaited);
+  if (product.rows > 1) job.multiply_rows(product.rows);
+  if (joined < count) linear(worker, products + joined, count - joined, false);
 }
 
 Plan linear(const ThreadPool& pool, const Product* products, int count) {
@@ -168,7 +197,7 @@ Plan linear(const ThreadPool& pool, const Product* products, int count) {
   for (int i = 0; i < count; ++i)
     work += products[i].layout.rows * products[i].layout.columns * least(products[i].rows, 4096);
   in_parallel(pool, workers_for(pool, pool.size, work, kProductGrain),
-              [&](Worker& worker) { linear(worker, products, count); });
+              [&](Worker& worker) { linear(worker, products, count, false); });
   return plan_of(products[0]);
 }
 

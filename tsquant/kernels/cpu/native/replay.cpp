@@ -41,12 +41,12 @@ struct MissingRow {
   int64_t index, rows;
 };
 
-void run_linear(Worker& worker, Resolver n, const LinearRecord& step) {
+void run_linear(Worker& worker, Resolver n, bool waits, const LinearRecord& step) {
   Product products[kMaxJoinedProducts];
   const auto type = static_cast<FloatType>(step.type);
   for (int i = 0; i < step.count; ++i) {
     const WeightRecord& weight = after<WeightRecord>(&step)[i];
-    products[i] = {parse_layout(n[step.descriptor], n[weight.rows], n[step.columns],
+    products[i] = {parse_layout(n[weight.descriptor], n[weight.rows], n[step.columns],
                                 n.at<float>(weight.levels)),
                    n.at(weight.packed),
                    {n.at(step.input), type, n[step.columns]},
@@ -56,7 +56,7 @@ void run_linear(Worker& worker, Resolver n, const LinearRecord& step) {
                    {n.at<float>(weight.column_scales), n.at<int32_t>(weight.permutation)},
                    n.at(weight.energies)};
   }
-  linear(worker, products, step.count);
+  linear(worker, products, step.count, waits);
 }
 
 void run_attention(Worker& worker, Resolver n, int backend, const AttentionRecord& step) {
@@ -156,9 +156,9 @@ int64_t replay(const ThreadPool& pool, int backend, const int32_t* words, int64_
       const Step* step = step_at(at);
       const int64_t work = work_of(*step, n);
       done += work;
-      if (step->waits) worker.wait();
+      if (step->waits && step->kind != StepKind::kLinear) worker.wait();
       if (step->kind == StepKind::kLinear)
-        run_linear(worker, n, *after<LinearRecord>(step));
+        run_linear(worker, n, step->waits, *after<LinearRecord>(step));
       else if (step->kind == StepKind::kAttention)
         run_attention(worker, n, backend, *after<AttentionRecord>(step));
       else if (step->kind == StepKind::kLookup)

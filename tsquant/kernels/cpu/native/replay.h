@@ -26,16 +26,16 @@ struct Step {
   Number size;     // The multiply-adds, or for the other kinds the elements that are computed.
 };
 
-// Products of one contiguous input with `count` weights of one format, whose records follow.
+// Products of one contiguous input with `count` weights, whose records follow.
 constexpr int kMaxJoinedProducts = 4;
 struct LinearRecord {
   Address input;
   int32_t type, count;
-  Number descriptor, rows, columns;
+  Number rows, columns;
 };
 
 struct WeightRecord {
-  Number rows;
+  Number descriptor, rows;
   Address packed, bias, column_scales, permutation, levels, energies, output;
 };
 

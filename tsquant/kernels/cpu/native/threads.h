@@ -80,9 +80,17 @@ class Worker {
     if (done) team_.finished.fetch_add(done, std::memory_order_release);
   }
 
-  // Returns once all tasks shared so far are finished, by whichever worker.
-  void wait() const {
-    for (int spins = 0; team_.finished.load(std::memory_order_acquire) < issued_; ++spins) {
+  int64_t shared_tasks() const { return issued_; }
+
+  // Tells whether the first `tasks` are finished. Later ones must not finish before they are.
+  bool has_finished(int64_t tasks) const {
+    return team_.finished.load(std::memory_order_acquire) >= tasks;
+  }
+
+  // Returns once the first `tasks`, by default all so far, are finished by whichever worker.
+  void wait() const { wait(issued_); }
+  void wait(int64_t tasks) const {
+    for (int spins = 0; !has_finished(tasks); ++spins) {
       if (team_.ran_out_of_memory.load(std::memory_order_relaxed)) throw std::bad_alloc();
       spins < kSpinsBeforeYielding ? relax() : std::this_thread::yield();
     }
