@@ -72,7 +72,6 @@ def against_depth(depth, bits=4.55):
         figures.append((result, peak))
     print_table(["Blocks", "Source", "Result", "Peak growth", "CPU seconds"], rows)
     results, peaks = (deep - shallow for shallow, deep in zip(*figures, strict=True))
-    # This is missed, at 4.8. Finding the steps alone takes over 100 MB at 30 blocks.
     print_targets([at_most("Growth of the peak, against that of the result", peaks / results, 1)])
 
 
@@ -84,7 +83,6 @@ def decode_against_int4(folder):
         decode_seconds(model)
     seconds = in_turns({name: partial(decode_seconds, each) for name, each in models.items()}, 9)
     print_table(["Decode", "Tokens per second"], [[n, f"{1 / s:.0f}"] for n, s in seconds.items()])
-    # A Zen 3 without VNNI misses this, at 0.82. A budget without data decodes a fifth faster.
     print_targets([at_least("Decode against int4", seconds["int4"] / seconds["budget"], 0.9)])
 
 

@@ -22,7 +22,7 @@ _ATTENTIONS = (
     _aten._scaled_dot_product_flash_attention_for_cpu.default,
     _aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
 )
-_SMALLEST_ON_DISK = 1 << 18  # Bytes.
+_SMALLEST_ON_DISK = 1 << 16  # Bytes.
 
 
 def is_plain(value: object) -> bool:

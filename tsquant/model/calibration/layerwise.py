@@ -130,6 +130,7 @@ def quantize_layerwise(
 
         def round_group(group: Sequence[Weight], hessians: Hessians) -> None:
             for weight in filter(pending.__contains__, group):
+                release_free_memory()
                 journal.write(weight.name, _round(plans[weight], hessians, gradients))
                 finish(weight)
 
@@ -146,7 +147,6 @@ def quantize_layerwise(
             for group in step.groups:
                 round_group(group, stream.hessians.pop(group[0], {}))
                 wanted.discard(group[0])
-            release_free_memory()
         for weight in plans:
             round_group([weight], stream.hessians.pop(weight, {}))
     stream.coverage.warn_if_scarce()
