@@ -55,7 +55,7 @@ def test_every_format_starts_as_it_would_be_stored_and_trains(variant):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("layout", [*LAYOUTS, "permuted"])
-def test_rounding_to_fixed_scales_restores_every_layout(layout, transposed):
+def test_rounding_to_the_starting_scales_restores_every_layout(layout, transposed):
     format = LAYOUTS.get(layout, replace(FORMATS["int4"], permutation=True, column_scale=True))
     values = uneven_values(2, 24, 300)
     stored = QuantizedTensor._from_float(values.mT if transposed else values, format, transposed)
@@ -64,6 +64,25 @@ def test_rounding_to_fixed_scales_restores_every_layout(layout, transposed):
         stored.components["permutation"] = stored.components["permutation"].roll(7, -1)
     weight = QuantizedTensor._from_stored(stored, torch.float32)
     assert TrainableWeight._from_quantized(weight).dequantize().equal(weight.dequantize())
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, "int3", "nf4", "fp8"])
+def test_scales_follow_the_master_so_that_it_can_outgrow_them(layout):
+    frozen = QuantizedTensor._from_float(uneven_values(24, 300), (LAYOUTS | FORMATS)[layout])
+    weight = TrainableWeight._from_quantized(frozen)
+    weight[:5].mul_(4)
+    expected = torch.cat([frozen.dequantize()[:5] * 4, frozen.dequantize()[5:]])
+    assert weight.dequantize().equal(expected)
+    weight.copy_(frozen)
+    assert weight.dequantize().equal(frozen.dequantize())
+
+
+def test_a_step_too_small_for_any_code_still_reaches_the_output():
+    weight = TrainableWeight._from_quantized(tsquant.quantize(torch.randn(16, 64), "int3"))
+    before = weight._frozen()
+    weight.mul_(1.01)
+    assert weight._frozen()._components()["qdata"].equal(before._components()["qdata"])
+    torch.testing.assert_close(weight.dequantize(), before.dequantize() * 1.01, rtol=1e-3, atol=0)
 
 
 OPTIMIZERS = {
@@ -79,9 +98,14 @@ def test_optimizers_move_the_master_as_a_straight_through_estimator_does(name, k
     model, inputs = trainable_mlp(activations="float")[0], torch.randn(9, 64)
     master = model.weight._master.clone().requires_grad_()
     bias = model.bias.detach().clone().requires_grad_()
-    scale = model.weight._scale.float().repeat_interleave(32, 1)
+
+    def norms():
+        return master.detach().double().view(96, 2, 32).norm(dim=-1).float()
+
+    first_scale, first_norms = model.weight._scale.clone(), norms()
 
     def by_hand(inputs):
+        scale = (first_scale * (norms() / first_norms)).half().float().repeat_interleave(32, 1)
         rounded = (master / scale).round().clamp(-8, 7) * scale
         return F.linear(inputs, master + (rounded - master).detach(), bias)
 

@@ -1,7 +1,7 @@
 """`TrainableWeight`, the tensor subclass for quantization-aware training.
 
-It holds a float master and fixed scales. An op that reads it gets the master rounded to those
-scales, and an op that writes to it changes the master. Both happen below autograd, which therefore
+It holds a float master and the scales that it started with. An op that reads it gets the rounded
+master, and an op that writes to it changes the master. Both happen below autograd, which therefore
 sees an ordinary float weight and passes gradients straight through. `ops/training.py` has the ops.
 """
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tsquant.algorithms import require_finite
+from tsquant.algorithms.dynamic_scales import NORM, current_scales, measure_norms
 from tsquant.formats import Components, Format, StoredWeight
 from tsquant.formats.codec import decode_codes, encode_codes, from_stored_basis, to_stored_basis
 from tsquant.kernels import choose_kernel
@@ -66,6 +67,13 @@ def _nearest_master(original: Tensor, stored: StoredWeight) -> Tensor:
     return (master.mT if stored.transposed else master).to(original.dtype)
 
 
+def starting_scales(stored: StoredWeight, master: Tensor) -> Components:
+    """Returns copies of the scales of `stored`, which stay as they are for as long as `master`."""
+    scales = {name: part.clone() for name, part in stored.components.items() if name != "qdata"}
+    values = to_stored_basis(master.mT if stored.transposed else master, scales, stored.format)
+    return scales | {NORM: measure_norms(values, stored.format)}
+
+
 class TrainableWeight(WeightWrapper):
     """A quantized weight that an optimizer can update, through a float master."""
 
@@ -103,18 +111,19 @@ class TrainableWeight(WeightWrapper):
         other codes than the nearest for some, and those start at their quantized value.
         """
         stored, values = weight._stored(), weight._dequantize()
-        scales = {name: part.clone() for name, part in stored.components.items() if name != "qdata"}
         spec = TrainingSpec(stored.format, weight.dtype, stored.transposed, name=weight._spec.name)
-        self = cls._wrap(values, scales, spec)
+
+        def starting_at(master: Tensor) -> Self:
+            return cls._wrap(master, starting_scales(stored, master), spec)
+
         if original is not None:
-            start = (
-                _nearest_master(original.detach(), stored) if stored.format.rotation else original
-            )
-            is_right = self._round(start.detach())._dequantize() == values
+            start = original.detach()
+            start = _nearest_master(start, stored) if stored.format.rotation else start
+            is_right = starting_at(start)._round(start)._dequantize() == values
             if stored.format.rotation:  # There a value depends on the codes of its neighbours too.
                 is_right = is_right.all(stored.input_axis, keepdim=True)
-            torch.where(is_right, start.detach(), values, out=values)
-        return self
+            torch.where(is_right, start, values, out=values)
+        return starting_at(values)
 
     @property
     def format(self) -> Format:
@@ -129,11 +138,11 @@ class TrainableWeight(WeightWrapper):
         return {name: getattr(self, f"_{name}") for name in self._spec.scale_names}
 
     def _round(self, master: Tensor) -> QuantizedTensor:
-        """Rounds a whole master to this weight's scales, and packs it for the fastest kernel."""
+        """Rounds a whole master to the scales that follow from it, and packs it for the fastest kernel."""
         spec = self._spec
         oriented = master.mT if spec.transposed else master
-        scales = self._scales
-        values = to_stored_basis(oriented, scales, spec.format)
+        values = to_stored_basis(oriented, self._scales, spec.format)
+        scales = current_scales(values, self._scales, spec.format)
         components = {"qdata": encode_codes(values, scales, spec.format)} | scales
         stored = StoredWeight(components, spec.format, tuple(master.shape), spec.transposed)
         return QuantizedTensor._from_stored(stored, spec.dtype)._alias(name=spec.name)

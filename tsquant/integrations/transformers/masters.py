@@ -26,7 +26,7 @@ from tsquant.weights import group_ties
 
 # The file's header never reaches `load_state_dict`, so a tensor repeats each master's format.
 _MASTER, _FORMAT = "master", "master_format"
-_KEYS = rf"(^|\.)_[^.]+_({_MASTER}|{_FORMAT})$"
+_KEYS = rf"(^|\.)_[^.]+_{_MASTER}(_\w+)?$"
 _is_checkpoint = ContextVar("is_checkpoint", default=False)
 
 
@@ -44,13 +44,19 @@ def _description(weight: TrainableWeight) -> Tensor:
     return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
 
+def _parts(weight: TrainableWeight) -> dict[str, Tensor]:
+    """Returns the master and its starting scales, by their names as components."""
+    scales = {f"{_MASTER}_{name}": part for name, part in weight._scales.items()}
+    return {_MASTER: weight._master, **scales}
+
+
 def masters_to_save(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Returns the extra tensors of a checkpoint of `Trainer`'s, and none for any other save."""
     tensors = {}
     for name, *_ in group_ties(state) if _is_checkpoint.get() else ():
         if isinstance(weight := state[name], TrainableWeight):
-            tensors[component_key(name, _FORMAT)] = _description(weight)
-            tensors[component_key(name, _MASTER)] = weight._master
+            parts = _parts(weight) | {_FORMAT: _description(weight)}
+            tensors |= {component_key(name, key): part for key, part in parts.items()}
     return tensors
 
 
@@ -84,7 +90,9 @@ def _load_masters(model: nn.Module, state: dict[str, Any], prefix: str, *rest: A
                 f"{name} is {weight.format} in the model, and has another format in the file. "
                 "Open that with from_pretrained, and call tsquant.quantize_(model, trainable=True)."
             )
-        for component, part in {_MASTER: weight._master, **weight._scales}.items():
+        for component in weight._scales:  # Like the codes, these follow from the master.
+            state.pop(component_key(name, component), None)
+        for component, part in _parts(weight).items():
             if (stored := state.pop(component_key(name, component), None)) is not None:
                 if stored.shape != part.shape:
                     raise CheckpointError(f"{name} has another shape in the checkpoint")

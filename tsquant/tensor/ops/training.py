@@ -13,7 +13,7 @@ from tsquant.tensor.ops.fallback import decompose, written_tensors
 from tsquant.tensor.ops.functions import autocast_dtype
 from tsquant.tensor.private import disable_dynamo
 from tsquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
-from tsquant.tensor.trainable import Cache, TrainableWeight, View
+from tsquant.tensor.trainable import Cache, TrainableWeight, View, starting_scales
 from tsquant.tensor.wrapper import map_instances
 
 
@@ -79,20 +79,21 @@ def _new_shard(weight: TrainableWeight, size: list[int], **options: Any) -> Any:
     return weight._wrap(weight._master.new_zeros(size), weight._scales, spec)
 
 
-def _take_scales(weight: Tensor, source: Tensor) -> None:
+def _take_scales(weight: Tensor, source: Any) -> None:
     """Copies the scales too, if one whole weight overwrites another of the same format."""
     if not isinstance(weight, TrainableWeight) or weight._spec.views:
         return
-    if isinstance(source, TrainableWeight) and not source._spec.views:
-        scales = source._scales
-    elif isinstance(source, QuantizedTensor) and not weight._spec.is_shard:
-        scales = source._components()
-    else:
+    is_trainable = isinstance(source, TrainableWeight) and not source._spec.views
+    if not is_trainable and (not isinstance(source, QuantizedTensor) or weight._spec.is_shard):
         return
-    layouts = [(w.format, w.shape, w._spec.transposed) for w in (weight, source)]
-    if layouts[0] == layouts[1]:
-        for name, part in weight._scales.items():
-            part.copy_(scales[name])
+    if len({(each.format, each.shape, each._spec.transposed) for each in (weight, source)}) > 1:
+        return
+    if is_trainable:
+        scales = source._scales
+    else:
+        scales = starting_scales(source._stored(), source._dequantize().to(weight._master.dtype))
+    for name, part in weight._scales.items():
+        part.copy_(scales[name])
 
 
 def _update(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]) -> Any:

@@ -1,0 +1,47 @@
+"""Lets the scales of a trainable weight grow and shrink with the values that they cover.
+
+A scale is its starting value, times the factor by which the norm of those values has changed. So a
+step that is too small to change a code still changes the weight, and an optimizer tunes the scales
+without a parameter for them. Only scales that are stored as floats of 16 bits or more can follow.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tsquant.formats import Components, Format
+from tsquant.formats.stored import SUPER_COMPONENTS
+
+NORM = "norm"  # The starting scales have the norms of the starting values under this name.
+
+
+def _followers(format: Format, columns: int) -> tuple[tuple[str, ...], int]:
+    """Returns the components that may follow, and how many columns one of their entries covers."""
+    if format.super_group:
+        return SUPER_COMPONENTS, format.super_group
+    if format.outer_scale == "row":
+        return ("outer_scale",), columns
+    return ("scale", "zero_point"), format.group_width(columns)
+
+
+def measure_norms(values: Tensor, format: Format) -> Tensor:
+    """Returns the norms that scales follow, of values in the stored basis."""
+    columns = values.shape[-1]
+    _, width = _followers(format, columns)
+    padded = F.pad(values, (0, -columns % width)) if columns % width else values
+    # In float64 the order of the sum, which a compiler may change, does not reach the result.
+    norms = torch.linalg.vector_norm(padded.unflatten(-1, (-1, width)), dim=-1, dtype=torch.float64)
+    return norms.clamp(max=torch.finfo(torch.float32).max).float()
+
+
+def current_scales(values: Tensor, start: Components, format: Format) -> Components:
+    """Returns the stored scales for `values`, given the starting scales and their `NORM`."""
+    scales = dict(start)
+    norms = scales.pop(NORM)
+    factors = torch.where(norms > 0, measure_norms(values, format) / norms, 1)
+    for name in _followers(format, values.shape[-1])[0]:
+        if name in scales and scales[name].is_floating_point():
+            dtype = scales[name].dtype
+            largest = torch.finfo(dtype).max
+            scales[name] = (scales[name] * factors).clamp(-largest, largest).to(dtype)
+    return scales
