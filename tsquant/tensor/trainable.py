@@ -138,7 +138,7 @@ class TrainableWeight(WeightWrapper):
         return {name: getattr(self, f"_{name}") for name in self._spec.scale_names}
 
     def _round(self, master: Tensor) -> QuantizedTensor:
-        """Rounds a whole master to the scales that follow from it, and packs it for the fastest kernel."""
+        """Rounds a whole master under its current scales, and packs it for the fastest kernel."""
         spec = self._spec
         oriented = master.mT if spec.transposed else master
         values = to_stored_basis(oriented, self._scales, spec.format)
