@@ -82,6 +82,7 @@ def quantize_(
     group_size: GroupSize | None = None,
     zero_point: ZeroPoint = None,
     embeddings: Choice | None = "auto",
+    convolutions: Choice | None = None,
     activations: Activations = "auto",
     skip: Patterns = None,
     overrides: Overrides = None,
@@ -99,7 +100,7 @@ def quantize_(
     quantized in another way, `quantize_(model, skip="*")` prepares it and quantizes nothing.
 
     Args:
-        model: Any module that has linear layers, embeddings or experts.
+        model: Any module that has linear layers, embeddings, experts or convolutions.
         format: A quantization format's name, "int8" by default. Alternatively, a `TsQuantConfig` or
             a torchao config, which takes only `filter_fn`, `calibration` and `trainable` beside it.
         bits: A budget in bits per weight over the whole model, in place of a format.
@@ -108,6 +109,8 @@ def quantize_(
         embeddings: The format of embeddings and the output head. None keeps them float. "auto"
             means "int8", or with `bits`, that the budget chooses their format too. With
             target="compressed-tensors", "auto" keeps them float.
+        convolutions: The format of convolutions. None keeps them float. "auto" means "int8", or
+            with `bits`, that the budget chooses their format too.
         activations: "auto" lets the kernel round activations to int8 in small groups, and "float"
             never rounds them. "int8" and "fp8" quantize them per token, on every device.
         skip: Glob patterns of modules or parameters that stay float.
@@ -140,6 +143,7 @@ def quantize_(
         group_size=group_size,
         zero_point=zero_point,
         embeddings=embeddings,
+        convolutions=convolutions,
         activations=activations,
         skip=skip,
         overrides=overrides,

@@ -11,8 +11,8 @@ from tsquant.tensor import QuantizedTensor, TrainableWeight
 
 _REASONS = "_tsquant_float_reasons"
 _ATTENTION_LEAVES = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
-_TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED_CONVOLUTIONS)
+TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *TRANSPOSED_CONVOLUTIONS)
 
 
 class Place(NamedTuple):
@@ -118,10 +118,11 @@ def find_weights(model: nn.Module, pending_ties: Mapping[str, str] | None = None
 
 
 class Role(NamedTuple):
-    is_known: bool = False  # The weight is used in a matmul or lookup that a kernel supports.
+    is_known: bool = False  # The weight is used in an op that a kernel supports.
     is_embedding: bool = False  # True for an embedding table, and for the output head too.
     transposed: bool = False  # Its last two axes are `in, out`, as in GPT-2's Conv1D.
     is_head: bool = False
+    is_convolution: bool = False
 
 
 def _is_output_head(place: Place) -> bool:
@@ -148,7 +149,11 @@ def _are_experts_transposed(module: nn.Module) -> bool:
 
 def role_at(place: Place) -> Role:
     module, rank = place.module, getattr(place.module, place.leaf).ndim
-    if rank == 3 and not isinstance(module, CONVOLUTIONS) and "bias" not in place.leaf:
+    if isinstance(module, CONVOLUTIONS):
+        is_filters = place.leaf == "weight" and rank == 2 + len(module.kernel_size)
+        is_filters &= not isinstance(module, TRANSPOSED_CONVOLUTIONS)
+        return Role(is_filters, is_convolution=is_filters)
+    if rank == 3 and "bias" not in place.leaf:
         is_expert = "expert" in f"{type(module).__name__} {place.name}".lower()
         return Role(is_expert, transposed=is_expert and _are_experts_transposed(module))
     if isinstance(module, nn.MultiheadAttention):
@@ -168,3 +173,8 @@ def role_at(place: Place) -> Role:
 def role_of(weight: Weight) -> Role:
     """Returns the weight's role, in which a flag is set if any of its places sets it."""
     return Role(*map(any, zip(*map(role_at, weight.places), strict=True)))
+
+
+def is_stack(weight: Weight) -> bool:
+    """Tells whether a weight has a matrix for each expert."""
+    return weight.value.ndim == 3 and not isinstance(weight.places[0].module, CONVOLUTIONS)

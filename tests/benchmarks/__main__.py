@@ -3,6 +3,7 @@
 import budgets
 import calibration
 import contexts
+import convolutions
 import distillation
 import encoders
 import experts
@@ -35,6 +36,7 @@ BENCHMARKS = [
         serving,
         encoders,
         speech,
+        convolutions,
         experts,
         lora,
         quality,

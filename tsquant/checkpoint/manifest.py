@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from tsquant.errors import CheckpointError, naming
 from tsquant.formats import Components, Format, StoredWeight, component_specs
 from tsquant.formats.format import ROTATION_WIDTH
-from tsquant.formats.validation import check_shape, check_weight
+from tsquant.formats.validation import check_shape, check_weight, check_window, filter_shape
 from tsquant.tensor.quantized import FLOAT_DTYPES
 
 METADATA_KEY = "tsquant"
@@ -55,10 +55,18 @@ class QuantizedRecord:
     dtype: torch.dtype
     transposed: bool
     aliases: tuple[str, ...]
+    window: tuple[int, ...] = ()  # Only a convolution has one.
+
+    @property
+    def version(self) -> int:
+        """The lowest checkpoint version that can hold this weight."""
+        return max(self.format.version, 2 if self.window else 1)
 
     @property
     def outer_shape(self) -> tuple[int, ...]:
         """The shape that the model sees."""
+        if self.window:
+            return filter_shape(self.shape, self.window)
         *experts, rows, columns = self.shape
         return (*experts, columns, rows) if self.transposed else self.shape
 
@@ -68,7 +76,8 @@ class QuantizedRecord:
 
     def read(self, name: str, components: Components) -> StoredWeight:
         """Returns the weight that these components make, or raises if they are damaged."""
-        weight = StoredWeight(components, self.format, self.outer_shape, self.transposed)
+        flags = self.transposed, bool(self.window)
+        weight = StoredWeight(components, self.format, self.outer_shape, *flags)
         with naming(repr(name), CheckpointError):
             check_weight(weight)
         return weight
@@ -80,10 +89,10 @@ class QuantizedRecord:
         step = whole_bytes if format.group_size == "row" else format.group_size
         if format.rotation:
             step = math.lcm(step, ROTATION_WIDTH)
-        specs = component_specs(format, self.shape)
+        specs, is_whole = component_specs(format, self.shape), format.permutation or self.window
         return {
             "axes": {name: list(spec.axes) for name, spec in specs.items()},
-            "in_multiple": None if format.permutation else format.super_group or step,
+            "in_multiple": None if is_whole else format.super_group or step,
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -94,13 +103,14 @@ class QuantizedRecord:
             "transposed": self.transposed,
             "aliases": self.aliases,
             "sharding": self._sharding(),
-        }
+        } | ({"window": self.window} if self.window else {})
 
     @classmethod
     def from_dict(cls, value: object) -> "QuantizedRecord":
-        fields = _fields(
-            value, format=dict, shape=list, dtype=str, transposed=bool, aliases=list, sharding=dict
-        )
+        types = {"format": dict, "shape": list, "dtype": str, "transposed": bool}
+        types |= {"aliases": list, "sharding": dict}
+        is_convolution = isinstance(value, dict) and "window" in value
+        fields = _fields(value, **types, **({"window": list} if is_convolution else {}))
         if fields["dtype"] not in _DTYPES:
             raise ValueError(f"its dtype must be one of {', '.join(_DTYPES)}")
         record = cls(
@@ -110,6 +120,10 @@ class QuantizedRecord:
             fields["transposed"],
             _aliases(fields["aliases"]),
         )
+        if is_convolution:
+            if record.transposed:
+                raise ValueError("a convolution cannot be transposed")
+            record = replace(record, window=check_window(fields["window"], record.shape))
         if fields["sharding"] != record._sharding():
             raise ValueError(f"its sharding does not agree with its format, {record.format}")
         return record
@@ -146,7 +160,7 @@ class Manifest:
     def to_json(self) -> str:
         """Returns the manifest as JSON, marked with the lowest version that supports it."""
         document = {
-            "version": max((each.format.version for each in self.quantized.values()), default=1),
+            "version": max((each.version for each in self.quantized.values()), default=1),
             "quantized": {name: record.to_dict() for name, record in self.quantized.items()},
             "plain": {name: record.to_dict() for name, record in self.plain.items()},
         }

@@ -48,9 +48,9 @@ def store(
                 add(name, tensor.detach())
                 continue
             stored = tensor._stored()
-            record = QuantizedRecord(
-                stored.format, stored.matrix_shape, tensor.dtype, stored.transposed, tuple(aliases)
-            )
+            window = stored.shape[2:] if stored.is_convolution else ()
+            fields = stored.format, stored.matrix_shape, tensor.dtype, stored.transposed
+            record = QuantizedRecord(*fields, tuple(aliases), window)
             manifest.quantized[name] = record
             keys = record.component_keys(name)
             for part, component in stored.components.items():

@@ -45,6 +45,10 @@ _EMBEDDINGS = Option(
     help="Format of embeddings and the output head. 'none' keeps them float, and 'auto' means "
     "int8, the budget's choice with --bits, or float with --target compressed-tensors."
 )
+_CONVOLUTIONS = Option(
+    help="Format of convolutions. 'none' keeps them float, and 'auto' means int8, or the budget's "
+    "choice with --bits."
+)
 _SKIP = Option(help="Glob pattern of weights that stay float. May be repeated.")
 _OVERRIDE_HELP = "PATTERN=FORMAT, or PATTERN= and a JSON object of options. May be repeated."
 _OVERRIDE = Option("--override", "--overrides", help=_OVERRIDE_HELP)
@@ -59,6 +63,7 @@ class QuantizationFlags:
     group_size: Annotated[str | None, _GROUP_SIZE] = None
     zero_point: Annotated[str, Option(help="For integer formats: none, int or float.")] = "none"
     embeddings: Annotated[str, _EMBEDDINGS] = "auto"
+    convolutions: Annotated[str, _CONVOLUTIONS] = "none"
     activations: Annotated[str, Option(help="One of auto, float, int8 or fp8.")] = "auto"
     skip: Annotated[list[str] | None, _SKIP] = None
     override: Annotated[list[str] | None, _OVERRIDE] = None
@@ -68,7 +73,7 @@ class QuantizationFlags:
         options["overrides"] = [_parse_override(text) for text in options.pop("override") or ()]
         if self.group_size and self.group_size.isdecimal():
             options["group_size"] = int(self.group_size)
-        for name in ("zero_point", "embeddings"):
+        for name in ("zero_point", "embeddings", "convolutions"):
             if options[name].lower() == "none":
                 options[name] = None
         return TsQuantConfig(**options, target=target)

@@ -83,7 +83,7 @@ def _quantize_in_memory(
 def _require_convertible(source: str, flags: dict[str, Any]) -> None:
     """Raises unless another library's checkpoint can be converted exactly under these flags."""
     for name, value in flags.items():
-        is_given = value != "none" if name == "zero_point" else bool(value)
+        is_given = value != "none" if name in ("zero_point", "convolutions") else bool(value)
         if is_given and name not in ("embeddings", "activations"):
             raise ValueError(
                 f"{source} is already quantized, and --{name.replace('_', '-')} would round it "

@@ -70,23 +70,40 @@ def take_rows(components: Components, format: Format, rows: slice | Tensor) -> C
     }
 
 
+def filters_as_rows(filters: Tensor) -> Tensor:
+    """Turns a convolution's `[out, in, *window]` into a matrix, with the channels of each tap."""
+    return filters.movedim(1, -1).flatten(1)
+
+
+def rows_as_filters(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+    """Undoes `filters_as_rows`, for a convolution's weight of the given shape."""
+    return matrix.unflatten(1, (*shape[2:], shape[1])).movedim(-1, 1)
+
+
 class StoredWeight(NamedTuple):
     """A quantized weight in the stored layout. Importers, exporters and algorithms use it.
 
     `shape` is the shape that the model sees. The components always run over `[experts,] out, in`,
-    so `transposed` says whether the model has the last two axes the other way round.
+    so `transposed` says whether the model has the last two axes the other way round. The
+    components of a convolution are those of the matrix that `filters_as_rows` gives.
     """
 
     components: Components
     format: Format
     shape: tuple[int, ...]
     transposed: bool = False
+    is_convolution: bool = False
 
     @classmethod
     def zeros(
-        cls, format: Format, shape: Sequence[int], device: torch.device, transposed: bool = False
+        cls,
+        format: Format,
+        shape: Sequence[int],
+        device: torch.device,
+        transposed: bool = False,
+        is_convolution: bool = False,
     ) -> "StoredWeight":
-        weight = cls({}, format, tuple(shape), transposed)
+        weight = cls({}, format, tuple(shape), transposed, is_convolution)
         for name, spec in component_specs(format, weight.matrix_shape).items():
             weight.components[name] = torch.zeros(spec.shape, dtype=spec.dtype, device=device)
         return weight
@@ -97,7 +114,21 @@ class StoredWeight(NamedTuple):
 
     @property
     def matrix_shape(self) -> tuple[int, ...]:
+        if self.is_convolution:
+            return self.shape[0], math.prod(self.shape[1:])
         return self.oriented(self.shape)
+
+    def to_matrices(self, values: Tensor) -> Tensor:
+        """Rearranges values of the model's shape to `[experts,] out, in`."""
+        if self.is_convolution:
+            return filters_as_rows(values)
+        return values.mT if self.transposed else values
+
+    def from_matrices(self, matrices: Tensor) -> Tensor:
+        """Undoes `to_matrices`."""
+        if self.is_convolution:
+            return rows_as_filters(matrices, self.shape)
+        return matrices.mT if self.transposed else matrices
 
     @property
     def input_axis(self) -> int:
@@ -109,6 +140,8 @@ class StoredWeight(NamedTuple):
 
     def with_transposed(self, transposed: bool) -> "StoredWeight":
         """Returns the same components with `transposed` set, and the shape changed to match."""
+        if transposed == self.transposed:
+            return self
         result = self._replace(transposed=transposed)
         return result._replace(shape=result.oriented(self.matrix_shape))
 

@@ -28,6 +28,24 @@ def check_shape(shape: object) -> tuple[int, ...]:
     return tuple(shape)
 
 
+def check_window(window: object, shape: Sequence[int]) -> tuple[int, ...]:
+    """Checks the window of a convolution that is stored as a matrix of this shape."""
+    if not (
+        isinstance(window, Sequence)
+        and 1 <= len(window) <= 3
+        and all(type(taps) is int and taps > 0 for taps in window)
+        and len(shape) == 2
+        and shape[1] % math.prod(window) == 0
+    ):
+        raise ValueError(f"its window, {repr(window)[:80]}, does not fit a matrix of shape {shape}")
+    return tuple(window)
+
+
+def filter_shape(shape: Sequence[int], window: Sequence[int]) -> tuple[int, ...]:
+    """Returns the shape that the model sees of a convolution that is stored as a matrix."""
+    return shape[0], shape[1] // math.prod(window), *window
+
+
 def check_signatures(found: Mapping[str, Signature], format: Format, shape: Sequence[int]) -> None:
     specs = component_specs(format, shape)
     if unexpected := sorted(found.keys() - specs.keys()):

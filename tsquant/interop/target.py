@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tsquant.formats import Activations, Format
 from tsquant.formats.table import LUT3
-from tsquant.weights import Weight
+from tsquant.weights import Weight, role_of
 
 
 class Unsupported(NamedTuple):
@@ -73,8 +73,11 @@ class Target:
         )
 
     def require(self, weight: Weight, format: Format) -> None:
-        if unsupported := self.why_unsupported(weight, format):
+        if role_of(weight).is_convolution:
+            unsupported = Unsupported("it has no quantized convolutions", "convolutions=None")
             raise self.unsupported_error(weight, format, unsupported)
+        if found := self.why_unsupported(weight, format):
+            raise self.unsupported_error(weight, format, found)
 
     def cast_scales(
         self, weight: Weight, format: Format, scales: Tensor, dtype: torch.dtype, remark: str = ""

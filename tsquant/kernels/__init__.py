@@ -7,7 +7,7 @@ import torch
 from tsquant.errors import warn_once
 from tsquant.formats import Format
 from tsquant.kernels import cpu, triton
-from tsquant.kernels.base import Kernel, Packed  # noqa: F401
+from tsquant.kernels.base import Convolution, Kernel, Packed  # noqa: F401
 from tsquant.kernels.cpu.descriptor import packed_nbytes  # noqa: F401
 from tsquant.kernels.reference import REFERENCE
 

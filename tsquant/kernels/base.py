@@ -7,10 +7,11 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tsquant.formats import Components, Format
-from tsquant.formats.stored import take_rows
+from tsquant.formats.stored import rows_as_filters, take_rows
 
 # A linear layer with its weight bound. It takes the input and the bias.
 Linear = Callable[[Tensor, Tensor | None], Tensor]
@@ -28,6 +29,30 @@ class Packed(NamedTuple):
 
     def expert(self, index: int) -> "Packed":
         return self._replace(parts={name: part[index] for name, part in self.parts.items()})
+
+
+class Convolution(NamedTuple):
+    """The settings of a convolution. All but `groups` have an entry for each axis of its window."""
+
+    window: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    def run(self, input: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
+        """Convolves with a float weight."""
+        settings = self.stride, self.padding, self.dilation, False, [0] * len(self.window)
+        return torch.ops.aten.convolution.default(input, filters, bias, *settings, self.groups)
+
+    def patches(self, input: Tensor) -> Tensor:
+        """Returns a view of the padded input as `[images, *pixels, groups, *window, channels]`."""
+        rank = len(self.window)
+        view = F.pad(input, [side for each in reversed(self.padding) for side in (each, each)])
+        settings = zip(self.window, self.stride, self.dilation, strict=True)
+        for axis, (taps, stride, dilation) in enumerate(settings, 2):
+            view = view.unfold(axis, (taps - 1) * dilation + 1, stride)[..., ::dilation]
+        return view.unflatten(1, (self.groups, -1)).movedim((1, 2), (rank + 1, -1))
 
 
 @cache
@@ -101,6 +126,28 @@ class Kernel(ABC):
     @abstractmethod
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
         """Runs a grouped GEMM: expert e takes rows `ends[e - 1]:ends[e]`. Later rows give zeros."""
+
+    def convolution(
+        self,
+        input: Tensor,
+        weight: Packed,
+        bias: Tensor | None,
+        settings: Convolution,
+        is_channels_last: bool,
+    ) -> Tensor:
+        """Convolves with the weight's rows as filters. Its caller fixes the result's strides."""
+        rank, groups = len(settings.window), settings.groups
+        if weight.format.activations not in ("int8", "fp8"):
+            shape = (weight.rows, input.shape[1] // groups, *settings.window)
+            filters = rows_as_filters(self.dequantize(weight, input.dtype), shape)
+            return settings.run(input, filters, bias)
+        # These modes round each patch by itself, which only a product with the patches can do.
+        patches, linear = settings.patches(input).flatten(-rank - 1), self.linear(weight)
+        pieces = [
+            linear(patches[..., group, :], bias).unflatten(-1, (groups, -1))[..., group, :]
+            for group in range(groups)
+        ]
+        return torch.cat(pieces, -1).movedim(-1, 1)
 
     def input_gradient(self, gradient: Tensor, weight: Packed) -> Tensor:
         """Returns `gradient @ weight`, without keeping a float copy of the weight."""

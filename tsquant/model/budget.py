@@ -94,7 +94,7 @@ def solve_knapsack(candidates: Sequence[Sequence[Candidate]], capacity: int) -> 
 
 
 def _nbytes(plan: WeightPlan, format: Format) -> int:
-    return packed_nbytes(format, tuple(plan.oriented(plan.weight.value).shape))
+    return packed_nbytes(format, plan.matrix_shape)
 
 
 def _candidate_formats(plan: WeightPlan) -> list[Format]:
@@ -150,12 +150,16 @@ def _is_in_end_block(weight: Weight) -> bool:
     return False
 
 
+def _matrix_size(weight: Weight) -> int:
+    shape = weight.value.shape
+    return math.prod(shape if role_of(weight).is_convolution else shape[-2:])
+
+
 def _guess_costs(weights: Sequence[Weight], errors: Errors) -> Errors:
     """Multiplies each weight's relative errors by a sensitivity guessed from its size and role."""
     # Sensitivity is taken to grow with the square root of a matrix's number of elements.
     factors = {
-        weight: math.prod(weight.value.shape[-2:]) ** 0.5
-        * (_END_BLOCK_FACTOR if _is_in_end_block(weight) else 1)
+        weight: _matrix_size(weight) ** 0.5 * (_END_BLOCK_FACTOR if _is_in_end_block(weight) else 1)
         for weight in weights
         if not role_of(weight).is_embedding
     }

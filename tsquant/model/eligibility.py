@@ -1,17 +1,25 @@
 """Says why a weight stays float. Other libraries' layers are recognized by their attributes."""
 
+import math
 import re
 from itertools import pairwise
+from typing import Any
 
 from torch import nn
 
 from tsquant.model.paging import PagedTensor
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.quantized import FLOAT_DTYPES
-from tsquant.weights import CONVOLUTIONS, Place, Weight, role_at, role_of
+from tsquant.weights import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, Place, Weight, role_at, role_of
 
 # Below this size, padding outweighs the saving, and errors hurt most (classifier heads, gates).
 _SMALLEST_SIDE = 16
+# Each input of a convolution is gathered and rounded, which only this many outputs make up for.
+_FEWEST_OUTPUTS = 32
+# Few channels, as an image has, are slow to gather, and worth it only in a filter of this size.
+_SMALLEST_THIN_FILTER = 256
+# This is the reason of a convolution that the `convolutions` option would quantize.
+CONVOLUTION = "convolution"
 _ADAPTER_NAME = re.compile(r"(^|\.)(lora_\w+|adapters?|modules_to_save|prompt_encoder)(\.|$)")
 _ROUTER_NAME = re.compile(r"(^|[._])router(_gate)?(\.|$)")
 
@@ -21,9 +29,13 @@ def why_impossible(weight: Weight) -> str | None:
     value = weight.value
     if value.ndim < 2:
         return "not a matrix"
-    if any(isinstance(place.module, CONVOLUTIONS) for place in weight.places):
-        return "convolution"
-    if value.ndim > 3 or not value.numel():
+    modules = [place.module for place in weight.places]
+    if any(isinstance(module, TRANSPOSED_CONVOLUTIONS) for module in modules):
+        return "transposed convolution"
+    is_convolution = any(isinstance(module, CONVOLUTIONS) for module in modules)
+    if is_convolution and not all(role_at(place).is_convolution for place in weight.places):
+        return "unknown use in a convolution"
+    if (value.ndim > 3 and not is_convolution) or not value.numel():
         return "not a matrix"
     if value.dtype not in FLOAT_DTYPES:
         return f"has dtype {value.dtype}"
@@ -68,6 +80,17 @@ def _is_never_saved(place: Place) -> bool:
     )
 
 
+def _why_no_gain(weight: Weight) -> str | None:
+    """Returns the reason, if any, why quantizing a convolution would save little and be slow."""
+    convolution: Any = weight.places[0].module
+    filters, channels, *_ = shape = weight.value.shape
+    if channels == 1 and convolution.groups > 1:
+        return "depthwise convolution"
+    is_thin = channels < _SMALLEST_SIDE and math.prod(shape[1:]) < _SMALLEST_THIN_FILTER
+    is_narrow = is_thin or filters // convolution.groups < _FEWEST_OUTPUTS
+    return "narrow convolution" if is_narrow else None
+
+
 def why_not_by_default(weight: Weight) -> str | None:
     """Returns the reason, if any, why this weight is quantized only on request."""
     for reason, applies in (
@@ -78,6 +101,18 @@ def why_not_by_default(weight: Weight) -> str | None:
     ):
         if any(map(applies, weight.places)):
             return reason
-    if not role_of(weight).is_known:
+    if (role := role_of(weight)).is_convolution:
+        return _why_no_gain(weight)
+    if not role.is_known:
         return f"unknown use in {type(weight.places[0].module).__name__}"
     return "tiny" if min(weight.value.shape[-2:]) < _SMALLEST_SIDE else None
+
+
+def why_left_alone(weight: Weight) -> str | None:
+    """Returns the reason, if any, why the default options leave this weight float."""
+    needs_option = role_of(weight).is_convolution
+    return (
+        why_impossible(weight)
+        or why_not_by_default(weight)
+        or (CONVOLUTION if needs_option else None)
+    )

@@ -9,6 +9,7 @@ from typing import Any
 from tsquant.errors import naming
 from tsquant.formats import FORMATS, Activations, Format, GroupSize, ZeroPoint, named_format
 from tsquant.interop import find_target
+from tsquant.weights import Role
 
 # A choice is a format's name, or a dict with any of _CHOICE_KEYS.
 Choice = str | Mapping[str, Any]
@@ -34,6 +35,7 @@ class Options:
     overrides: tuple[tuple[str, Choice], ...] = ()
     target: str | None = None
     calibrated: bool = False
+    convolutions: Choice | None = None  # With "auto", the bit budget chooses their format.
 
     @classmethod
     def parse(
@@ -48,6 +50,8 @@ class Options:
         if others.get("bits") is not None:
             others["bits"] = _parse_budget(others)
         else:
+            if others.get("convolutions") == "auto":
+                others["convolutions"] = "int8"
             for option, unset in (("format", None), ("embeddings", "auto")):
                 if others[option] == unset:
                     del others[option]
@@ -61,21 +65,28 @@ class Options:
             activations=options.activations,
         )
         with naming("embeddings"):
-            options.resolve(is_embedding=True)
+            options.resolve(Role(is_embedding=True))
+        with naming("convolutions"):
+            options.resolve(Role(is_convolution=True))
+        if options.convolutions is not None and options.target:
+            raise ValueError(
+                f"target={options.target!r} has no quantized convolutions; leave out convolutions"
+            )
         for pattern, choice in options.overrides:
             with naming(f"overrides[{pattern!r}]"):
-                options.resolve(is_embedding=False, override=choice)
+                options.resolve(Role(), choice)
         return options
 
-    def resolve(self, is_embedding: bool, override: Choice | None = None) -> tuple[Format, bool]:
+    def resolve(self, role: Role, override: Choice | None = None) -> tuple[Format, bool]:
         """Returns a weight's format, and whether it is a placeholder for the bit budget's choice.
 
-        `is_embedding` is true for the output head too. An override, like the `embeddings` option,
-        inherits each setting that it leaves out.
+        An override, like the `embeddings` and `convolutions` options, inherits each setting that it
+        leaves out.
         """
         settings: dict[str, Any] = {key: getattr(self, key) for key in _CHOICE_KEYS}
-        embeddings = self.embeddings if is_embedding and self.embeddings != "auto" else None
-        for choice in (embeddings, override):
+        own = self.embeddings if role.is_embedding else None
+        own = self.convolutions if role.is_convolution else own
+        for choice in (None if own == "auto" else own, override):
             if choice is None:
                 continue
             given = dict(choice) if isinstance(choice, Mapping) else {"format": choice}

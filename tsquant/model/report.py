@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from tsquant.checkpoint import Checkpoint
-from tsquant.formats import Format, StoredWeight, stored_nbytes
+from tsquant.formats import FORMATS, Format, StoredWeight, stored_nbytes
 from tsquant.kernels import choose_kernel
-from tsquant.model.eligibility import why_impossible, why_not_by_default
+from tsquant.model.eligibility import CONVOLUTION, why_left_alone, why_not_by_default
 from tsquant.model.tables import collapse_names, format_bytes, render_table
 from tsquant.tensor import QuantizedTensor, TrainableWeight
 from tsquant.tensor.distributed.dtensor import is_quantized, is_sharded, local_tensor
@@ -97,7 +97,16 @@ class Report:
             f"{format_bytes(self.nbytes)} at {self.bits_per_weight:.2f} bits per weight; "
             f"{len(quantized)} of {len(self.rows)} parameters quantized"
             + (f"; kernel {', '.join(kernels)}" if kernels else "")
+            + self._advice()
         )
+
+    def _advice(self) -> str:
+        saved = sum(
+            row.nbytes - stored_nbytes(FORMATS["int8"], (row.shape[0], math.prod(row.shape[1:])))
+            for row in self.rows
+            if row.reason == CONVOLUTION and row.numel
+        )
+        return f'\nconvolutions="int8" would save {format_bytes(saved)}' if saved > 0 else ""
 
 
 def _bits(nbytes: int, numel: int) -> float:
@@ -125,8 +134,7 @@ def why_float(weight: Weight) -> str | None:
     return (
         weight.noted_reason
         or (is_sharded(weight.value) and weight.value.ndim > 1 and why_not_by_default(weight))
-        or why_impossible(weight)
-        or why_not_by_default(weight)
+        or why_left_alone(weight)
         or "not quantized"
     )
 
@@ -138,7 +146,8 @@ def _trainable_row(
 ) -> Row:
     """Gives the size that the weight will have once it is saved, which leaves out the master."""
     note = "; ".join(filter(None, ["trainable", reason]))
-    stored = StoredWeight.zeros(value.format, value.shape, _META, value._spec.transposed)
+    flags = value._spec.transposed, value._spec.is_convolution
+    stored = StoredWeight.zeros(value.format, value.shape, _META, *flags)
     kernel = choose_kernel(value.format, value.device, value.dtype)
     nbytes = QuantizedTensor._from_stored(stored, value.dtype, kernel).nbytes
     return Row(*common, nbytes, value.format, kernel.name, note=note)

@@ -6,12 +6,20 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 
-from tsquant.algorithms import require_scale_type
-from tsquant.formats import Format
+from tsquant.algorithms import quantize_rtn, require_scale_type
+from tsquant.formats import Format, StoredWeight
+from tsquant.formats.stored import filters_as_rows
+from tsquant.formats.validation import check_shape
 from tsquant.interop import TARGETS, Target
-from tsquant.model.eligibility import why_impossible, why_not_by_default
+from tsquant.model.eligibility import (
+    CONVOLUTION,
+    why_impossible,
+    why_left_alone,
+    why_not_by_default,
+)
 from tsquant.model.options import Options
 from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Place, Weight, role_of
@@ -30,22 +38,38 @@ class WeightPlan(NamedTuple):
     target: Target | None = None
     rounded: QuantizedTensor | None = None  # Calibration puts its result here.
     shared_peak: float | None = None  # The absmax of the weights that share its tensor scale.
+    is_convolution: bool = False
 
     def oriented(self, values: Tensor) -> Tensor:
-        """Converts from the model's layout to `[experts,] out, in`, or back."""
+        """Converts from the model's layout to `[experts,] out, in`."""
+        if self.is_convolution:
+            return filters_as_rows(values)
         return values.mT if self.transposed else values
+
+    @property
+    def matrix_shape(self) -> tuple[int, ...]:
+        return tuple(self.oriented(torch.empty(self.weight.value.shape, device="meta")).shape)
+
+    def as_weight(self, matrices: StoredWeight, like: Tensor) -> QuantizedTensor:
+        """Packs what an algorithm has made of `oriented(like)`, with the shape of `like`."""
+        stored = matrices.with_transposed(self.transposed)
+        if self.is_convolution:
+            stored = stored._replace(shape=tuple(like.shape), is_convolution=True)
+        return QuantizedTensor._from_stored(stored, like.dtype)
 
     def round(self, values: Tensor) -> QuantizedTensor:
         """Returns the quantized weight. `values` has the shape that the model sees."""
         if self.rounded is not None:
             return cast(QuantizedTensor, self.rounded.to(values.device))
         assert self.format is not None
+        matrices = self.oriented(values.detach())
+        check_shape(tuple(matrices.shape))
         if self.target:
-            require_scale_type(self.oriented(values.detach()), self.format)
+            require_scale_type(matrices, self.format)
         # vLLM and llama.cpp need a fixed scale dtype, so keep it even if a few groups are tiny.
-        return QuantizedTensor._from_float(
-            values, self.format, self.transposed, bool(self.target), self.shared_peak
-        )
+        stored = quantize_rtn(matrices, self.format, bool(self.target), self.shared_peak)
+        del matrices
+        return self.as_weight(stored, values)
 
 
 def _names(place: Place) -> list[str]:
@@ -72,24 +96,23 @@ def _check_patterns(option: str, patterns: Sequence[str], names: set[str], subje
 
 
 def _requested_format(weight: Weight, options: Options) -> tuple[Format, bool]:
-    is_embedding = role_of(weight).is_embedding
-    requests = {}
+    role, requests = role_of(weight), {}
     for place in weight.places:
         if choices := [choice for pattern, choice in options.overrides if _matches(pattern, place)]:
-            requests[options.resolve(is_embedding, choices[-1])] = place.name
+            requests[options.resolve(role, choices[-1])] = place.name
     if len(requests) > 1:
         wishes = " and ".join(f"{format} for {name}" for (format, _), name in requests.items())
         raise ValueError(f"overrides asks for {wishes}, but they are one tied weight")
-    return next(iter(requests), None) or options.resolve(is_embedding)
+    return next(iter(requests), None) or options.resolve(role)
 
 
 def _plan(weight: Weight, options: Options, filter_fn: Filter | None) -> WeightPlan:
     target = TARGETS[options.target] if options.target else None
     if target and isinstance(weight.value, QuantizedTensor):
         target.require(weight, weight.value.format)  # A quantized weight keeps its format.
-    if why_impossible(weight):
-        return WeightPlan(weight)
     places, role = weight.places, role_of(weight)
+    if why_impossible(weight) or (role.is_convolution and options.convolutions is None):
+        return WeightPlan(weight)
     for pattern in options.skip:
         if any(_matches(pattern, place) for place in places):
             return WeightPlan(weight, reason=f"skip {pattern!r}")
@@ -112,7 +135,8 @@ def _plan(weight: Weight, options: Options, filter_fn: Filter | None) -> WeightP
             format = replace(widest, activations=format.activations)
         format = target.with_export_scales(weight, format)
         target.require(weight, format)
-    return WeightPlan(weight, format, role.transposed, is_budgeted=is_budgeted, target=target)
+    plan = WeightPlan(weight, format, role.transposed, is_budgeted=is_budgeted, target=target)
+    return plan._replace(is_convolution=role.is_convolution)
 
 
 def select(
@@ -136,7 +160,7 @@ def select(
 
     if not any(plan.format or isinstance(plan.weight.value, QuantizedTensor) for plan in plans):
         reasons = [
-            f"{weight.name} ({reason or why_impossible(weight) or why_not_by_default(weight)})"
+            f"{weight.name} ({reason or why_left_alone(weight)})"
             for weight, _, _, reason, *_ in plans
             if weight.value.ndim > 1
         ]
@@ -146,5 +170,7 @@ def select(
             if reasons
             else "it has no weight matrix"
         )
+        if any(reason.endswith(f"({CONVOLUTION})") for reason in reasons):
+            cause += '. Pass convolutions="int8" to quantize convolutions'
         raise ValueError(f"there is nothing to quantize in this {type(model).__name__}: {cause}")
     return plans

@@ -12,13 +12,13 @@ from tsquant.algorithms import require_finite
 from tsquant.model.options import Options
 from tsquant.model.selection import WeightPlan
 from tsquant.model.source import Source
-from tsquant.weights import Weight
+from tsquant.weights import Role, Weight
 
 
 def may_share_tensor_scales(options: Options) -> bool:
     """Tells whether `share_tensor_scales` may have to read the weights under these options."""
     choices = (None, *(choice for _, choice in options.overrides))
-    formats = (options.resolve(is_embedding=False, override=choice)[0] for choice in choices)
+    formats = (options.resolve(Role(), choice)[0] for choice in choices)
     return options.target is not None and any(each.outer_scale == "tensor" for each in formats)
 
 

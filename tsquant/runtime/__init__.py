@@ -9,6 +9,7 @@ capture     records a call of a new kind, on a `twin` of the module.
 recording   runs `forward` on placeholders, and gives a `graph` of ATen ops with symbolic `sizes`.
 tracing     expands one torch function into those ops.
 planning    orders the ops, after some `rewrites`, into native stretches and torch calls.
+epilogues   folds the ops that follow a convolution into it, and `channels_last` lays them out.
 loops       fuses the `elementwise` ops.
 encoding    writes the native steps as kernels/cpu/native/replay.h reads them.
 program     runs the plan, in the `memory` that it needs, and with `growth` for a KV cache.

@@ -5,11 +5,7 @@ from enum import IntEnum
 from functools import partial
 from typing import Any
 
-import torch
-
-from tsquant.runtime.graph import Node, Value
-
-aten = torch.ops.aten
+from tsquant.runtime.graph import Node, Value, op_name
 
 # kernels/cpu/native/float_backend.h lists these in the same order.
 Operation = IntEnum(
@@ -109,9 +105,5 @@ _FORMULAS: dict[str, Callable[..., Term | None]] = {
 
 def term_of(node: Node) -> Term | None:
     """Returns the formula for a node's first result, or None if it has none."""
-    op = node.op
-    if getattr(op, "namespace", None) != "aten" or "out" in node.kwargs:
-        return None
-    # An in-place op has the formula of its pure form.
-    formula = _FORMULAS.get(op.overloadpacket.__name__.removesuffix("_"))
+    formula = None if "out" in node.kwargs else _FORMULAS.get(op_name(node) or "")
     return formula(*node.args, **node.kwargs) if formula else None

@@ -89,6 +89,20 @@ class Node:
         return [value.buffer for value in (*self.reads, *self.results) if value]
 
 
+def op_name(node: Node) -> str | None:
+    """Returns the name of an ATen op, or of its pure form if it is in place."""
+    is_aten = getattr(node.op, "namespace", None) == "aten"
+    return node.op.overloadpacket.__name__.removesuffix("_") if is_aten else None
+
+
+def is_same_view(first: Any, second: Value) -> bool:
+    """Tells whether an argument is a value with the elements of `second`, in the same order."""
+    if type(first) is not Value or (first.buffer, first.offset) != (second.buffer, second.offset):
+        return False
+    ours, theirs = first.layout, second.layout
+    return (ours.dtype, ours.shape, ours.strides) == (theirs.dtype, theirs.shape, theirs.strides)
+
+
 def rebuild_tuple(kind: Any, items: list[Any]) -> Any:
     """Returns a tuple or a list of this kind, without calling a Python subclass's constructor."""
     is_native = kind is torch.Size or hasattr(kind, "n_fields") or issubclass(kind, list)

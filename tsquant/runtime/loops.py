@@ -95,6 +95,10 @@ def _reduces(term: Any) -> bool:
     return type(term) is Term and (term.operation in REDUCTIONS or any(map(_reduces, term.sources)))
 
 
+def is_pointwise(node: Node) -> bool:
+    return (term := term_of(node)) is not None and not _reduces(term)
+
+
 def _join_rows(shape: Shape, strides: dict[Value, Shape], example: Callable[[Size], int]) -> Shape:
     """Merges the last axes while that widens a ragged row. It changes `strides` to match."""
     while (
@@ -122,6 +126,10 @@ def _lower(term: Term, result: Value, example: Callable[[Size], int]) -> Loop:
         result = Value(result.buffer, kept, result.offset)
     strides = {value: _broadcast(value.layout, shape, example) for value in (*values, result)}
     if not _reduces(term):
+        if len(shape) > 2 and shape[1] != 1 and strides[result][1] == result.layout.dtype.itemsize:
+            # The result has its channels last, so they are the row.
+            shape = (shape[0], *shape[2:], shape[1])
+            strides = {value: (x[0], *x[2:], x[1]) for value, x in strides.items()}
         shape = _join_rows(shape, strides, example)
     axes = [axis for axis, size in enumerate(shape[:-1]) if size != 1]
     rows, width = tuple(shape[axis] for axis in axes), shape[-1]

@@ -8,7 +8,9 @@ import torch
 
 from tsquant.kernels.cpu import ops
 from tsquant.kernels.cpu.descriptor import needs_energies, padded_columns
+from tsquant.runtime.channels_last import with_channels_last
 from tsquant.runtime.elementwise import term_of
+from tsquant.runtime.epilogues import fold_epilogues
 from tsquant.runtime.graph import Buffer, Kind, Node, Size, Value, contiguous_strides
 from tsquant.runtime.loops import loop_of, times
 from tsquant.runtime.sizes import Sizes, size_of
@@ -120,6 +122,7 @@ def _with_energies(node: Node, sizes: Sizes) -> list[Node]:
 
 
 def rewrite(nodes: list[Node], outputs: list[Value], sizes: Sizes) -> list[Node]:
+    nodes = with_channels_last(fold_epilogues(nodes, outputs, sizes), outputs, sizes)
     nodes, rewritten = _with_contiguous_rows(nodes, outputs, sizes), []
     for node in _without_dead_nodes(list(_share_kv_heads(nodes, sizes)), outputs):
         if node.op is aten.cat.default:

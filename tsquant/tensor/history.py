@@ -19,6 +19,7 @@ from torch.linalg import vector_norm
 
 from tsquant.algorithms.rewriting import has_reusable_scales, requantize
 from tsquant.formats import StoredWeight
+from tsquant.formats.stored import filters_as_rows
 from tsquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
 
 _DIRECTIONS = 4
@@ -160,6 +161,14 @@ def rewritten(
 
     A write in place should keep the format, while any other may change the type of the scales.
     """
+    if weight._spec.is_convolution:
+        if values.ndim != weight.ndim:
+            raise ValueError(
+                f"{weight._label} is a convolution's weight with {weight.ndim} axes, and cannot "
+                f"take values of shape {tuple(values.shape)}"
+            )
+        matrix = rewritten(weight._as_matrix(), filters_as_rows(values), cause, is_in_place)
+        return matrix._as_filters(values.shape)
     transposed = weight._spec.transposed
 
     def packed(stored: StoredWeight) -> QuantizedTensor:
@@ -170,7 +179,7 @@ def rewritten(
 
     values = values.detach()
     is_like = values.shape == weight.shape and values.dtype in FLOAT_DTYPES and not values.is_meta
-    if not is_like or not _has_values(weight) or weight.ndim != 2 + weight._spec.stacked:
+    if not is_like or not _has_values(weight) or weight._is_repeated:
         weight._warn_of_rounding(cause)
         return _rounded(weight, values, is_in_place)
 

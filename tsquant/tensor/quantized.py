@@ -17,7 +17,8 @@ from torch.compiler import is_compiling
 from tsquant.algorithms import quantize_rtn
 from tsquant.errors import CheckpointError, naming, warn, warn_once
 from tsquant.formats import Components, Format, GroupSize, StoredWeight
-from tsquant.formats.validation import check_shape, check_weight
+from tsquant.formats.stored import rows_as_filters
+from tsquant.formats.validation import check_shape, check_weight, check_window, filter_shape
 from tsquant.kernels import KERNELS, Kernel, Packed, choose_kernel
 from tsquant.tensor.dispatch import HANDLERS, Hook, dispatch
 from tsquant.tensor.packing import for_each_matrix, pack
@@ -29,6 +30,7 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 SELECTION = "selection"
 # A pickle uses this attribute for the fields of `Spec` that the stored layout lacks.
 _EXTRAS = "_tsquant_extras"
+_PICKLED = "a pickled QuantizedTensor"
 _LINEAR = torch.nn.functional.linear
 
 
@@ -57,6 +59,8 @@ class Spec(NamedTuple):
     # The unsharded weight's group size, which sharding may have reduced. Only a shard has it.
     whole_group_size: GroupSize | None = None
     name: Name = Name()
+    # If set, the shape is `out, in, *window`, and each filter is a row of the matrix.
+    is_convolution: bool = False
 
 
 class QuantizedTensor(WeightWrapper):
@@ -111,6 +115,7 @@ class QuantizedTensor(WeightWrapper):
         *experts, rows, columns = weight.matrix_shape
         spec = Spec(weight.format, kernel.name, dtype, rows, columns)
         spec = spec._replace(transposed=weight.transposed, stacked=bool(experts))
+        spec = spec._replace(is_convolution=weight.is_convolution)
         return cls._wrap(pack(kernel, weight).parts, spec, weight.shape)
 
     @classmethod
@@ -120,14 +125,13 @@ class QuantizedTensor(WeightWrapper):
         format: Format,
         transposed: bool = False,
         is_rewrite: bool = False,
-        shared_peak: float | None = None,
     ) -> Self:
         """Quantizes by RTN, in groups along the last axis, or the one before if `transposed`."""
         if weight.dtype not in FLOAT_DTYPES:
             raise ValueError(f"only floating-point weights can be quantized, not {weight.dtype}")
         check_shape(tuple(weight.shape))
         oriented = weight.detach().mT if transposed else weight.detach()
-        stored = quantize_rtn(oriented, format, is_rewrite, shared_peak).with_transposed(transposed)
+        stored = quantize_rtn(oriented, format, is_rewrite).with_transposed(transposed)
         return cls._from_stored(stored, weight.dtype)
 
     @property
@@ -156,6 +160,8 @@ class QuantizedTensor(WeightWrapper):
             return {"floats": self._kernel.dequantize(matrix, self.dtype)}
 
         weight = for_each_matrix(self._kernel, decode, self._packed, self._spec.stacked)["floats"]
+        if self._spec.is_convolution:
+            return rows_as_filters(weight, self.shape).contiguous()
         return (weight.mT if self._spec.transposed else weight).expand(self.shape).contiguous()
 
     @property
@@ -185,8 +191,24 @@ class QuantizedTensor(WeightWrapper):
         return packed._alias(whole_group_size=spec.whole_group_size, name=spec.name)
 
     def _zeros(self, device: torch.device) -> Self:
-        zeros = StoredWeight.zeros(self.format, self.shape, device, self._spec.transposed)
-        return self._pack_like(zeros)
+        spec = self._spec
+        flags = spec.transposed, spec.is_convolution
+        return self._pack_like(StoredWeight.zeros(spec.format, self.shape, device, *flags))
+
+    def _as_matrix(self) -> Self:
+        """Returns the matrix of a convolution's filters, which shares its parts."""
+        return self._wrap(
+            self._parts, self._spec._replace(is_convolution=False), self._stored_shape
+        )
+
+    def _as_filters(self, shape: Sequence[int]) -> Self:
+        """Undoes `_as_matrix`, for a convolution's weight of the given shape."""
+        return self._wrap(self._parts, self._spec._replace(is_convolution=True), shape)
+
+    @property
+    def _is_repeated(self) -> bool:
+        """Whether leading axes repeat one matrix, as after `expand`."""
+        return not self._spec.is_convolution and self.ndim != 2 + self._spec.stacked
 
     @property
     def _kernel(self) -> Kernel:
@@ -217,6 +239,8 @@ class QuantizedTensor(WeightWrapper):
     def _stored(self) -> StoredWeight:
         """Unpacks the weight. Axes that only repeat one matrix are left out."""
         stored = StoredWeight(self._components(), self.format, self._stored_shape)
+        if self._spec.is_convolution:
+            return stored._replace(shape=tuple(self.shape), is_convolution=True)
         return stored.with_transposed(self._spec.transposed)
 
     def _take_parts(self, source: "QuantizedTensor") -> None:
@@ -275,8 +299,10 @@ class QuantizedTensor(WeightWrapper):
         spec = self._spec
         stored = (self._components(), spec.format.to_dict(), self._stored_shape, spec.dtype)
         attributes = self._foreign_attributes() | {_EXTRAS: (spec.name.text, spec.whole_group_size)}
-        outer = (spec.transposed, tuple(self.shape), self.requires_grad, attributes)
-        return _rebuild_v1, stored + outer
+        outer = (tuple(self.shape), self.requires_grad, attributes)
+        if spec.is_convolution:
+            return _rebuild_convolution_v2, stored + outer
+        return _rebuild_v1, (*stored, spec.transposed, *outer)
 
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: Sequence[int], outer_stride: Any, module: Any, mp_policy: Any
@@ -339,13 +365,42 @@ def _rebuild_v1(
     attributes: dict[str, Any],
 ) -> Tensor:
     """Unpickles a weight. Released pickles name this function, so its path and arguments stay."""
-    with naming("a pickled QuantizedTensor", CheckpointError):
-        format = Format.from_dict(format_fields)
-        stored = StoredWeight(components, format, check_shape(stored_shape))
-        check_weight(stored)
+    stored = _unpickle_matrices(components, format_fields, stored_shape)
     weight = QuantizedTensor._from_stored(stored.with_transposed(transposed), dtype)
     if weight.shape != tuple(shape):
         weight = weight.expand(*shape).detach()  # type: ignore[assignment]
+    return _restore_attributes(weight, requires_grad, attributes)
+
+
+def _rebuild_convolution_v2(
+    components: Components,
+    format_fields: dict[str, Any],
+    stored_shape: Sequence[int],
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    requires_grad: bool,
+    attributes: dict[str, Any],
+) -> Tensor:
+    """Unpickles a convolution's weight. Its path and arguments stay too."""
+    stored = _unpickle_matrices(components, format_fields, stored_shape)
+    with naming(_PICKLED, CheckpointError):
+        shape = filter_shape(stored.shape, check_window(shape[2:], stored.shape))
+    weight = QuantizedTensor._from_stored(stored, dtype)._as_filters(shape)
+    return _restore_attributes(weight, requires_grad, attributes)
+
+
+def _unpickle_matrices(
+    components: Components, format_fields: dict[str, Any], shape: Sequence[int]
+) -> StoredWeight:
+    with naming(_PICKLED, CheckpointError):
+        stored = StoredWeight(components, Format.from_dict(format_fields), check_shape(shape))
+        check_weight(stored)
+    return stored
+
+
+def _restore_attributes(
+    weight: QuantizedTensor, requires_grad: bool, attributes: dict[str, Any]
+) -> Tensor:
     weight.requires_grad_(requires_grad)  # PEFT's call would make a parameter float.
     vars(weight).update(attributes | vars(weight))
     name, whole_group_size = vars(weight).pop(_EXTRAS, (None, None))
@@ -353,4 +408,4 @@ def _rebuild_v1(
     return weight
 
 
-torch.serialization.add_safe_globals([_rebuild_v1])
+torch.serialization.add_safe_globals([_rebuild_v1, _rebuild_convolution_v2])

@@ -45,6 +45,7 @@ class TrainingSpec(NamedTuple):
     # A shard has FSDP's part of the master and the scales of the whole, so it is never rounded.
     is_shard: bool = False
     name: Name = Name()
+    is_convolution: bool = False
 
 
 @dataclass
@@ -58,19 +59,19 @@ class Cache:
 def _nearest_master(original: Tensor, stored: StoredWeight) -> Tensor:
     """Returns values near `original` that round to the codes of a rotated weight."""
     components, format, columns = stored.components, stored.format, stored.matrix_shape[-1]
-    wanted = to_stored_basis(original.mT if stored.transposed else original, components, format)
+    wanted = to_stored_basis(stored.to_matrices(original), components, format)
     rounded = decode_codes(components, format, columns)
     nearest = components | {"qdata": encode_codes(wanted, components, format)}
     # Going only half of the way leaves room for rounding the result to the model's dtype.
     is_right = decode_codes(nearest, format, columns) == rounded
     master = from_stored_basis(rounded.lerp(wanted, is_right * 0.5), components, format)
-    return (master.mT if stored.transposed else master).to(original.dtype)
+    return stored.from_matrices(master).to(original.dtype)
 
 
 def starting_scales(stored: StoredWeight, master: Tensor) -> Components:
     """Returns copies of the scales of `stored`, which stay as they are for as long as `master`."""
     scales = {name: part.clone() for name, part in stored.components.items() if name != "qdata"}
-    values = to_stored_basis(master.mT if stored.transposed else master, scales, stored.format)
+    values = to_stored_basis(stored.to_matrices(master), scales, stored.format)
     return scales | {NORM: measure_norms(values, stored.format)}
 
 
@@ -112,6 +113,7 @@ class TrainableWeight(WeightWrapper):
         """
         stored, values = weight._stored(), weight._dequantize()
         spec = TrainingSpec(stored.format, weight.dtype, stored.transposed, name=weight._spec.name)
+        spec = spec._replace(is_convolution=stored.is_convolution)
 
         def starting_at(master: Tensor) -> Self:
             return cls._wrap(master, starting_scales(stored, master), spec)
@@ -121,7 +123,8 @@ class TrainableWeight(WeightWrapper):
             start = _nearest_master(start, stored) if stored.format.rotation else start
             is_right = starting_at(start)._round(start)._dequantize() == values
             if stored.format.rotation:  # There a value depends on the codes of its neighbours too.
-                is_right = is_right.all(stored.input_axis, keepdim=True)
+                axes = range(1, values.ndim) if stored.is_convolution else [stored.input_axis]
+                is_right = is_right.all(tuple(axes), keepdim=True)
             torch.where(is_right, start, values, out=values)
         return starting_at(values)
 
@@ -140,11 +143,11 @@ class TrainableWeight(WeightWrapper):
     def _round(self, master: Tensor) -> QuantizedTensor:
         """Rounds a whole master under its current scales, and packs it for the fastest kernel."""
         spec = self._spec
-        oriented = master.mT if spec.transposed else master
-        values = to_stored_basis(oriented, self._scales, spec.format)
+        flags = spec.transposed, spec.is_convolution
+        stored = StoredWeight({}, spec.format, tuple(master.shape), *flags)
+        values = to_stored_basis(stored.to_matrices(master), self._scales, spec.format)
         scales = current_scales(values, self._scales, spec.format)
-        components = {"qdata": encode_codes(values, scales, spec.format)} | scales
-        stored = StoredWeight(components, spec.format, tuple(master.shape), spec.transposed)
+        stored.components.update(qdata=encode_codes(values, scales, spec.format), **scales)
         return QuantizedTensor._from_stored(stored, spec.dtype)._alias(name=spec.name)
 
     def _rounded(self) -> QuantizedTensor:
@@ -207,7 +210,7 @@ class TrainableWeight(WeightWrapper):
         if spec.views and not spec.is_shard:
             return self.dequantize().__reduce_ex__(protocol)
         fields = (spec.format.to_dict(), spec.dtype, spec.transposed, spec.is_shard, spec.name.text)
-        outer = (self.requires_grad, self._foreign_attributes())
+        outer = (self.requires_grad, self._foreign_attributes(), spec.is_convolution)
         return _rebuild_v1, (self._viewed(self._master), self._scales, *fields, *outer)
 
     def fsdp_pre_all_gather(
@@ -268,11 +271,12 @@ def _rebuild_v1(
     name: str | None,
     requires_grad: bool,
     attributes: dict[str, Any],
+    is_convolution: bool,
 ) -> Tensor:
     """Unpickles a weight. Pickles name this function, so its path and arguments stay."""
     format = Format.from_dict(format_fields)
     spec = TrainingSpec(format, dtype, transposed, is_shard=is_shard, name=Name(name))
-    weight = TrainableWeight._wrap(master, scales, spec)
+    weight = TrainableWeight._wrap(master, scales, spec._replace(is_convolution=is_convolution))
     vars(weight).update(attributes | vars(weight))
     return weight.requires_grad_(requires_grad)
 

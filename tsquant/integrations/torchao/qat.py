@@ -9,6 +9,7 @@ from tsquant.interop.torchao.settings import is_from_torchao
 from tsquant.model.selection import Filter
 from tsquant.model.training import drop_masters, restore_masters, trainable_weights
 from tsquant.tensor.distributed.dtensor import refuse_shards
+from tsquant.weights import Role
 
 
 def qat_step(config: Any) -> str | None:
@@ -38,7 +39,7 @@ def convert(model: nn.Module, config: Any, filter_fn: Filter | None) -> None:
     if config.base_config is None:
         restore_masters(model, list(formats))
         return
-    asked, _ = translate(model, config.base_config, None).options.resolve(is_embedding=False)
+    asked, _ = translate(model, config.base_config, None).options.resolve(Role())
     for weight, format in formats.items():
         # A weight that is out of range for the config's type of scales has got another type.
         if format.with_plain_scales("float32") != asked.with_plain_scales("float32"):

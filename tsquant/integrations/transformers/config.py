@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from enum import StrEnum
 from typing import Any, Self
 
 from transformers.quantizers import register_quantization_config
@@ -19,6 +20,12 @@ NEEDS_CALIBRATION = (
 )
 
 
+class Method(StrEnum):
+    """The config's `quant_method`. It equals `METHOD`, and diffusers asks for its `value`."""
+
+    TSQUANT = METHOD
+
+
 @register_quantization_config(METHOD)
 class TsQuantConfig(QuantizationConfigMixin):
     """Quantization options for Transformers' `from_pretrained(quantization_config=...)`.
@@ -27,8 +34,9 @@ class TsQuantConfig(QuantizationConfigMixin):
     `tsquant.quantize_(model, config)` takes a config too, and `save_pretrained` stores it.
 
     Args:
-        format, bits, group_size, zero_point, embeddings, activations, skip, overrides, target:
-            The options of the same names in `tsquant.quantize_`, which describes them.
+        format, bits, group_size, zero_point, embeddings, convolutions, activations: The options of
+            the same names in `tsquant.quantize_`, which describes them.
+        skip, overrides, target: See `tsquant.quantize_` too.
         calibration: "self" or examples, as in `tsquant.quantize_`. `from_pretrained` then holds one
             float block at a time. A saved config only records that there was calibration.
 
@@ -48,6 +56,7 @@ class TsQuantConfig(QuantizationConfigMixin):
 
     # Transformers saves `vars(config)`, which does not include a slot.
     __slots__ = ("_calibration",)
+    convolutions: Choice | None = None  # An instance has its own only if the option is set.
 
     def __init__(
         self,
@@ -57,6 +66,7 @@ class TsQuantConfig(QuantizationConfigMixin):
         group_size: GroupSize | None = None,
         zero_point: ZeroPoint = None,
         embeddings: Choice | None = "auto",
+        convolutions: Choice | None = None,
         activations: Activations = "auto",
         skip: Patterns = None,
         overrides: Overrides = None,
@@ -74,13 +84,14 @@ class TsQuantConfig(QuantizationConfigMixin):
             group_size=group_size,
             zero_point=zero_point,
             embeddings=embeddings,
+            convolutions=convolutions,
             activations=activations,
             skip=skip,
             overrides=overrides,
             target=target,
             calibrated=calibration is not None,
         )
-        vars(self).update(asdict(options), quant_method=METHOD)
+        vars(self).update(_fields(options), quant_method=Method.TSQUANT)
 
     def _options(self) -> Options:
         """Parses the attributes again, because Transformers and its users assign to them."""
@@ -93,7 +104,7 @@ class TsQuantConfig(QuantizationConfigMixin):
     @classmethod
     def _of(cls, options: Options) -> "TsQuantConfig":
         config = cls()
-        vars(config).update(asdict(options))
+        vars(config).update(_fields(options))
         return config
 
     @classmethod
@@ -127,6 +138,14 @@ class TsQuantConfig(QuantizationConfigMixin):
     def __eq__(self, other: object) -> bool:
         # The base class compares quant_method alone.
         return isinstance(other, TsQuantConfig) and self._options() == other._options()
+
+
+def _fields(options: Options) -> dict[str, Any]:
+    """Leaves out `convolutions` unless it is set, since older releases refuse an unknown field."""
+    fields = asdict(options)
+    if options.convolutions is None:
+        del fields["convolutions"]
+    return fields
 
 
 def _parse(fields: dict[str, Any]) -> Options:

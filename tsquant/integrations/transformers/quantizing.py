@@ -83,7 +83,7 @@ class Quantize(LoadingOp, Source):
         plan = self._plans.get(name)
         if plan is None or plan.format is None:
             return None
-        return stored_nbytes(plan.format, plan.oriented(self.skeleton[name]).shape)
+        return stored_nbytes(plan.format, plan.matrix_shape)
 
     def _convert(self, name: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         # A fused weight that was split arrives as several.

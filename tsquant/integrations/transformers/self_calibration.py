@@ -18,7 +18,6 @@ from tsquant.model.calibration.objective import draw
 from tsquant.model.paging import resident
 from tsquant.model.progress import Advance, showing_progress
 from tsquant.model.selection import WeightPlan
-from tsquant.tensor import QuantizedTensor
 from tsquant.weights import Weight
 
 _SAMPLING_BATCH_SIZE = 32
@@ -34,9 +33,9 @@ def _small_copies(plans: Sequence[WeightPlan]) -> dict[Weight, Tensor]:
         value = plan.weight.value
         kernel = find_kernel(format, value.device, value.dtype)
         if plan.format and kernel not in (None, REFERENCE):
-            weights[plan.weight] = QuantizedTensor._from_float(
-                resident(value), format, plan.transposed
-            )
+            weights[plan.weight] = WeightPlan(
+                plan.weight, format, plan.transposed, is_convolution=plan.is_convolution
+            ).round(resident(value))
     return weights
 
 

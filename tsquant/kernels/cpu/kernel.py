@@ -12,7 +12,7 @@ from torch import Tensor
 from tsquant.formats import Components, Format, component_specs
 from tsquant.formats.codec import level_table, map_columns
 from tsquant.formats.stored import SUPER_COMPONENTS
-from tsquant.kernels.base import Kernel, Linear, Packed
+from tsquant.kernels.base import Convolution, Kernel, Linear, Packed
 from tsquant.kernels.cpu import library, ops
 from tsquant.kernels.cpu.descriptor import PANEL_ROWS, TABLE_LEVELS, describe, stores_energies
 
@@ -109,6 +109,21 @@ class CpuKernel(Kernel):
     def linear(self, weight: Packed) -> Linear:
         op, panels, arguments = ops.linear, weight.parts["panels"], self._weight_arguments(weight)
         return lambda input, bias: op(input, panels, bias, *arguments)
+
+    def convolution(
+        self,
+        input: Tensor,
+        weight: Packed,
+        bias: Tensor | None,
+        settings: Convolution,
+        is_channels_last: bool,
+    ) -> Tensor:
+        if weight.format.permutation:
+            return super().convolution(input, weight, bias, settings, is_channels_last)
+        axes = [(1, 1, 0, 1)] * 2 + list(zip(*settings[:4], strict=True))
+        numbers = *(number for axis in axes[-3:] for number in axis), settings.groups
+        arguments = weight.parts["panels"], bias, *self._weight_arguments(weight), *numbers
+        return ops.convolution(input, *arguments, is_channels_last, *ops.Epilogue())
 
     def attention(
         self,

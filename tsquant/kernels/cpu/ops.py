@@ -4,7 +4,8 @@ The function bodies here are only the fake implementations, which give tracers t
 """
 
 from collections.abc import Callable
-from typing import Any
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -80,6 +81,48 @@ _LINEAR = f"cpu_linear(Tensor input, Tensor packed, Tensor? bias, {_WEIGHT}) -> 
 _GROUPED = f"cpu_grouped_linear(Tensor input, Tensor packed, Tensor ends, {_WEIGHT}) -> Tensor"
 linear = _op(_LINEAR)(_linear_fake)
 grouped_linear = _op(_GROUPED)(_linear_fake)
+
+
+# native/backend.h lists these in the same order.
+Activation = IntEnum("Activation", "NONE CLAMP LEAKY_RELU HARDSWISH SILU GELU GELU_TANH", start=0)
+
+
+class Epilogue(NamedTuple):
+    """The last arguments of `convolution`: a batch normalization, a sum and an activation."""
+
+    mean: Any = None
+    variance: Any = None
+    gain: Any = None
+    shift: Any = None
+    epsilon: float = 0.0
+    addend: Any = None
+    activation: int = Activation.NONE.value
+    low: float = 0.0  # These are the bounds of a clamp. A leaky ReLU has its slope in `low`.
+    high: float = 0.0
+
+
+_AXES = ", ".join(
+    f"int {setting}_{axis}"
+    for axis in ("d", "h", "w")
+    for setting in ("taps", "stride", "padding", "dilation")
+)
+# The position among the arguments of `convolution`. Those of an `Epilogue` follow it.
+CHANNELS_LAST_ARGUMENT = 23
+
+
+@_op(
+    f"cpu_convolution(Tensor input, Tensor packed, Tensor? bias, {_WEIGHT.removesuffix('=None')}, "
+    f"{_AXES}, int groups, bool is_channels_last, Tensor? mean, Tensor? variance, Tensor? gain, "
+    "Tensor? shift, float epsilon, Tensor? addend, int activation, float low, float high) -> Tensor"
+)
+def convolution(*arguments: Any) -> Tensor:
+    input, rows, pixels = arguments[0], arguments[7], []
+    for size, first in zip(input.shape[2:], (10, 14, 18)[2 - input.ndim :], strict=True):
+        taps, stride, padding, dilation = arguments[first : first + 4]
+        pixels.append((size + 2 * padding - (taps - 1) * dilation - 1) // stride + 1)
+    if arguments[CHANNELS_LAST_ARGUMENT]:
+        return input.new_empty(input.shape[0], *pixels, rows).movedim(-1, 1)
+    return input.new_empty(input.shape[0], rows, *pixels)
 
 
 @_op(f"cpu_dequantize(Tensor packed, int float_type, {_LAYOUT}) -> Tensor")

@@ -1,8 +1,10 @@
 """Captures the activations that multiply each weight, whichever module does the matmul.
 
 An operand is traced to its weight by its address, so transposes, slices and single experts count.
+A convolution counts as a matmul with the patches of its input.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from tsquant.model.calibration.context import Float32Matmuls, NoFastPath, is_plain
 from tsquant.model.selection import WeightPlan
+from tsquant.tensor.ops.convolutions import settings_of
 from tsquant.weights import Weight
 
 # Maps each matmul op to the positions of its two operands among its arguments.
@@ -25,6 +28,11 @@ _OPERANDS = {
     "aten::_grouped_mm": (0, 1),
     "transformers::grouped_mm_fallback": (0, 1),
 }
+# Maps the ops of a convolution to the position of the weight among their arguments.
+_CONVOLUTIONS = {"aten::convolution": 1, "aten::convolution_backward": 2}
+# All patches of a large image would take gigabytes, and neighbours add little. So a call gives at
+# most about this many values.
+_MOST_PATCH_VALUES = 1 << 23
 _COPIES = ("aten::index.Tensor", "aten::_to_copy", "aten::clone")
 
 
@@ -41,8 +49,9 @@ class _Region(NamedTuple):
     """The memory that a weight, or a temporary copy of it, occupies."""
 
     weight: Weight
-    values: Tensor  # The shape is `[experts,] out, in`.
+    values: Tensor  # The shape is `[experts,] out, in`, except for a convolution.
     experts: Sequence[int] | None = None  # A copy lists the experts that it contains.
+    is_convolution: bool = False
 
     def holds(self, tensor: Tensor) -> bool:
         values = self.values
@@ -69,8 +78,12 @@ def index_weights(plans: Sequence[WeightPlan], is_backward: bool = False) -> Reg
 
     A backward pass multiplies by the transpose, so its "inputs" are the outputs' gradients.
     """
-    matrices = {p.weight: p.oriented(p.weight.value.detach()) for p in plans if p.format}
-    regions = [_Region(weight, m.mT if is_backward else m) for weight, m in matrices.items()]
+    regions = []
+    for plan in (each for each in plans if each.format):
+        values = plan.weight.value.detach()
+        if not plan.is_convolution:
+            values = plan.oriented(values).mT if is_backward else plan.oriented(values)
+        regions.append(_Region(plan.weight, values, is_convolution=plan.is_convolution))
     return sorted(regions, key=lambda region: region.values.data_ptr())
 
 
@@ -80,15 +93,29 @@ class _MatmulObserver(Float32Matmuls):
         self._regions, self._observer = regions, observer
         self._copy: _Region | None = None  # The latest cast of a weight, or selection of experts.
 
-    def _find(self, tensor: Any) -> _Region | None:
-        if not (is_plain(tensor) and tensor.layout == torch.strided and tensor.ndim in (2, 3)):
+    def _find(self, tensor: Any, is_convolution: bool = False) -> _Region | None:
+        if not (is_plain(tensor) and tensor.layout == torch.strided):
             return None
-        if self._copy and self._copy.holds(tensor):
-            return self._copy
+        if not is_convolution and tensor.ndim not in (2, 3):
+            return None
         index = bisect_right(self._regions, tensor.data_ptr(), key=lambda r: r.values.data_ptr())
-        return (
-            self._regions[index - 1] if index and self._regions[index - 1].holds(tensor) else None
-        )
+        regions = filter(None, (self._copy, *self._regions[max(index - 1, 0) : index]))
+        found = (each for each in regions if each.holds(tensor))
+        return next((each for each in found if each.is_convolution == is_convolution), None)
+
+    def _follow_convolution(self, name: str, args: Sequence[Any]) -> None:
+        filters = args[_CONVOLUTIONS[name]]
+        region = self._find(filters, is_convolution=True)
+        if region is None or filters.shape != region.values.shape or not is_plain(args[0]):
+            return
+        if name == "aten::convolution_backward":
+            rows = _some_rows(args[0].movedim(1, -1), 1)
+        elif args[6]:  # The weight serves a transposed convolution here.
+            return
+        else:
+            patches = settings_of(filters, *args[3:6], args[8]).patches(args[0])
+            rows = _some_rows(patches, filters.ndim - 1)
+        self._observer(Matmul(region.weight, {0: rows}, is_whole=True))
 
     def _follow_copy(self, name: str, args: Sequence[Any], copy: Tensor) -> None:
         source, region = args[0], self._find(args[0])
@@ -131,10 +158,24 @@ class _MatmulObserver(Float32Matmuls):
         name = func.name()
         if name in _OPERANDS:
             self._follow_matmul(name, args, kwargs or {})
+        elif name in _CONVOLUTIONS:
+            self._follow_convolution(name, args)
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if name in _COPIES:
             self._follow_copy(name, args, result)
         return result
+
+
+def _some_rows(view: Tensor, row_axes: int) -> Tensor:
+    """Returns a matrix of all or some rows of `view`. A row is its last `row_axes` axes."""
+    places, width = view.shape[:-row_axes], math.prod(view.shape[-row_axes:])
+    # A wide layer needs as many rows as it has columns, whatever they take.
+    count = max(_MOST_PATCH_VALUES // width, min(width, 4096))
+    if math.prod(places) <= count:
+        return view.reshape(-1, width)
+    generator = torch.Generator().manual_seed(0)
+    chosen = torch.randperm(math.prod(places), generator=generator, device="cpu")[:count]
+    return view[torch.unravel_index(chosen.to(view.device), places)].reshape(-1, width)
 
 
 def _ends_in_features(view: Tensor, region: _Region) -> bool:

@@ -17,7 +17,10 @@ from tsquant.model.paging import PagedTensor, release_free_memory
 from tsquant.weights import Weight
 
 _aten = torch.ops.aten
-_MATMULS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
+_MATMULS = {
+    *(_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default),
+    *(_aten.convolution.default, _aten.convolution_backward.default),
+}
 _ATTENTIONS = (
     _aten._scaled_dot_product_flash_attention_for_cpu.default,
     _aten._scaled_dot_product_flash_attention_for_cpu_backward.default,

@@ -24,7 +24,7 @@ from tsquant.model.progress import showing_progress
 from tsquant.model.selection import WeightPlan
 from tsquant.model.tables import number_ranges
 from tsquant.tensor import QuantizedTensor
-from tsquant.weights import Weight, role_of
+from tsquant.weights import Weight, is_stack, role_of
 
 Hessians = dict[int, Hessian]  # One for each expert, or just the key 0.
 Rounded = tuple[QuantizedTensor, str | None]  # A quantized weight, and its note in the report.
@@ -34,7 +34,7 @@ def _fallback_note(weight: Weight, causes: dict[int, str]) -> str | None:
     role = role_of(weight)
     if not causes or (role.is_embedding and not role.is_head):
         return None  # An embedding is only looked up, so it never has a Hessian.
-    if weight.value.ndim == 2:
+    if not is_stack(weight):
         return f"data-free fallback: {causes[0]}"
     notes = (
         f"expert {number_ranges({e for e in causes if causes[e] == cause})}: {cause}"
@@ -66,7 +66,7 @@ class _Stream:
             return
         for expert, rows in matmul.inputs.items() if weight in self._wanted else ():
             # Some models give every expert all tokens, with zeros for those routed elsewhere.
-            rows = example.without_padding(rows) if weight.value.ndim == 2 else rows[rows.any(-1)]
+            rows = rows[rows.any(-1)] if is_stack(weight) else example.without_padding(rows)
             example.require_finite(rows, f"the input of {weight.name}")
             self.coverage.add(weight, rows)
             if expert not in (hessians := self.hessians[weight]):
@@ -90,12 +90,11 @@ class _Stream:
 
 def _round(plan: WeightPlan, hessians: Hessians, gradients: OutputGradients) -> Rounded:
     assert plan.format is not None
-    values, rows = plan.oriented(resident(plan.weight.value)), gradients.read(plan.weight)
+    values, rows = resident(plan.weight.value), gradients.read(plan.weight)
     stored, causes = quantize_gptq(
-        values, plan.format, hessians, rows, bool(plan.target), plan.shared_peak
+        plan.oriented(values), plan.format, hessians, rows, bool(plan.target), plan.shared_peak
     )
-    value = QuantizedTensor._from_stored(stored.with_transposed(plan.transposed), values.dtype)
-    return value, _fallback_note(plan.weight, causes)
+    return plan.as_weight(stored, values), _fallback_note(plan.weight, causes)
 
 
 def _with_result(plan: WeightPlan, journal: Journal) -> WeightPlan:

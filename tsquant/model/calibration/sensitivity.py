@@ -16,7 +16,7 @@ from tsquant.model.calibration.objective import Objective
 from tsquant.model.journal import Journal
 from tsquant.model.progress import showing_progress
 from tsquant.model.selection import WeightPlan
-from tsquant.weights import Weight, role_of
+from tsquant.weights import Weight, is_stack, role_of
 
 _KEPT_TOKENS = 4096  # The gradients of more tokens do not lower the KL divergence.
 _MAX_USES = 8  # A weight that is used several times may keep this multiple of those tokens.
@@ -87,7 +87,7 @@ def measure_sensitivity(
         sums[weight] = Curvature(rows + squares.sum(1), columns + squares.sum(0))
 
     # A vocabulary has too many rows for a Hessian, and an expert sees too few tokens.
-    layers = [p for p in plans if p.weight.value.ndim == 2 and not role_of(p.weight).is_embedding]
+    layers = [p for p in plans if not (is_stack(p.weight) or role_of(p.weight).is_embedding)]
     regions, objective = index_weights(layers, is_backward=True), Objective(model)
     progress = showing_progress("Measuring sensitivity", len(examples), is_logged=True)
     devices = devices_of(model)

@@ -46,8 +46,13 @@ def _world_size() -> int:
 def _chunk(input: QuantizedTensor, chunks: int, dim: int = 0) -> Any:
     """Cuts a weight into shards of one format, and refuses a cut that would have to be float."""
     spec = input._spec
-    if not 0 < chunks <= _world_size() or input.ndim != 2 + spec.stacked or input.requires_grad:
+    if not 0 < chunks <= _world_size() or input._is_repeated or input.requires_grad:
         return NotImplemented
+    if spec.is_convolution:
+        raise ValueError(
+            f"cannot split {input._label}, because it is a quantized convolution. Leave "
+            "convolutions float, or give these weights to fully_shard as ignored_params."
+        )
     length, dim = input.shape[dim], dim % input.ndim
     starts = range(0, length, -(-length // chunks))
     columns = starts if dim == input.ndim - 1 - spec.transposed else ()

@@ -55,6 +55,11 @@ def _modules_assign_data() -> bool:
 @implements(Hook.SET_DATA)
 def _set_data(weight: QuantizedTensor, value: Tensor) -> None:
     """Replaces the inner tensors too, where torch would replace only the outer shape."""
+    if _IS_EMPTY in vars(value) and not value.is_inference() and value._version == 0:
+        raise RuntimeError(
+            f"{weight._label} is quantized, and cannot be emptied and refilled with floats. "
+            "Offloading to disk does this; offload to the CPU to keep it quantized."
+        )
     value = getattr(value, _STANDS_FOR, value)
     if not isinstance(value, QuantizedTensor):
         value = rewritten(weight, value, "assigning to .data", is_in_place=False)
@@ -76,7 +81,7 @@ def _empty_like(weight: QuantizedTensor, **options: Any) -> Tensor:
     possible, the floats carry a mark by which `_can_assign` recognizes them.
     """
     device = options.get("device")
-    if not device or options.get("dtype") or weight.ndim != len(weight._stored_shape):
+    if not device or options.get("dtype") or weight._is_repeated:
         return float_factory("empty_like", weight, **options)
     if weight.is_meta or device.type == "meta" or weight._is_shard or not _modules_assign_data():
         return weight._zeros(device)

@@ -67,6 +67,12 @@ def _pin_memory(weight: QuantizedTensor, *device: Any) -> Tensor:
     return weight._wrap(parts, weight._spec, weight.shape, weight.stride())
 
 
+@implements("aten::record_stream")
+def _record_stream(weight: QuantizedTensor, stream: Any) -> None:
+    for part in weight._parts.values():
+        part.record_stream(stream)
+
+
 def float_factory(name: str, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Runs an op such as `zeros_like`, which reads only the shape, dtype and device."""
     outline = torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape)

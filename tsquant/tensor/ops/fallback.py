@@ -106,14 +106,15 @@ def dequantized(tensor: Tensor, cause: str) -> Tensor:
 
 
 def _layout(weight: QuantizedTensor) -> object:
-    return weight.format, weight.shape, weight._spec.transposed, weight._spec.stacked
+    spec = weight._spec
+    return spec.format, weight.shape, spec.transposed, spec.stacked, spec.is_convolution
 
 
 def overwrite(weight: QuantizedTensor, source: Tensor, cause: str) -> None:
     """Replaces the codes and scales of `weight` with those of `source`, quantizing it first if
     their layouts differ."""
     spec = weight._spec
-    if spec.read_only or weight.ndim != 2 + spec.stacked:
+    if spec.read_only or weight._is_repeated:
         raise RuntimeError(_CANNOT_WRITE.format(cause))
     if weight.is_meta:
         return

@@ -12,7 +12,10 @@ from tsquant.tensor.dispatch import Hook, implements
 from tsquant.tensor.private import find_private
 from tsquant.tensor.quantized import QuantizedTensor
 
-_PRODUCTS = {F.linear, torch.addmm, torch.mm, torch.bmm, torch.matmul, Tensor.matmul}
+_PRODUCTS = {
+    *(F.linear, torch.addmm, torch.mm, torch.bmm, torch.matmul, Tensor.matmul),
+    *(F.conv1d, F.conv2d, F.conv3d),
+}
 _VIEWS = {Tensor.t, Tensor.transpose, Tensor.__getitem__, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
 _PLAIN = (Tensor, torch.nn.Parameter)
 _NO_SHORTCUT = "F.linear takes a slower path to the same kernels"

@@ -16,7 +16,7 @@ from tsquant.tensor.private import find_private
 from tsquant.tensor.quantized import SELECTION, QuantizedTensor
 
 
-def _check_operands(input: Tensor, weight: QuantizedTensor) -> None:
+def check_dtype_and_device(input: Tensor, weight: QuantizedTensor) -> None:
     if input.dtype != weight.dtype:
         raise RuntimeError(
             f"the input has dtype {input.dtype}, but the quantized weight has {weight.dtype}"
@@ -25,6 +25,10 @@ def _check_operands(input: Tensor, weight: QuantizedTensor) -> None:
         raise RuntimeError(
             f"the input is on {input.device}, but the quantized weight is on {weight.device}"
         )
+
+
+def _check_operands(input: Tensor, weight: QuantizedTensor) -> None:
+    check_dtype_and_device(input, weight)
     if input.shape[-1:] != weight.shape[-2:-1]:
         raise RuntimeError(
             f"shapes {tuple(input.shape)} and {tuple(weight.shape)} cannot be multiplied"
@@ -82,6 +86,8 @@ def _mm(left: Tensor, right: Tensor) -> Tensor:
         raise RuntimeError(
             f"shapes {tuple(left.shape)} and {tuple(right.shape)} cannot be multiplied"
         )
+    if any(isinstance(x, QuantizedTensor) and x._spec.is_convolution for x in (left, right)):
+        return torch.bmm(*(dequantized(each, "a product with filters") for each in (left, right)))
     if isinstance(right, QuantizedTensor):
         return _product(left, right)
     assert isinstance(left, QuantizedTensor)

@@ -29,7 +29,9 @@ def _permute(weight: QuantizedTensor, dims: Sequence[int]) -> Any:
     order, axes = [dim % weight.ndim for dim in dims], list(range(weight.ndim))
     if order == axes:
         return weight._alias()
-    return swap_last_axes(weight) if order == [*axes[:-2], axes[-1], axes[-2]] else NotImplemented
+    if weight._spec.is_convolution or order != [*axes[:-2], axes[-1], axes[-2]]:
+        return NotImplemented
+    return swap_last_axes(weight)
 
 
 @implements("aten::transpose.int")
@@ -48,10 +50,11 @@ def _with_leading_axes(weight: QuantizedTensor, shape: Sequence[int]) -> Any:
     """Repeats a matrix over batch axes without a copy, as torch.matmul does before `bmm`."""
     if tuple(shape) == weight.shape:
         return weight._alias()
-    if weight._spec.stacked or tuple(shape[-2:]) != weight.shape[-2:]:
+    spec = weight._spec
+    if spec.stacked or spec.is_convolution or tuple(shape[-2:]) != weight.shape[-2:]:
         return NotImplemented
     strides = (*[0] * (len(shape) - 2), *weight.stride()[-2:])
-    return weight._wrap(weight._parts, weight._spec, shape, strides)
+    return weight._wrap(weight._parts, spec, shape, strides)
 
 
 @implements("aten::expand")

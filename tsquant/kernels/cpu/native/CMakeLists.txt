@@ -31,7 +31,8 @@ if(TSQUANT_SANITIZE)
   add_link_options(-fsanitize=${TSQUANT_SANITIZE})
 endif()
 
-set(kernels attention.cpp backends.cpp dequantize.cpp layout.cpp linear.cpp pack.cpp replay.cpp search.cpp)
+set(kernels attention.cpp backends.cpp convolution.cpp dequantize.cpp layout.cpp linear.cpp pack.cpp
+            replay.cpp search.cpp)
 
 # Compiles compute/<file>.cpp for one instruction set. It defines the table <file>_<vocabulary>.
 function(add_backend file vocabulary)
@@ -62,7 +63,7 @@ if(TSQUANT_RUNNERS)
   endforeach()
 else()
   add_library(tsquant_cpu MODULE library.cpp product_ops.cpp weight_ops.cpp torch_abi.cpp ${kernels})
-  target_sources(tsquant_cpu PRIVATE attention_ops.cpp sampling.cpp sampling_ops.cpp)
+  target_sources(tsquant_cpu PRIVATE attention_ops.cpp convolution_op.cpp sampling.cpp sampling_ops.cpp)
   target_link_libraries(tsquant_cpu PRIVATE ${CMAKE_DL_LIBS})
   install(TARGETS tsquant_cpu LIBRARY DESTINATION tsquant/kernels/cpu)
 endif()

@@ -26,6 +26,39 @@ struct ColumnMap {
   const int32_t* permutation;
 };
 
+// One axis of a convolution: its settings, and the lengths of the input and the output.
+struct Window {
+  int64_t taps, stride, padding, dilation, inputs, outputs;
+};
+
+// kernels/cpu/ops.py lists these in the same order.
+enum class Activation { kNone, kClamp, kLeakyRelu, kHardswish, kSilu, kGelu, kGeluTanh };
+
+constexpr int kMaxTileWidth = 64;
+
+// A result x becomes activation(x * factor + offset + addend). Absent parts are null.
+struct Epilogue {
+  const float *factors, *offsets;  // One for each channel, and then kMaxTileWidth more.
+  Matrix addend;                   // A row for each pixel.
+  Activation activation;
+  float low, high;  // The bounds of a clamp. A leaky ReLU has its slope in `low`.
+};
+
+// A convolution's input has a row of channels for each pixel.
+struct Convolution {
+  Window axes[3];
+  int64_t group_channels;
+  bool is_channels_last;  // If this is false, the output has a plane for each channel of an image.
+  Epilogue epilogue;
+
+  TSQ_INLINE int64_t pixels() const { return axes[0].outputs * axes[1].outputs * axes[2].outputs; }
+};
+
+// Where a group's panels start in the whole weight, and how many of their rows precede the group.
+struct ChannelGroup {
+  int64_t first_row, skipped_rows;
+};
+
 struct Product {
   Layout layout;
   const uint8_t* packed;
@@ -33,7 +66,9 @@ struct Product {
   const uint8_t* bias;  // Null, or of the output's type.
   int64_t rows;
   ColumnMap column_map;
-  const uint8_t* energies;  // Null unless layout.needs_energies().
+  const uint8_t* energies;                   // Null unless layout.needs_energies().
+  const Convolution* convolution = nullptr;  // If it is set, each input row is a patch.
+  ChannelGroup group{};
 };
 
 // The arithmetic, the path and the buffer sizes that plan_product() chooses for one product.
@@ -103,6 +138,8 @@ struct Backend {
   void (*search_panel)(const ScaleSearch&, int64_t panel, float* scratch);
   // Rounds one panel. `errors` has room for 16 padded rows of floats.
   void (*round_panel)(const FeedbackRounding&, int64_t panel, float* errors);
+  // Converts `count` values. `to` has room for kMaxTileWidth more.
+  void (*read_floats)(const uint8_t* from, FloatType, int64_t count, float* to);
 };
 
 // Sends streamed prefetches to L2. Zen 4 reads memory at least a fifth slower if they go to L1.

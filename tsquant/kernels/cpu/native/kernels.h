@@ -18,6 +18,9 @@
 //             digit, in an extra record. TwoDigitMath similarly splits a level into two bytes.
 // energies    The sums of squares of the weight's columns, which decide where digits are added.
 // run         16 columns, which a rotated weight stores times a Hadamard matrix.
+// patch       The inputs of one output pixel of a convolution, which are one input row of its
+//             product: the channels of each tap of the window in turn. Only a strip's are gathered.
+// epilogue    What a convolution applies to its results: a normalization, a sum and an activation.
 // streamed    The GEMV path, for a few input rows (token generation). It decodes in registers.
 // tiled       The GEMM path (prefill). It decodes a tile once, into L1, for many strips.
 // segment     A run of keys. Attention for a few tokens splits a long cache into these, as tasks.
@@ -79,6 +82,14 @@ void measure_energies(const Layout&, const uint8_t* packed, uint8_t* energies);
 // Computes `count` products and returns the plan that the first ran by. They must share one shape
 // of input. Where their plans agree, their tiles form one list of tasks.
 Plan linear(const ThreadPool&, const Product* products, int count = 1);
+
+// Computes a product that has a `convolution`, and returns the plan that it ran by. The row strides
+// of its input and output are their numbers of channels.
+Plan convolve(const ThreadPool&, const Product&, int64_t groups);
+
+// Copies [image][channel][pixel] to [image][pixel][channel].
+void to_channels_last(const ThreadPool&, const uint8_t* from, uint8_t* to, FloatType,
+                      int64_t images, int64_t channels, int64_t pixels);
 
 // Computes scaled dot-product attention. Returns the plan that it ran by.
 AttentionPlan attention(const ThreadPool&, int backend, const Attention&);

@@ -14,6 +14,7 @@ TSQ_EXPORT const char* tsquant_register(const char* torch_library_path) {
   try {
     torch::connect(torch_library_path);
     register_weight_ops();
+    register_convolution_op();
     register_product_ops();
     register_attention_ops();
     register_sampling_ops();

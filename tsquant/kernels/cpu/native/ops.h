@@ -15,6 +15,7 @@ using torch::Slot;
 using torch::Tensor;
 
 void register_attention_ops();
+void register_convolution_op();
 void register_product_ops();
 void register_sampling_ops();
 void register_weight_ops();

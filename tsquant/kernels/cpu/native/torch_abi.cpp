@@ -58,12 +58,13 @@ Value ask(Status (*getter)(Handle, Value*), Handle tensor) {
   return value;
 }
 
-Tensor allocate(const int64_t* sizes, int64_t rank, int32_t dtype) {
+Tensor allocate(const int64_t* sizes, int64_t rank, int32_t dtype, const int64_t* given = nullptr) {
   std::vector<int64_t> strides(rank, 1);
   for (int64_t axis = rank - 1; axis > 0; --axis)
     strides[axis - 1] = strides[axis] * most(sizes[axis], 1);
   Handle handle;
-  if (api.empty_strided(rank, sizes, strides.data(), dtype, api.cpu, 0, &handle) != 0)
+  if (api.empty_strided(rank, sizes, given ? given : strides.data(), dtype, api.cpu, 0, &handle) !=
+      0)
     throw std::bad_alloc();
   return Tensor(reinterpret_cast<Slot>(handle));
 }
@@ -120,8 +121,8 @@ Tensor Tensor::from_optional(Slot slot) noexcept {
   return tensor;
 }
 
-Tensor Tensor::empty(const int64_t* sizes, int64_t rank, DType dtype) {
-  return allocate(sizes, rank, api.dtypes[static_cast<int>(dtype)]);
+Tensor Tensor::empty(const int64_t* sizes, int64_t rank, DType dtype, const int64_t* strides) {
+  return allocate(sizes, rank, api.dtypes[static_cast<int>(dtype)], strides);
 }
 
 Tensor& Tensor::operator=(Tensor&& other) noexcept {
@@ -147,23 +148,25 @@ DType Tensor::dtype() const {
   return static_cast<DType>(index);
 }
 
+uint8_t* Tensor::strided_data() const { return static_cast<uint8_t*>(ask(api.data, handle_)); }
+
 uint8_t* Tensor::contiguous_data() {
   if (!is_contiguous()) {
     Tensor copy = allocate(sizes(), rank(), ask(api.dtype, handle_));
     require(api.copy(copy.handle_, handle_, 0));
     *this = std::move(copy);
   }
-  return static_cast<uint8_t*>(ask(api.data, handle_));
+  return strided_data();
 }
 
 const uint8_t* Tensor::row_data() {
   if (strides()[rank() - 1] != 1) return contiguous_data();
-  return static_cast<uint8_t*>(ask(api.data, handle_));
+  return strided_data();
 }
 
 uint8_t* Tensor::data() const {
   check(is_contiguous(), "a result tensor must be contiguous");
-  return static_cast<uint8_t*>(ask(api.data, handle_));
+  return strided_data();
 }
 
 }  // namespace tsquant::torch

@@ -26,7 +26,9 @@ class Tensor {
   // Takes over the reference that the dispatcher passes. Neither this nor from_optional() fails.
   explicit Tensor(Slot slot) noexcept : handle_(reinterpret_cast<Handle>(slot)) {}
   static Tensor from_optional(Slot slot) noexcept;
-  static Tensor empty(const int64_t* sizes, int64_t rank, DType dtype);
+  // Without `strides`, the tensor is contiguous.
+  static Tensor empty(const int64_t* sizes, int64_t rank, DType dtype,
+                      const int64_t* strides = nullptr);
 
   Tensor(Tensor&& other) noexcept : handle_(other.handle_) { other.handle_ = nullptr; }
   Tensor& operator=(Tensor&& other) noexcept;
@@ -44,6 +46,7 @@ class Tensor {
   // Returns the data, and copies it only if the last axis is strided. Call this before strides().
   const uint8_t* row_data();
   const int64_t* strides() const;
+  uint8_t* strided_data() const;
   // Returns the data of a result. Throws if it is strided, because a copy would lose the writes.
   uint8_t* data() const;
 

@@ -19,6 +19,8 @@ namespace {
 // clang-format off
 #include TSQ_VOCABULARY
 #include "convert.h"
+#include "functions.h"
+#include "convolution.h"
 #include "rotation.h"
 #include "arithmetic.h"
 #include "decoders.h"
@@ -38,6 +40,6 @@ namespace {
 }  // namespace
 
 extern const Backend TSQ_BACKEND{plan_product,     prepare_strip, multiply_task, decode_rows,
-                                 measure_energies, search_panel,  round_panel};
+                                 measure_energies, search_panel,  round_panel,   read_floats};
 
 }  // namespace tsquant

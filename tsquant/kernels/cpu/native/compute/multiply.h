@@ -39,8 +39,9 @@ Plan plan_product(const Product& product, bool has_bf16_dot) {
                                   ? kMaxDigits<int16_t> * record_bytes<int16_t>(rows)
                               : math == Math::kFloat32 ? record_bytes<float>(rows)
                                                        : record_bytes<uint16_t>(rows);
+  // The spare row is for finish_convolution(), whose vectors may run past the last one.
   const int64_t result_bytes =
-      least(product.rows, kMaxTaskStrips * rows) * tile.vectors * kVectorBytes;
+      (least(product.rows, kMaxTaskStrips * rows) + 1) * tile.vectors * kVectorBytes;
   return {math,
           decodes_once,
           rows,
@@ -74,7 +75,7 @@ struct TileJob {
     const Matrix output{product.output.at(task.first_row, first_column), product.output.type,
                         product.output.row_stride};
     const int64_t finished_bytes =
-        end == product.layout.chunks ? columns * size_of(output.type) : 0;
+        end == product.layout.chunks && !product.convolution ? columns * size_of(output.type) : 0;
 
     const uint8_t** record = records;
     for (int64_t first = 0; first < task.rows; first += plan.strip_rows, ++record) {
@@ -84,6 +85,8 @@ struct TileJob {
         if (begin == 0) __builtin_memcpy(totals + row * kWidth, bias, kWidth * sizeof(float));
         for (int64_t byte = 0; byte < finished_bytes; byte += kLineBytes)
           __builtin_prefetch(output.at(first + row, 0) + byte, 1);
+        if (product.convolution && end == product.layout.chunks)
+          fetch_pixel(product, task.first_row + first + row, first_column, columns);
       }
       unroll<kMaxRows>([&](auto index) TSQ_LAMBDA {
         if (rows == index + 1) *record = multiply_strip<index + 1>(weights, *record, end, totals);
@@ -167,13 +170,16 @@ void multiply_task(const Product& product, const Plan& plan, const Task& task) {
   const int64_t columns = least(width, product.layout.rows - first_column);
   const FloatType type = product.output.type;
 
-  alignas(kLineBytes) float
-      bias[most(kFloatTile.vectors, most(kInt8Tile.vectors, kStreamTile.vectors)) * kLanes] = {};
+  static_assert(most(kFloatTile.vectors, most(kInt8Tile.vectors, kStreamTile.vectors)) * kLanes <=
+                kMaxTileWidth);
+  alignas(kLineBytes) float bias[kMaxTileWidth] = {};
   if (product.bias)
     read_row(product.bias + first_column * size_of(type), type, columns, bias, width);
 
   const uint8_t* records[kMaxTaskStrips];
   for (int64_t strip = 0; strip * plan.strip_rows < task.rows; ++strip)
     records[strip] = task.strips + strip * task.strip_stride;
-  TileJob{product, plan, task, records, bias, reinterpret_cast<float*>(task.scratch)}.run();
+  float* results = reinterpret_cast<float*>(task.scratch);
+  TileJob{product, plan, task, records, bias, results}.run();
+  if (product.convolution) finish_convolution(product, task, results, width);
 }

@@ -95,10 +95,12 @@ void gather_row(const uint8_t* from, FloatType type, const int32_t* permutation,
 // Reads an input row and applies the weight's column map to it, as the input is far smaller.
 void read_input(const Product& product, int64_t row, float* to) {
   const auto [scales, permutation] = product.column_map;
-  const uint8_t* from = product.input.at(row, 0);
   const FloatType type = product.input.type;
   const int64_t count = product.layout.columns, padded = product.layout.chunks * kChunkColumns;
-  if (!permutation)
+  const uint8_t* from = product.convolution ? nullptr : product.input.at(row, 0);
+  if (product.convolution)
+    read_patch(product, row, to, padded);
+  else if (!permutation)
     read_row(from, type, count, to, padded);
   else if (type == FloatType::kFloat32)
     gather_row<uint32_t>(from, type, permutation, count, to, padded);
