@@ -10,13 +10,12 @@ from torch import Tensor, nn
 
 from tsquant.errors import warn
 from tsquant.formats import Activations, GroupSize, ZeroPoint, named_format
-from tsquant.integrations import torchao
+from tsquant.integrations import diffusers, onnx, torchao, transformers  # noqa: F401
 from tsquant.integrations.transformers import (
     TsQuantConfig,
     optimize,
     release_weights,
     undo_optimization,
-    update_quantizers,
 )
 from tsquant.integrations.transformers.quantizing import examples_for
 from tsquant.model.conversion import dequantize_weights, has_quantized_weights, update_modules
@@ -96,8 +95,9 @@ def quantize_(
     The default, int8, is near-lossless. For about 4 bits use `bits=4.55`, which is better and
     smaller than "int4". Add `calibration="self"` for the best quality.
 
-    The call also prepares a Transformers model for `save_pretrained`. If the weights were
-    quantized in another way, `quantize_(model, skip="*")` prepares it and quantizes nothing.
+    The call also prepares a Transformers model for `save_pretrained`, and a diffusers model once
+    `tsquant.diffusers` is imported. If the weights were quantized in another way,
+    `quantize_(model, skip="*")` prepares it and quantizes nothing.
 
     Args:
         model: Any module that has linear layers, embeddings, experts or convolutions.
@@ -173,7 +173,7 @@ def quantize_(
             if trainable or calibration is not None:
                 raise ValueError("the convert step takes neither trainable nor calibration")
             torchao.convert(model, format, filter_fn)
-            update_quantizers(model)
+            _update_quantizers(model)
             return summary(model)
         format, trainable = cast(Any, format).base_config, True
     is_bare = format is None and not given and filter_fn is None and calibration is None
@@ -211,14 +211,19 @@ def quantize_(
         try:
             source.quantize(plans)
         finally:
-            update_quantizers(model, TsQuantConfig._of(options))
+            _update_quantizers(model, TsQuantConfig._of(options))
     else:
         # Quantized weights that the caller assigned still need their names and module labels.
         update_modules(model)
-        update_quantizers(model)
+        _update_quantizers(model)
     if chosen:
         _set_trainable(model, [plan.weight for plan in chosen], trainable, originals)
     return summary(model)
+
+
+def _update_quantizers(model: nn.Module, config: TsQuantConfig | None = None) -> None:
+    transformers.update_quantizers(model, config)
+    diffusers.update_quantizers(model, config)
 
 
 def _set_trainable(
@@ -231,7 +236,7 @@ def _set_trainable(
         else:
             drop_masters(model, weights)
     finally:
-        update_quantizers(model)
+        _update_quantizers(model)
 
 
 def _warn_if_already_quantized(model: nn.Module, expected: int = 0) -> None:
@@ -271,7 +276,7 @@ def dequantize_(model: nn.Module) -> None:
         >>> tsquant.dequantize_(model)  # The weight keeps its rounded values.
     """
     dequantize_weights(model)
-    update_quantizers(model)
+    _update_quantizers(model)
     undo_optimization(model)
 
 
@@ -427,5 +432,5 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> Report:
     """
     load_model(model, Path(path))
     release_weights(model)
-    update_quantizers(model)
+    _update_quantizers(model)
     return summary(model)

@@ -70,6 +70,12 @@ class Weight:
                 del vars(place.module)[_REASONS]
 
 
+def assign(model: nn.Module, name: str, value: Tensor) -> None:
+    """Sets the parameter or buffer that has this name in the model."""
+    owner, _, leaf = name.rpartition(".")
+    setattr(model.get_submodule(owner), leaf, value)
+
+
 def identity(tensor: Tensor) -> Hashable:
     """Returns a key that is equal for tied tensors, even if each has its own Python object."""
     if isinstance(tensor, TrainableWeight) and not tensor._spec.views:

@@ -4,6 +4,7 @@ import budgets
 import calibration
 import contexts
 import convolutions
+import diffusers_loading
 import distillation
 import encoders
 import experts
@@ -14,6 +15,7 @@ import layers
 import layouts
 import lora
 import models
+import onnx_files
 import quality
 import recipes
 import serving
@@ -37,6 +39,8 @@ BENCHMARKS = [
         encoders,
         speech,
         convolutions,
+        diffusers_loading,
+        onnx_files,
         experts,
         lora,
         quality,

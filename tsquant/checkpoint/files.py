@@ -14,6 +14,7 @@ from tsquant.formats.validation import check_signatures
 
 SINGLE_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
+DIFFUSERS_STEM = "diffusion_pytorch_model"  # diffusers has this in the place of "model".
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,11 @@ def checkpoint_files(path: Path) -> list[Path]:
     """Returns the weight files of a `save_pretrained` folder, or `path` itself if it is a file."""
     if not path.is_dir():
         return [path]
-    if (path / SINGLE_NAME).exists() or not (path / INDEX_NAME).exists():
-        return [path / SINGLE_NAME]
-    return [path / name for name in shard_names(path / INDEX_NAME)]
+    # If a folder has both, Transformers loads the single file, and diffusers the shards.
+    theirs = (name.replace("model", DIFFUSERS_STEM) for name in (INDEX_NAME, SINGLE_NAME))
+    names = (SINGLE_NAME, INDEX_NAME, *theirs)
+    found = next((path / name for name in names if (path / name).exists()), path / SINGLE_NAME)
+    return [path / name for name in shard_names(found)] if found.suffix == ".json" else [found]
 
 
 def _check_keys(manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:

@@ -23,7 +23,7 @@ Which flags of `tsquant quantize` to use:
   --bits 4.55                     The choice for about 4 bits: smaller and
                                   better than --format int4.
   --bits 4.55 --calibration self  The best quality at that size. It takes
-                                  minutes, and loads the whole float model.
+                                  minutes, or hours for a large model.
   --bits 3.55 --calibration self  The smallest that is usable.
   --target gguf                   For an export to llama.cpp.
   --target compressed-tensors     For an export to vLLM.

@@ -5,10 +5,12 @@ from typing import Annotated
 import typer
 
 from tsquant.api import summary
-from tsquant.checkpoint import verify
+from tsquant.checkpoint import checkpoint_files, verify
+from tsquant.checkpoint.hashes import Verified
 from tsquant.cli.common import JsonFlag, print_json, print_text
+from tsquant.integrations.diffusers.folders import find_folder, is_quantized, models_in
 from tsquant.integrations.transformers import pretrained, sources
-from tsquant.model.report import report_on_checkpoint
+from tsquant.model.report import joined_reports, report_on_checkpoint
 from tsquant.model.storage import require_checkpoint
 from tsquant.model.tables import format_bytes
 
@@ -27,12 +29,21 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """List the weights of a quantized checkpoint, and check its data for damage."""
-    if sources.holds_foreign_model(checkpoint):
+    if folder := find_folder(checkpoint):
+        models = {n: checkpoint_files(p) for n, p in models_in(folder).items() if is_quantized(p)}
+        if not models:
+            raise ValueError(f"{checkpoint} has no model that tsquant has quantized")
+    elif sources.holds_foreign_model(checkpoint):
         _inspect_import(checkpoint, as_json)
         return
-    files = sources.find_checkpoint_files(checkpoint)
-    report = report_on_checkpoint(require_checkpoint(files))
-    verified = verify(files)
+    else:
+        models = {"": sources.find_checkpoint_files(checkpoint)}
+    reports = {name: report_on_checkpoint(require_checkpoint(x)) for name, x in models.items()}
+    report, (hashes, counts, sizes) = (
+        joined_reports(reports),
+        zip(*map(verify, models.values()), strict=True),
+    )
+    verified = Verified(hashes[0] if all(hashes) else None, sum(counts), sum(sizes))
     if as_json:
         print_json(report.to_dict() | {"verified": verified._asdict()})
     elif verified.hash:

@@ -12,11 +12,12 @@ from tsquant.cli import common
 from tsquant.cli.results import replacing_result, require_replaceable
 from tsquant.cli.texts import read_windows
 from tsquant.errors import warn
+from tsquant.integrations.diffusers.folders import find_folder, models_in
 from tsquant.integrations.transformers import TsQuantConfig, pretrained, sources, streaming
 from tsquant.integrations.transformers.gguf import find_gguf
 from tsquant.integrations.transformers.sidecars import Sidecars, copy_sidecars
 from tsquant.integrations.transformers.traits import calibration_shape
-from tsquant.model.report import Report
+from tsquant.model.report import Report, joined_reports
 from tsquant.model.tables import format_bytes
 
 _SAMPLE_TOKENS = 48
@@ -104,9 +105,28 @@ def _sample_text(model: Any, tokenizer: Any, prompt: str) -> str:
     return tokenizer.decode(output[start:], skip_special_tokens=True)
 
 
+def _quantize_diffusers(
+    folder: Path,
+    out: Path,
+    config: TsQuantConfig,
+    dtype: str,
+    unsupported: dict[str, str | None],
+    as_json: bool,
+) -> None:
+    from tsquant.integrations.diffusers.pipelines import quantize_folder
+
+    if given := [name for name, value in unsupported.items() if value is not None]:
+        raise ValueError(f"--{given[0]} is for Transformers' models, and this one is diffusers'")
+    with replacing_result(out) as draft:
+        reports = quantize_folder(folder, config._options(), dtype, draft)
+    _print_result(joined_reports(reports), out, as_json)
+    if not as_json and (others := [name for name in models_in(folder) if name not in reports]):
+        common.print_text(f"Copied as they are, and not counted above: {', '.join(others)}.")
+
+
 @common.with_quantization_flags
 def quantize(
-    model: Annotated[str, Argument(help="A model: its folder, Hub name or GGUF file.")],
+    model: Annotated[str, Argument(help="A model or pipeline: its folder, Hub name or GGUF file.")],
     out: Annotated[Path, Argument(help="A new folder, or one with an earlier result.")],
     flags: common.QuantizationFlags,
     target: Annotated[str | None, _TARGET] = None,
@@ -120,6 +140,10 @@ def quantize(
     config = flags.to_config(target)
     require_replaceable(out)
     place = _parse_device(device, calibration)
+    if folder := find_folder(model):
+        unsupported = {"target": target, "calibration": calibration, "prompt": prompt}
+        _quantize_diffusers(folder, out, config, dtype.value, unsupported, as_json)
+        return
     if out.suffix == ".gguf":
         warn(
             f"{out} will be a folder with a tsquant checkpoint, which llama.cpp cannot open. For a "
@@ -163,7 +187,12 @@ def quantize(
     sample = None
     if prompt:  # This comes after the save, so that a model too large to run here is not lost.
         sample = _sample_text(pretrained.load_pretrained(str(out), "auto"), tokenizer, prompt)
+    _print_result(report, out, as_json, prompt, sample)
 
+
+def _print_result(
+    report: Report, out: Path, as_json: bool, prompt: str | None = None, sample: str | None = None
+) -> None:
     nbytes = sum(row.numel * getattr(torch, row.dtype).itemsize for row in report.rows)
     if as_json:
         extras = {"path": str(out), "float_nbytes": nbytes, "sample": sample}

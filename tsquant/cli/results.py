@@ -12,6 +12,7 @@ from pathlib import Path
 from tsquant.checkpoint.atomic import WORKSPACE_PREFIX, drafting, files_in, is_vacant
 from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME, shard_names
 from tsquant.errors import CheckpointError, warn
+from tsquant.integrations.diffusers.folders import PIPELINE_NAME, is_quantized
 from tsquant.integrations.transformers import sidecars
 
 # This file lists what a run wrote beside the weights, with hashes that reveal later edits.
@@ -21,11 +22,8 @@ _SHARDS = f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors"
 
 
 def _holds_result(folder: Path) -> bool:
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-        return config["quantization_config"]["quant_method"] == "tsquant"
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
+    is_pipeline = (folder / PIPELINE_NAME).is_file()
+    return is_quantized(folder) or (is_pipeline and any(map(is_quantized, folder.iterdir())))
 
 
 def require_replaceable(folder: Path) -> None:

@@ -20,6 +20,11 @@ def has_quantized_weights(model: nn.Module) -> bool:
     return any(map(is_quantized, model.parameters()))
 
 
+def memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
+    tensors = [*model.parameters(), *(model.buffers() if return_buffers else ())]
+    return sum(local_tensor(tensor).nbytes for tensor in tensors)
+
+
 def _keep_trained_modules_float(
     model: nn.Module, state: dict[str, Any], prefix: str, *rest: Any
 ) -> None:

@@ -5,19 +5,29 @@ used ones in memory. Autograd saves the paged tensor and not its values.
 """
 
 import ctypes
+import re
 import sys
-from collections import OrderedDict
-from collections.abc import Callable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tsquant.tensor.wrapper import map_instances
 
 # Calibration tells weights apart by their addresses. Paged ones get addresses that no memory has.
 _FIRST_ADDRESS = 1 << 60
+_BLOCK_NAME = re.compile(r".*?\.\d+\.|.*")
+
+
+def largest_block(state: Mapping[str, Tensor]) -> int:
+    """Returns the bytes of the largest numbered layer, or of a larger tensor outside them."""
+    sizes = Counter[str]()
+    for name, tensor in state.items():
+        sizes[_BLOCK_NAME.findall(name)[0]] += tensor.nbytes
+    return max(sizes.values())
 
 
 def release_free_memory() -> None:
@@ -55,6 +65,14 @@ class Pager:
         page = _Page(self, read, self._next_address, outline.nbytes)
         self._next_address += outline.nbytes
         return PagedTensor(outline, page)
+
+    def load(self, like: Tensor, read: Callable[[], Tensor]) -> Tensor:
+        """Returns a buffer or a parameter to replace `like`. Only a matrix is left on disk."""
+        if not isinstance(like, nn.Parameter):
+            return read().to(self.device)
+        value = self.tensor(like, read) if like.ndim > 1 else read().to(self.device)
+        # torch.matmul picks its op by this flag, and so rounds as it would for a loaded model.
+        return nn.Parameter(value, requires_grad=value.is_floating_point())
 
     def values(self, page: _Page, is_written: bool) -> Tensor:
         if page in self._written:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 
 from tsquant.checkpoint import Checkpoint
 from tsquant.formats import FORMATS, Format, StoredWeight, stored_nbytes
-from tsquant.kernels import choose_kernel
+from tsquant.kernels import choose_kernel, packed_nbytes
 from tsquant.model.eligibility import CONVOLUTION, why_left_alone, why_not_by_default
 from tsquant.model.tables import collapse_names, format_bytes, render_table
 from tsquant.tensor import QuantizedTensor, TrainableWeight
@@ -102,7 +102,7 @@ class Report:
 
     def _advice(self) -> str:
         saved = sum(
-            row.nbytes - stored_nbytes(FORMATS["int8"], (row.shape[0], math.prod(row.shape[1:])))
+            row.nbytes - packed_nbytes(FORMATS["int8"], (row.shape[0], math.prod(row.shape[1:])))
             for row in self.rows
             if row.reason == CONVOLUTION and row.numel
         )
@@ -184,3 +184,14 @@ def report_on_checkpoint(checkpoint: Checkpoint) -> Report:
         elif record.kind == "buffer":
             buffer_nbytes += tensor.nbytes
     return Report(tuple(rows), buffer_nbytes)
+
+
+def joined_reports(reports: Mapping[str, Report]) -> Report:
+    """Returns one report on several models, whose names come before those of their parameters."""
+
+    def named(model: str, row: Row) -> Row:
+        name, *aliases = (f"{model}.{each}" if model else each for each in (row.name, *row.aliases))
+        return replace(row, name=name, aliases=tuple(aliases))
+
+    rows = (named(model, row) for model, report in reports.items() for row in report.rows)
+    return Report(tuple(rows), sum(report.buffer_nbytes for report in reports.values()))

@@ -27,6 +27,10 @@ from tsquant.weights import Place, Weight, role_of
 Filter = Callable[[nn.Module, str], bool]
 
 
+class NothingToQuantize(ValueError):
+    """The options leave every weight of a model float."""
+
+
 class WeightPlan(NamedTuple):
     """Says what is to happen to one weight. Without a format, the weight stays float."""
 
@@ -172,5 +176,6 @@ def select(
         )
         if any(reason.endswith(f"({CONVOLUTION})") for reason in reasons):
             cause += '. Pass convolutions="int8" to quantize convolutions'
-        raise ValueError(f"there is nothing to quantize in this {type(model).__name__}: {cause}")
+        kind = type(model).__name__
+        raise NothingToQuantize(f"there is nothing to quantize in this {kind}: {cause}")
     return plans

@@ -22,7 +22,7 @@ from tsquant.model.conversion import update_modules
 from tsquant.model.report import why_float
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.distributed.dtensor import gather_state, has_shards, refuse_shards
-from tsquant.weights import find_weights
+from tsquant.weights import assign, find_weights
 
 
 def float_reasons(model: nn.Module) -> dict[str, str]:
@@ -48,14 +48,20 @@ def _transient_buffers(model: nn.Module, state: Collection[str]) -> dict[str, Te
     return {n: b for n, b in model.named_buffers(remove_duplicate=False) if n not in state}
 
 
+def tensors_to_save(
+    model: nn.Module, state: Mapping[str, Tensor], transient: Mapping[str, Tensor] | None = None
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Returns the tensors and the header's metadata for a model's state. All ranks must call it."""
+    tensors, manifest = store(gather_state(state), float_reasons(model), transient)
+    return tensors, header_metadata(manifest, hash_tensors(tensors))
+
+
 def save_model(model: nn.Module, path: Path) -> None:
-    reasons = float_reasons(model)
+    find_weights(model)  # This raises for a lazy module, or for anything but a module.
     state = model.state_dict(keep_vars=True)
-    # Non-persistent buffers are saved too, as nothing else could fill them in a meta-device model.
-    transient = _transient_buffers(model, state)
     if (whole := gather_state(state)) or not has_shards(model):  # Only the first rank writes.
-        tensors, manifest = store(whole, reasons, transient)
-        write_file(path, tensors, header_metadata(manifest, hash_tensors(tensors)))
+        # Non-persistent buffers are saved too, as nothing else could fill them in a meta model.
+        write_file(path, *tensors_to_save(model, whole, _transient_buffers(model, state)))
 
 
 def require_checkpoint(files: Sequence[Path]) -> Checkpoint:
@@ -71,9 +77,26 @@ def _refuse_names(problem: str, names: Sequence[str]) -> None:
         raise ValueError(f"{problem} {names[0]!r}{more}")
 
 
-def _load_tensor(checkpoint: Checkpoint, name: str, like: Tensor) -> Tensor:
-    """Reads a tensor with the dtype and device of `like`, as `load_state_dict` would."""
-    device = torch.device("cpu") if like.is_meta else like.device
+def require_fit(checkpoint: Checkpoint, state: Mapping[str, Tensor]) -> None:
+    """Raises unless the checkpoint has just the tensors of a model's state, in their shapes."""
+    records = {
+        user: (name, record)
+        for name, record in checkpoint.manifest.records()
+        for user in (name, *record.aliases)
+        if user in state or getattr(record, "kind", None) != "transient"
+    }
+    _refuse_names("the checkpoint lacks the model's", [n for n in state if n not in records])
+    _refuse_names("the model lacks the checkpoint's", [n for n in records if n not in state])
+    for user, (name, record) in records.items():
+        shape = getattr(record, "outer_shape", None) or tuple(checkpoint.tensors[name].shape)
+        if state[user].shape != shape:
+            raise ValueError(
+                f"{user!r} has shape {shape}, but the model needs {tuple(state[user].shape)}"
+            )
+
+
+def load_tensor(checkpoint: Checkpoint, name: str, like: Tensor, device: torch.device) -> Tensor:
+    """Reads a tensor with the dtype of `like`, as `load_state_dict` would."""
     if record := checkpoint.manifest.quantized.get(name):
         keys = record.component_keys(name)
         components = {part: checkpoint.tensors[key].to(device) for part, key in keys.items()}
@@ -88,15 +111,10 @@ def _load_tensor(checkpoint: Checkpoint, name: str, like: Tensor) -> Tensor:
 def _read_state(checkpoint: Checkpoint, skeleton: Mapping[str, Tensor]) -> dict[str, Tensor]:
     state: dict[str, Tensor] = {}
     for name, record in checkpoint.manifest.records():
-        if not (users := [user for user in (name, *record.aliases) if user in skeleton]):
-            continue
-        shape = getattr(record, "outer_shape", None) or tuple(checkpoint.tensors[name].shape)
-        for user in users:
-            if skeleton[user].shape != shape:
-                raise ValueError(
-                    f"{user!r} has shape {shape}, but the model needs {tuple(skeleton[user].shape)}"
-                )
-        state |= dict.fromkeys(users, _load_tensor(checkpoint, name, skeleton[users[0]]))
+        if users := [user for user in (name, *record.aliases) if user in skeleton]:
+            like = skeleton[users[0]]
+            device = torch.device("cpu") if like.is_meta else like.device
+            state |= dict.fromkeys(users, load_tensor(checkpoint, name, like, device))
     return state
 
 
@@ -113,7 +131,7 @@ def _assign_state(model: nn.Module, state: dict[str, Tensor]) -> None:
     missing, unexpected = keys
     errors: list[str] = []
 
-    def assign(module: nn.Module, own: dict[str, Tensor], prefix: str) -> None:
+    def fill(module: nn.Module, own: dict[str, Tensor], prefix: str) -> None:
         metadata = {"assign_to_params_buffers": True}
         module._load_from_state_dict(own, prefix, metadata, True, missing, unexpected, errors)
         # The state is split only now, because a hook may have renamed keys.
@@ -122,11 +140,11 @@ def _assign_state(model: nn.Module, state: dict[str, Tensor]) -> None:
             by_child[key[: key.find(".", len(prefix)) + 1]][key] = tensor
         for name, child in module._modules.items():
             if child is not None:
-                assign(child, by_child[f"{prefix}{name}."], f"{prefix}{name}.")
+                fill(child, by_child[f"{prefix}{name}."], f"{prefix}{name}.")
         for hook in module._load_state_dict_post_hooks.values():
             hook(module, keys)
 
-    assign(model, state, "")
+    fill(model, state, "")
     errors += [f"Missing key {key!r}." for key in missing]
     errors += [f"Unexpected key {key!r}." for key in unexpected]
     if errors:
@@ -140,17 +158,11 @@ def load_model(model: nn.Module, path: Path) -> None:
     checkpoint = require_checkpoint(checkpoint_files(path))
     persistent = model.state_dict(keep_vars=True)
     unfilled = {n: b for n, b in _transient_buffers(model, persistent).items() if b.is_meta}
-    kinds = {
-        user: getattr(record, "kind", "parameter")
-        for name, record in checkpoint.manifest.records()
-        for user in (name, *record.aliases)
-    }
-    missing = [name for name in persistent if name not in kinds]
-    extra = [name for name, kind in kinds.items() if name not in persistent and kind != "transient"]
+    records = checkpoint.manifest.records()
+    stored = {user for name, record in records for user in (name, *record.aliases)}
     with naming(str(path), CheckpointError), torch.inference_mode(False):
-        _refuse_names("the checkpoint lacks the model's", missing)
-        _refuse_names("the model lacks the checkpoint's", extra)
-        if absent := [name for name in unfilled if name not in kinds]:
+        require_fit(checkpoint, persistent | {n: b for n, b in unfilled.items() if n in stored})
+        if absent := [name for name in unfilled if name not in stored]:
             raise ValueError(
                 f"it cannot fill the meta buffer {absent[0]!r}, which only tsquant.save stores; "
                 "use from_pretrained, or build the buffers on a real device"
@@ -158,8 +170,7 @@ def load_model(model: nn.Module, path: Path) -> None:
         state = _read_state(checkpoint, persistent | unfilled)
 
     for name in unfilled:
-        owner, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(owner), leaf, state.pop(name))
+        assign(model, name, state.pop(name))
     _assign_state(model, state)
     for parameter in model.parameters():
         if isinstance(parameter, QuantizedTensor):

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 from tsquant.kernels.cpu import ops
@@ -19,7 +18,7 @@ def _clamp(low: Any = None, high: Any = None) -> tuple[Any, ...]:
 
 
 # Each takes the arguments of an op after its input, and gives the activation and its numbers.
-_ACTIVATIONS: dict[str, Callable[..., tuple[Any, ...]]] = {
+_ACTIVATIONS: dict[str, Any] = {
     "relu": lambda: _clamp(0),
     "hardtanh": lambda min_val=-1, max_val=1: _clamp(min_val, max_val),
     "clamp": lambda min=None, max=None: _clamp(min, max),

@@ -23,6 +23,7 @@ class Hook(Enum):
     FSDP_PRE_ALL_GATHER = auto()
     FSDP_POST_ALL_GATHER = auto()
     DCP_SHARD = auto()
+    ONNX_EXPORT = auto()
     # `TrainableWeight` reaches its code through these.
     TRAINING_OP = auto()
     TRAINING_FUNCTION = auto()

@@ -23,7 +23,7 @@ from tsquant.kernels import KERNELS, Kernel, Packed, choose_kernel
 from tsquant.tensor.dispatch import HANDLERS, Hook, dispatch
 from tsquant.tensor.packing import for_each_matrix, pack
 from tsquant.tensor.private import disable_dynamo
-from tsquant.tensor.wrapper import MARK, Address, WeightWrapper, make_wrapper
+from tsquant.tensor.wrapper import MARK, Address, WeightWrapper, is_exporting_to_onnx, make_wrapper
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # This part stores the indices from `weight[indices]`, so the selected experts are not copied.
@@ -39,6 +39,8 @@ class Name:
     """A weight's name in its model. All names compare equal, so layers can share compiled code."""
 
     text: str | None = field(default=None, compare=False, repr=False)
+    # In a fake copy that the ONNX exporter has made, this returns the real weight.
+    origin: Callable[[], Any] | None = field(default=None, compare=False, repr=False)
 
 
 class Spec(NamedTuple):
@@ -317,7 +319,15 @@ class QuantizedTensor(WeightWrapper):
         return HANDLERS[Hook.DCP_SHARD](self, index.fqn, (0,) * self.ndim, self.shape)
 
     def __tensor_flatten__(self) -> tuple[list[str], Spec]:
-        return [f"_{name}" for name in self._spec.part_names], self._spec
+        spec = self._spec
+        if is_exporting_to_onnx() and type(self._first_part) is Tensor:
+            spec = spec._replace(name=Name(spec.name.text, weakref.ref(self)))
+        return [f"_{name}" for name in spec.part_names], spec
+
+    def _origin(self) -> "QuantizedTensor":
+        """Returns the real weight that the ONNX exporter has made this fake copy of."""
+        origin = self._spec.name.origin
+        return self if origin is None else origin()
 
     @classmethod
     def __tensor_unflatten__(
@@ -342,6 +352,8 @@ class QuantizedTensor(WeightWrapper):
                 return output
         with torch._C.DisableTorchFunctionSubclass():
             if is_compiling():
+                if not torch.compiler.is_dynamo_compiling() and is_exporting_to_onnx():
+                    return HANDLERS[Hook.ONNX_EXPORT](func, args, kwargs or {})
                 return func(*args, **(kwargs or {}))
             return dispatch(func, Hook.FUNCTION_FALLBACK, func, args, kwargs or {})
 

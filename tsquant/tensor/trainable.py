@@ -20,7 +20,7 @@ from tsquant.kernels import choose_kernel
 from tsquant.tensor.dispatch import HANDLERS, Hook
 from tsquant.tensor.private import disable_dynamo
 from tsquant.tensor.quantized import Name, QuantizedTensor
-from tsquant.tensor.wrapper import WeightWrapper, make_wrapper
+from tsquant.tensor.wrapper import WeightWrapper, is_exporting_to_onnx, make_wrapper
 
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 
@@ -115,7 +115,7 @@ class TrainableWeight(WeightWrapper):
         spec = TrainingSpec(stored.format, weight.dtype, stored.transposed, name=weight._spec.name)
         spec = spec._replace(is_convolution=stored.is_convolution)
 
-        def starting_at(master: Tensor) -> Self:
+        def starting_at(master: Tensor) -> Any:
             return cls._wrap(master, starting_scales(stored, master), spec)
 
         if original is not None:
@@ -247,6 +247,11 @@ class TrainableWeight(WeightWrapper):
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
+            if not torch.compiler.is_dynamo_compiling() and is_exporting_to_onnx():
+                raise ValueError(
+                    "a trainable quantized weight cannot be exported to ONNX. Call "
+                    "tsquant.quantize_(model) first, which drops the masters."
+                )
             # Compiled code reads `.grad` again, so compiling that read would recurse without end.
             if torch.compiler.is_compiling() and func != _GET_GRAD:
                 return func(*args, **(kwargs or {}))

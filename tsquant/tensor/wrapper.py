@@ -1,6 +1,7 @@
 """Helpers for wrapper subclasses: tensors with a shape and a dtype but no storage."""
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
@@ -14,6 +15,19 @@ Wrapper = TypeVar("Wrapper", bound=Tensor)
 # starts with this prefix, so that copies and pickles can leave it out.
 MARK = "_tsquant_mark_"
 NULL_CHECKED = f"{MARK}null_checked"
+
+
+def is_exporting_to_onnx() -> bool:
+    onnx = sys.modules.get("torch.onnx")  # Importing it would be slow.
+    return onnx is not None and onnx.is_in_onnx_export()
+
+
+def refuse_torchscript_export() -> None:
+    if torch.jit.is_tracing() and is_exporting_to_onnx():
+        raise RuntimeError(
+            "the TorchScript exporter cannot write a quantized weight. Call "
+            "torch.onnx.export(model, args, path, dynamo=True)."
+        )
 
 
 def make_wrapper(

@@ -52,7 +52,7 @@ def _parts(weight: TrainableWeight) -> dict[str, Tensor]:
 
 def masters_to_save(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Returns the extra tensors of a checkpoint of `Trainer`'s, and none for any other save."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, *_ in group_ties(state) if _is_checkpoint.get() else ():
         if isinstance(weight := state[name], TrainableWeight):
             parts = _parts(weight) | {_FORMAT: _description(weight)}

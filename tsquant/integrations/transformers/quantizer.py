@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from tsquant.checkpoint import hash_tensors, header_metadata, open_checkpoint, store
+from tsquant.checkpoint import open_checkpoint
 from tsquant.errors import warn
 from tsquant.formats import Format
 from tsquant.integrations.transformers.adopting import Adopt, weights_to_adopt
@@ -25,13 +25,18 @@ from tsquant.integrations.transformers.masters import (
 from tsquant.integrations.transformers.parallel import update_saving
 from tsquant.integrations.transformers.quantizing import Calibrate, Quantize, QuantizeAfterLoading
 from tsquant.integrations.transformers.resuming import accept_own_weights
-from tsquant.model.conversion import dequantize_weights, has_quantized_weights, update_modules
+from tsquant.model.conversion import (
+    dequantize_weights,
+    has_quantized_weights,
+    memory_footprint,
+    update_modules,
+)
 from tsquant.model.display import InstanceMethod, remove_instance_method
 from tsquant.model.hooks import set_load_hook
-from tsquant.model.storage import float_reasons
+from tsquant.model.storage import tensors_to_save
 from tsquant.model.tensor_scales import may_share_tensor_scales
 from tsquant.tensor import QuantizedTensor, TrainableWeight
-from tsquant.tensor.distributed.dtensor import gather_state, local_tensor
+from tsquant.tensor.distributed.dtensor import local_tensor
 
 
 @register_quantizer(METHOD)
@@ -67,14 +72,7 @@ class TsQuantQuantizer(HfQuantizer):
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         # Transformers calls this again once it has resolved "auto".
-        places = device_map.values() if isinstance(device_map, dict) else [device_map]
-        if "disk" in places:
-            raise ValueError(
-                "tsquant cannot offload to disk, because Transformers writes only plain tensors "
-                "there. Raise max_memory, choose a smaller format, or map those modules to 'cpu'."
-            )
-        if isinstance(device_map, dict):
-            self._device = torch.device(next(iter(places), "cpu"))
+        self._device = refuse_disk(device_map, "Transformers") or self._device
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         require_dtype(dtype)
@@ -143,11 +141,8 @@ class TsQuantQuantizer(HfQuantizer):
             self.quantization_config = TsQuantConfig._of(self.quantization_config._options())
         if op is not None:
             op.finish(model)
-        if not has_quantized_weights(model) and not isinstance(op, Adopt):
-            warn(
-                "the config names tsquant, but no weight that was loaded is quantized. "
-                "Call tsquant.quantize_(model), or remove quantization_config from config.json."
-            )
+        if not isinstance(op, Adopt):
+            warn_if_float(model)
         update_modules(model)
         update_quantizers(model, self.quantization_config)
         return model
@@ -168,10 +163,28 @@ class TsQuantQuantizer(HfQuantizer):
         model.config.quantization_config = self.quantization_config
         state = _state_to_save(model)
         masters = masters_to_save(state)
-        tensors, manifest = store(gather_state(state), float_reasons(model), masters)
-        if masters:  # Sorting puts each master beside its codes, if the file is cut into shards.
-            tensors = dict(sorted(tensors.items()))
-        return tensors, header_metadata(manifest, hash_tensors(tensors))
+        tensors, metadata = tensors_to_save(model, state, masters)
+        # Sorting puts each master beside its codes, if the file is cut into shards.
+        return dict(sorted(tensors.items())) if masters else tensors, metadata
+
+
+def refuse_disk(device_map: Any, library: str) -> torch.device | None:
+    """Raises if a device map offloads to disk. Returns its first device, if it is resolved."""
+    places = device_map.values() if isinstance(device_map, dict) else [device_map]
+    if "disk" in places:
+        raise ValueError(
+            f"tsquant cannot offload to disk, because {library} writes only plain tensors "
+            "there. Raise max_memory, choose a smaller format, or map those modules to 'cpu'."
+        )
+    return torch.device(next(iter(places), "cpu")) if isinstance(device_map, dict) else None
+
+
+def warn_if_float(model: nn.Module) -> None:
+    if not has_quantized_weights(model):
+        warn(
+            "the config names tsquant, but no weight that was loaded is quantized. "
+            "Call tsquant.quantize_(model), or remove quantization_config from config.json."
+        )
 
 
 def _state_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -187,16 +200,24 @@ def _state_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
     return dict(sorted(state.items(), key=lambda item: item[0] in targets))
 
 
-def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
-    tensors = [*model.parameters(), *(model.buffers() if return_buffers else ())]
-    return sum(local_tensor(tensor).nbytes for tensor in tensors)
-
-
 def _formats(model: nn.Module) -> list[Format]:
     weights = map(local_tensor, model.parameters())
     return [
         weight.format for weight in weights if isinstance(weight, QuantizedTensor | TrainableWeight)
     ]
+
+
+# Released pickles name this function under its old name.
+_memory_footprint = memory_footprint
+
+
+def config_for(
+    model: nn.Module, new: TsQuantConfig | None, kept: TsQuantConfig | None
+) -> TsQuantConfig:
+    """Returns the config to save with a model, from the latest options and the earlier ones."""
+    if new and kept and kept._options().calibrated:
+        return TsQuantConfig._of(replace(new._options(), calibrated=True))
+    return new or kept or TsQuantConfig._nearest(_formats(model))
 
 
 def _attach(model: PreTrainedModel, quantizer: TsQuantQuantizer) -> None:
@@ -206,7 +227,7 @@ def _attach(model: PreTrainedModel, quantizer: TsQuantQuantizer) -> None:
         quantization_method=METHOD,
         # Keys are saved as the model names them. None would mean the original checkpoint's names.
         _weight_conversions=[],
-        get_memory_footprint=InstanceMethod(_memory_footprint, model),
+        get_memory_footprint=InstanceMethod(memory_footprint, model),
     )
     update_saving(model, is_quantized=True)
     set_load_hook(model, accept_own_weights, is_wanted=True)
@@ -225,9 +246,7 @@ def update_quantizers(model: nn.Module, config: TsQuantConfig | None = None) -> 
         update_checkpointing(module)
         if has_quantized_weights(module):
             kept = current.quantization_config if isinstance(current, TsQuantQuantizer) else None
-            if config and kept and kept._options().calibrated:
-                config = TsQuantConfig._of(replace(config._options(), calibrated=True))
-            quantizer = TsQuantQuantizer(config or kept or TsQuantConfig._nearest(_formats(module)))
+            quantizer = TsQuantQuantizer(config_for(module, config, kept))
             _attach(module, quantizer)
             if module not in inner:
                 module.config.quantization_config = quantizer.quantization_config

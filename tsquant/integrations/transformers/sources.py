@@ -35,7 +35,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vo
 SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
-def _find(source: str, name: str, **hub: Any) -> str | None:
+def find_file(source: str, name: str, **hub: Any) -> str | None:
     return cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
 
 
@@ -67,7 +67,7 @@ def _safetensors_names(source: str, **hub: Any) -> Iterator[str]:
 def _first_found(source: str, names: Iterable[str], **hub: Any) -> list[str]:
     """Returns the first of `names` that the source has, and its shards if it is an index."""
     for name in names:
-        if path := _find(source, name, **hub):
+        if path := find_file(source, name, **hub):
             return [name, *(shard_names(Path(path)) if name.endswith(".json") else ())]
     return []
 
@@ -85,7 +85,7 @@ def find_checkpoint_files(source: str, **hub: Any) -> list[Path]:
 
 
 def has_safetensors(source: str, **hub: Any) -> bool:
-    return any(_find(source, name, **hub) for name in _safetensors_names(source, **hub))
+    return any(find_file(source, name, **hub) for name in _safetensors_names(source, **hub))
 
 
 def require_safetensors(source: str, **hub: Any) -> None:
@@ -97,7 +97,7 @@ def require_safetensors(source: str, **hub: Any) -> None:
 
 
 def has_adapter(source: str, **hub: Any) -> bool:
-    return _find(source, ADAPTER_CONFIG_NAME, **hub) is not None
+    return find_file(source, ADAPTER_CONFIG_NAME, **hub) is not None
 
 
 def weight_files(source: str, **hub: Any) -> list[str]:
@@ -134,15 +134,15 @@ def download_again(source: str, **hub: Any) -> None:
     """Replaces the cached copies of a model's files, which later steps look up many times."""
     names = (CONFIG_NAME, GENERATION_CONFIG_NAME, INDEX_NAME, WEIGHTS_INDEX_NAME, *SETTINGS_FILES)
     for name in names:
-        _find(source, name, **hub, force_download=True)
+        find_file(source, name, **hub, force_download=True)
     for name in weight_files(source, **hub):
-        _find(source, name, **hub, force_download=name not in names)
+        find_file(source, name, **hub, force_download=name not in names)
 
 
 def _read_settings_file(source: str, **hub: Any) -> dict[str, Any] | None:
     names = {"q_group_size": "group_size", "w_bit": "bits"}
     for file, method in SETTINGS_FILES.items():
-        if path := _find(source, file, **hub):
+        if path := find_file(source, file, **hub):
             with naming(path):
                 settings = json.loads(Path(path).read_bytes())
                 if not isinstance(settings, dict):
@@ -187,7 +187,7 @@ def holds_foreign_model(source: str) -> bool:
     require_source(source)
     if find_gguf(source):
         return True
-    if Path(source).is_file() or not _find(source, CONFIG_NAME):
+    if Path(source).is_file() or not find_file(source, CONFIG_NAME):
         return False
     try:
         return is_foreign(load_config(source))
@@ -218,7 +218,7 @@ def class_options(config: Any) -> dict[str, Any]:
 def load_generation_config(source: str, **hub: Any) -> GenerationConfig:
     if file := open_gguf_model(source, **hub):
         return file.generation_config()
-    if _find(source, GENERATION_CONFIG_NAME, **hub):
+    if find_file(source, GENERATION_CONFIG_NAME, **hub):
         return GenerationConfig.from_pretrained(source, **hub)
     return GenerationConfig.from_pretrained(source, CONFIG_NAME, _from_model_config=True, **hub)
 
@@ -227,7 +227,7 @@ def load_tokenizer(source: str) -> Any:
     """Loads the tokenizer, if any. It skips the processor, which may need packages for images."""
     if file := open_gguf_model(source):
         return file.tokenizer()
-    if not any(_find(source, name) for name in _TOKENIZER_FILES):
+    if not any(find_file(source, name) for name in _TOKENIZER_FILES):
         return None
     return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 

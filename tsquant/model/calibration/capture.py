@@ -113,7 +113,8 @@ class _MatmulObserver(Float32Matmuls):
         elif args[6]:  # The weight serves a transposed convolution here.
             return
         else:
-            patches = settings_of(filters, *args[3:6], args[8]).patches(args[0])
+            input, _, _, stride, padding, dilation, _, _, groups = args
+            patches = settings_of(filters, stride, padding, dilation, groups).patches(input)
             rows = _some_rows(patches, filters.ndim - 1)
         self._observer(Matmul(region.weight, {0: rows}, is_whole=True))
 

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.jit import is_tracing
 
 from tsquant.tensor.dispatch import Hook, implements
 from tsquant.tensor.private import find_private
 from tsquant.tensor.quantized import QuantizedTensor
+from tsquant.tensor.wrapper import refuse_torchscript_export
 
 _PRODUCTS = {
     *(F.linear, torch.addmm, torch.mm, torch.bmm, torch.matmul, Tensor.matmul),
@@ -41,6 +43,8 @@ def _bind_linear(weight: QuantizedTensor) -> Callable[..., Tensor | None]:
     def direct(input: Any, weight: Tensor, bias: Any = None) -> Tensor | None:
         if type(input) is not Tensor or input.dtype is not dtype or is_autocast_enabled():
             return None
+        if is_tracing():
+            refuse_torchscript_export()
         if not input.ndim or input.shape[-1] != columns or input.device != device:
             return None
         if bias is not None and (type(bias) not in _PLAIN or bias.shape != bias_shape):
@@ -78,6 +82,7 @@ def _frozen_operand(func: Any, weight: QuantizedTensor) -> Tensor:
 
 @implements(Hook.FUNCTION_FALLBACK)
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    refuse_torchscript_export()
     if func in _PRODUCTS or func in _VIEWS:
         args = [
             _frozen_operand(func, a) if type(a) is QuantizedTensor and not a.requires_grad else a

@@ -2,8 +2,6 @@
 
 import copy
 import hashlib
-import re
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -19,29 +17,15 @@ from tsquant.integrations.transformers.streaming.reader import KeyGroup, Reader
 from tsquant.model.calibration.examples import Example, read_examples
 from tsquant.model.journal import keeping_journal
 from tsquant.model.options import Options
-from tsquant.model.paging import Pager, resident
+from tsquant.model.paging import Pager, largest_block, resident
 from tsquant.model.pipeline import plan_quantization
 from tsquant.model.selection import WeightPlan
 from tsquant.model.source import ModelInMemory
-
-_BLOCK_NAME = re.compile(r".*?\.\d+\.|.*")
-
-
-def _largest_block(reader: Reader) -> int:
-    """Returns the bytes of the largest numbered layer, or of a larger tensor outside them."""
-    sizes = Counter[str]()
-    for name, tensor in reader.state.items():
-        sizes[_BLOCK_NAME.findall(name)[0]] += tensor.nbytes
-    return max(sizes.values())
+from tsquant.weights import assign
 
 
 def _read(reader: Reader, group: KeyGroup, name: str) -> Tensor:
     return next(tensor for each, tensor in reader.read_floats(group) if each == name)
-
-
-def _assign(model: nn.Module, name: str, value: Tensor) -> None:
-    owner, _, leaf = name.rpartition(".")
-    setattr(model.get_submodule(owner), leaf, value)
 
 
 def _compute_unstored(model: Any, names: Collection[str], device: torch.device) -> None:
@@ -49,14 +33,14 @@ def _compute_unstored(model: Any, names: Collection[str], device: torch.device) 
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         if name in names:
             values = torch.zeros_like(parameter, device=device)
-            _assign(model, name, nn.Parameter(values, parameter.requires_grad))
+            assign(model, name, nn.Parameter(values, parameter.requires_grad))
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if buffer.is_meta:
-            _assign(model, name, torch.zeros_like(buffer, device="cpu"))
+            assign(model, name, torch.zeros_like(buffer, device="cpu"))
     with torch.random.fork_rng(devices=[]):
         model.initialize_weights()
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        _assign(model, name, buffer.to(device))
+        assign(model, name, buffer.to(device))
 
 
 def _paged_model(reader: Reader, pager: Pager) -> Any:
@@ -66,12 +50,7 @@ def _paged_model(reader: Reader, pager: Pager) -> Any:
     _compute_unstored(model, unstored, pager.device)
 
     def load(name: str) -> Tensor:
-        like, read = reader.state[name], partial(_read, reader, groups[name], name)
-        if not isinstance(like, nn.Parameter):
-            return read().to(pager.device)
-        value = pager.tensor(like, read) if like.ndim > 1 else read().to(pager.device)
-        # torch.matmul picks its op by this flag, and so rounds as it would for a loaded model.
-        return nn.Parameter(value, requires_grad=value.is_floating_point())
+        return pager.load(reader.state[name], partial(_read, reader, groups[name], name))
 
     for names in dict.fromkeys(tuple(each) for each in ties.values()):
         if not (stored := {name: load(name) for name in names if name in groups}):
@@ -81,7 +60,7 @@ def _paged_model(reader: Reader, pager: Pager) -> Any:
             # As in Transformers, a tied weight that is stored with other values is untied.
             own = stored.get(name, first)
             is_tied = own is first or resident(own).equal(resident(first))
-            _assign(model, name, first if is_tied else own)
+            assign(model, name, first if is_tied else own)
     return model.eval()
 
 
@@ -117,7 +96,7 @@ def calibrating_on_disk(
     Until the `with` block has ended without an error, the same call resumes where this one was.
     """
     given = [] if isinstance(data, str) and data == "self" else read_examples(data)
-    pager = Pager(_largest_block(reader), device)
+    pager = Pager(largest_block(reader.state), device)
     source = ModelInMemory(_paged_model(reader, pager))
 
     def examples(plans: Sequence[WeightPlan]) -> Any:

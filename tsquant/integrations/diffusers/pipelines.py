@@ -1,0 +1,148 @@
+"""Quantizes a diffusers model, or the models of a pipeline, from one folder to another."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from torch import nn
+from transformers.utils import CONFIG_NAME
+
+from tsquant.checkpoint import checkpoint_files
+from tsquant.checkpoint.atomic import files_in
+from tsquant.checkpoint.lazy import open_lazily
+from tsquant.errors import warn
+from tsquant.integrations.diffusers.folders import PIPELINE_NAME, models_in, read_settings
+from tsquant.integrations.diffusers.quantizer import register
+from tsquant.integrations.transformers import TsQuantConfig
+from tsquant.integrations.transformers.sidecars import matches
+from tsquant.model.options import Options
+from tsquant.model.report import Report, report_on_model
+from tsquant.model.selection import NothingToQuantize, select
+from tsquant.weights import find_weights
+
+_LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_WEIGHTS = ("*.safetensors*", "*.bin", "*.bin.index*", "*.ckpt", "*.onnx*", "*.msgpack", "*.pt")
+# These turn latents into pixels. They are small, and their errors show directly.
+_AUTOENCODERS = ("*Autoencoder*", "*VAE*", "*VQModel")
+
+
+def _model_class(library: object, name: object) -> Any:
+    """Returns the class, or None if it is not a model of diffusers or Transformers."""
+    found = getattr(_LIBRARIES.get(str(library)), str(name), None)
+    bases = diffusers.ModelMixin, transformers.PreTrainedModel
+    return found if isinstance(found, type) and issubclass(found, bases) else None
+
+
+def _skeleton(kind: Any, folder: Path) -> nn.Module:
+    if read_settings(folder / CONFIG_NAME).get("quantization_config"):
+        raise ValueError(f"{folder} is already quantized; start from the float model")
+    with torch.device("meta"):
+        if issubclass(kind, diffusers.ModelMixin):
+            return kind.from_config(kind.load_config(folder))
+        return kind(kind.config_class.from_pretrained(folder))
+
+
+def _stored_dtype(folder: Path) -> torch.dtype:
+    """Returns the dtype of a model's largest tensor, or float32 if its files do not tell."""
+    if not all(path.exists() for path in checkpoint_files(folder)):
+        return torch.float32
+    with open_lazily(checkpoint_files(folder)) as tensors:
+        largest = max(tensors, key=lambda key: torch.Size(tensors.shape(key)).numel())
+        return _DTYPES.get(tensors.type_name(largest), torch.float32)
+
+
+def _quantize_model(kind: Any, folder: Path, options: Options, dtype: str, out: Path) -> Report:
+    chosen = _stored_dtype(folder) if dtype == "auto" else getattr(torch, dtype)
+    keyword = "torch_dtype" if issubclass(kind, diffusers.ModelMixin) else "dtype"
+    config = TsQuantConfig._of(options)
+    model = kind.from_pretrained(str(folder), quantization_config=config, **{keyword: chosen})
+    model.save_pretrained(out)
+    return report_on_model(model)
+
+
+def _within(pattern: str, name: str, model: nn.Module) -> str | None:
+    """Turns a pattern of names in the pipeline into one of names in a model, if it matches any."""
+    if fnmatchcase(name, pattern):
+        return "*"
+    head, _, rest = pattern.partition(".")
+    own = [rest] if fnmatchcase(name, head) else []
+    names = [each for each, _ in (*model.named_modules(), *model.named_parameters())]
+    forms = [pattern, *own] if pattern.startswith("*") else own
+    return next((form for form in forms if any(fnmatchcase(each, form) for each in names)), None)
+
+
+def _plans(folder: Path, options: Options) -> Iterator[tuple[str, Any, Options]]:
+    """Yields each model of a pipeline that is to be quantized, with its class and its options."""
+    listed, unused = (
+        read_settings(folder / PIPELINE_NAME),
+        {*options.skip, *dict(options.overrides)},
+    )
+    for name, path in models_in(folder).items():
+        entry = listed[name]
+        kind = _model_class(*entry) if isinstance(entry, list) and len(entry) == 2 else None
+        if kind is None:
+            warn(f"{name} stays float, because its class is not one of diffusers or Transformers")
+            continue
+        model = _skeleton(kind, path)
+        forms = {
+            each: _within(each, name, model) for each in (*options.skip, *dict(options.overrides))
+        }
+        unused -= {pattern for pattern, form in forms.items() if form}
+        skip = tuple(form for each in options.skip if (form := forms[each]))
+        overrides = tuple((form, x) for each, x in options.overrides if (form := forms[each]))
+        is_named = any(each.partition(".")[0] == name for each, _ in options.overrides)
+        if matches(kind.__name__, _AUTOENCODERS) and not is_named:
+            continue
+        own = replace(options, skip=skip, overrides=overrides)
+        try:
+            select(model, find_weights(model), own)
+        except NothingToQuantize:
+            continue
+        yield name, kind, own
+    if unused:
+        raise ValueError(
+            f"the pattern {min(unused)!r} matches nothing in the pipeline, whose names start with "
+            f"{', '.join(models_in(folder))}"
+        )
+
+
+def _copy_other_files(folder: Path, quantized: list[str], out: Path) -> None:
+    left_out = []
+    for name in files_in(folder):
+        owner = name.rpartition("/")[0]
+        is_weights = matches(name, _WEIGHTS)
+        if matches(name, (".*", "*/.*")) or (out / name).exists():
+            continue
+        if is_weights and owner not in quantized and not owner:
+            left_out.append(name)
+        elif not (is_weights and owner in quantized):
+            (out / owner).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / name, out / name)
+    if left_out:
+        warn(f"the result leaves out {', '.join(left_out)} (other copies of the weights)")
+
+
+def quantize_folder(folder: Path, options: Options, dtype: str, out: Path) -> dict[str, Report]:
+    """Writes the result to `out`, and returns the report of each model that it has quantized."""
+    register()
+    if "" in models_in(folder):
+        name = read_settings(folder / CONFIG_NAME).get("_class_name")
+        if (kind := _model_class("diffusers", name)) is None:
+            raise ValueError(f"{folder} needs the class {name}, which diffusers does not have")
+        _skeleton(kind, folder)
+        plans = [("", kind, options)]
+    elif not (plans := list(_plans(folder, options))):
+        raise ValueError(f"there is nothing to quantize in the pipeline {folder}")
+    reports = {
+        name: _quantize_model(kind, folder / name, own, dtype, out / name)
+        for name, kind, own in plans
+    }
+    _copy_other_files(folder, list(reports), out)
+    return reports
