@@ -9,7 +9,7 @@ import transformers
 from checks import assert_same_weights, quantized_names, relative_error, runs_natively
 from commands import run_command
 from safetensors import safe_open
-from samples import correlated_inputs
+from samples import VARIANTS, correlated_inputs
 from torch import nn
 
 import tsquant
@@ -72,6 +72,14 @@ def test_what_would_gain_nothing_stays_float_and_is_reported():
 
 
 @pytest.mark.parametrize(
+    ("width", "reason"), [(256, "convolution"), (2048, "negligible convolution")]
+)
+def test_short_filters_stay_float_in_a_large_model(width, reason):
+    model = nn.Sequential(nn.Conv2d(64, 64, 1), nn.Conv2d(width, width, 3, device="meta"))
+    assert tsquant.summary(model).rows[0].reason == reason
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({}, 'Pass convolutions="int8"'),
@@ -111,6 +119,18 @@ def test_a_config_without_the_option_is_as_older_releases_read_it():
     assert TsQuantConfig.from_dict(json.loads(config.to_json_string(use_diff=False))) == config
 
 
+@pytest.mark.parametrize(
+    "variant", ["int8", "int4", "nf4", "fp8", "int3-g16-zero-float", "lut4-row"]
+)
+def test_a_filters_errors_cancel_for_inputs_with_a_mean_at_little_cost_for_others(variant):
+    filters = (layer := nn.Conv1d(200, 64, 1)).weight.detach()[..., 0]
+    nearest = tsquant.quantize(filters, **VARIANTS[variant]).dequantize() - filters
+    tsquant.quantize_(layer, convolutions=VARIANTS[variant])
+    errors = layer.weight.dequantize()[..., 0] - filters
+    assert errors.sum(1).norm() < 0.7 * nearest.sum(1).norm()
+    assert errors.norm() < 1.15 * nearest.norm()
+
+
 def error_of(plain, **options):
     report = tsquant.quantize_(model := copy.deepcopy(plain), **options)
     with runs_natively():
@@ -125,7 +145,7 @@ def test_calibration_and_a_budget_each_lower_the_error():
     both, _ = error_of(plain, bits=report.bits_per_weight, convolutions="auto", calibration=data)
     assert not any(row.note for row in notes.rows)
     assert sizes.nbytes <= report.nbytes
-    assert calibrated < 0.6 * rounded
+    assert calibrated < 0.7 * rounded
     assert budgeted < rounded
     assert both < 0.6 * budgeted
 

@@ -18,6 +18,9 @@ _SMALLEST_SIDE = 16
 _FEWEST_OUTPUTS = 32
 # Few channels, as an image has, are slow to gather, and worth it only in a filter of this size.
 _SMALLEST_THIN_FILTER = 256
+# A short filter averages few rounding errors, and the first layers of a network, which have such
+# filters, pass theirs on to all others. That is not worth so small a share of the model.
+_SHORT_FILTER, _NEGLIGIBLE_SHARE = 128, 0.001
 # This is the reason of a convolution that the `convolutions` option would quantize.
 CONVOLUTION = "convolution"
 _ADAPTER_NAME = re.compile(r"(^|\.)(lora_\w+|adapters?|modules_to_save|prompt_encoder)(\.|$)")
@@ -87,8 +90,13 @@ def _why_no_gain(weight: Weight) -> str | None:
     if channels == 1 and convolution.groups > 1:
         return "depthwise convolution"
     is_thin = channels < _SMALLEST_SIDE and math.prod(shape[1:]) < _SMALLEST_THIN_FILTER
-    is_narrow = is_thin or filters // convolution.groups < _FEWEST_OUTPUTS
-    return "narrow convolution" if is_narrow else None
+    if is_thin or filters // convolution.groups < _FEWEST_OUTPUTS:
+        return "narrow convolution"
+    if math.prod(shape[1:]) < _SHORT_FILTER:
+        _, model = weight.places[0].lineage[0]
+        if shape.numel() < _NEGLIGIBLE_SHARE * sum(each.numel() for each in model.parameters()):
+            return "negligible convolution"
+    return None
 
 
 def why_not_by_default(weight: Weight) -> str | None:

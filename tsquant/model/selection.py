@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tsquant.algorithms import quantize_rtn, require_scale_type
+from tsquant.algorithms.zero_sum import cancel_errors
 from tsquant.formats import Format, StoredWeight
 from tsquant.formats.stored import filters_as_rows
 from tsquant.formats.validation import check_shape
@@ -72,6 +73,8 @@ class WeightPlan(NamedTuple):
             require_scale_type(matrices, self.format)
         # vLLM and llama.cpp need a fixed scale dtype, so keep it even if a few groups are tiny.
         stored = quantize_rtn(matrices, self.format, bool(self.target), self.shared_peak)
+        if self.is_convolution:
+            cancel_errors(matrices, stored)
         del matrices
         return self.as_weight(stored, values)
 
