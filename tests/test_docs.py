@@ -12,6 +12,7 @@ import pytest
 import torch
 from checks import run_python
 from converting import write_source
+from diffusion import stable_diffusion
 from samples import SMOLLM, tiny_llama
 from servers import needs_the_server, running
 from tampering import read_raw
@@ -31,6 +32,8 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.
 COVERED = {
     ("README.md", "sh"): 2,
     ("api.md", "console"): 1,
+    ("beyond.md", "console"): 1,
+    ("beyond.md", "py"): 1,
     ("calibrate.md", "console"): 1,
     ("checkpoint.md", "json"): 1,
     ("quantize.md", "console"): 2,
@@ -127,6 +130,13 @@ def test_commands(capsys):
     for table in (quantized, inspected):
         assert re.search(r"down_proj.* int6 g32", table)
     assert tsquant.quantize(torch.ones(1, 1)).kernel in timed
+
+
+def test_the_diffusers_examples(capsys):
+    stable_diffusion().save_pretrained("my-pipeline")
+    exec(*blocks("beyond.md", "py"), {})
+    assert Path("pipeline-int8/text_encoder/model.safetensors").exists()
+    assert re.search(r"unet\..* int4 g32", run_commands("beyond.md", "console", capsys)[-1])
 
 
 def test_quantizing_and_measuring(capsys):

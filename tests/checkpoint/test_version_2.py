@@ -1,4 +1,4 @@
-"""Version 2 adds nested and paired scales, and rotation. The stored files are never regenerated."""
+"""Version 2 adds nested and paired scales, rotation and convolutions. Its files never change."""
 
 from pathlib import Path
 
@@ -14,6 +14,7 @@ FOLDER = Path(__file__).parent / "version_2"
 EXPECTED = {
     "weights": load_file(FOLDER / "expected.safetensors"),
     "budget": load_file(FOLDER / "budget-expected.safetensors"),
+    "convolutions": load_file(FOLDER / "convolutions-expected.safetensors"),
 }
 
 
@@ -23,7 +24,7 @@ def loaded(stem):
     return model
 
 
-@pytest.mark.parametrize(("stem", "count"), [("weights", 6), ("budget", 2)])
+@pytest.mark.parametrize(("stem", "count"), [("weights", 6), ("budget", 2), ("convolutions", 3)])
 def test_every_layout_opens(kernel, stem, count):
     model, pickled = loaded(stem), torch.load(FOLDER / f"{stem}.pt", weights_only=True)
     assert len(EXPECTED[stem]) == count

@@ -1,5 +1,6 @@
 // Checks every backend that this processor has, without Python: for emulators and sanitizers.
 #include "conformance/attention.h"
+#include "conformance/convolutions.h"
 #include "conformance/products.h"
 #include "conformance/rounding.h"
 
@@ -21,6 +22,8 @@ const char* first_failure(int backend, int& trial) {
     if (trial % 10 == 0 && !attends(backend, type, attention_paths)) return "attention";
     if (trial % 30 == 0 && !withstands_large_channels(backend)) return "large channels";
   }
+  for (; trial < 1900; ++trial)
+    if (!convolves(backend, static_cast<FloatType>(trial % 3))) return "the convolution";
   if (paths.size() < 4 || attention_paths.size() < 6) return "reaching every path";
   if (!rounds_with_feedback(backend)) return "GPTQ's loop";
   return finds_scales(backend) ? nullptr : "the scale search";

@@ -83,6 +83,7 @@ def test_short_filters_stay_float_in_a_large_model(width, reason):
     ("options", "message"),
     [
         ({}, 'Pass convolutions="int8"'),
+        ({"overrides": {"0": "int8"}}, "a convolution needs the convolutions option"),
         ({"convolutions": "int9"}, "convolutions: unknown format 'int9'"),
         ({"convolutions": True}, "convolutions: unknown format True"),
         ({"convolutions": "int8", "target": "gguf"}, "has no quantized convolutions"),

@@ -77,6 +77,15 @@ def test_scales_follow_the_master_so_that_it_can_outgrow_them(layout):
     assert weight.dequantize().equal(frozen.dequantize())
 
 
+@pytest.mark.parametrize("change", ["pruning", "other values"])
+def test_scales_do_not_clip_what_is_written_to_the_master(change):
+    values = torch.randn(64, 256)
+    weight = TrainableWeight._from_quantized(tsquant.quantize(values, "int8"), values)
+    values = values * (torch.rand(64, 256) < 0.5) if change == "pruning" else torch.randn(64, 256)
+    weight.copy_(values)
+    assert (weight.dequantize() - values).norm() < 0.012 * values.norm()
+
+
 def test_a_step_too_small_for_any_code_still_reaches_the_output():
     weight = TrainableWeight._from_quantized(tsquant.quantize(torch.randn(16, 64), "int3"))
     before = weight._frozen()
@@ -99,13 +108,16 @@ def test_optimizers_move_the_master_as_a_straight_through_estimator_does(name, k
     master = model.weight._master.clone().requires_grad_()
     bias = model.bias.detach().clone().requires_grad_()
 
-    def norms():
-        return master.detach().double().view(96, 2, 32).norm(dim=-1).float()
+    def sizes():
+        groups = master.detach().view(96, 2, 32)
+        return torch.stack([groups.double().norm(dim=-1).float(), groups.abs().amax(-1)])
 
-    first_scale, first_norms = model.weight._scale.clone(), norms()
+    first_scale, first_sizes = model.weight._scale.clone(), sizes()
 
     def by_hand(inputs):
-        scale = (first_scale * (norms() / first_norms)).half().float().repeat_interleave(32, 1)
+        by_norm, by_peak = sizes() / first_sizes
+        scale = first_scale * torch.maximum(by_norm, by_peak * 7 / 8)
+        scale = scale.half().float().repeat_interleave(32, 1)
         rounded = (master / scale).round().clamp(-8, 7) * scale
         return F.linear(inputs, master + (rounded - master).detach(), bias)
 

@@ -2,7 +2,8 @@
 
 A scale is its starting value, times the factor by which the norm of those values has changed. So a
 step that is too small to change a code still changes the weight, and an optimizer tunes the scales
-without a parameter for them. Only scales that are stored as floats of 16 bits or more can follow.
+without a parameter for them. It follows their absmax instead where it would otherwise clip that by
+more than a code. Only scales that are stored as floats of 16 bits or more can follow.
 """
 
 import torch
@@ -25,20 +26,23 @@ def _followers(format: Format, columns: int) -> tuple[tuple[str, ...], int]:
 
 
 def measure_norms(values: Tensor, format: Format) -> Tensor:
-    """Returns the norms that scales follow, of values in the stored basis."""
+    """Returns the L2 norms and the absmaxes that scales follow, of values in the stored basis."""
     columns = values.shape[-1]
     _, width = _followers(format, columns)
     padded = F.pad(values, (0, -columns % width)) if columns % width else values
+    covered = padded.unflatten(-1, (-1, width))
     # In float64 the order of the sum, which a compiler may change, does not reach the result.
-    norms = torch.linalg.vector_norm(padded.unflatten(-1, (-1, width)), dim=-1, dtype=torch.float64)
-    return norms.clamp(max=torch.finfo(torch.float32).max).float()
+    norms = torch.linalg.vector_norm(covered, dim=-1, dtype=torch.float64)
+    peaks = torch.maximum(covered.amax(-1), -covered.amin(-1))
+    return torch.stack([norms.clamp(max=torch.finfo(torch.float32).max).float(), peaks], -1)
 
 
 def current_scales(values: Tensor, start: Components, format: Format) -> Components:
     """Returns the stored scales for `values`, given the starting scales and their `NORM`."""
     scales = dict(start)
     norms = scales.pop(NORM)
-    factors = torch.where(norms > 0, measure_norms(values, format) / norms, 1)
+    by_norm, by_peak = torch.where(norms > 0, measure_norms(values, format) / norms, 1).unbind(-1)
+    factors = torch.maximum(by_norm, by_peak * (1 - 1 / format.midpoint))
     for name in _followers(format, values.shape[-1])[0]:
         if name in scales and scales[name].is_floating_point():
             dtype = scales[name].dtype

@@ -163,7 +163,10 @@ def select(
     eligible = [plan.weight for plan in plans if plan.format or plan.reason]
     reachable = {n for weight in eligible for place in weight.places for n in _names(place)}
     patterns = [pattern for pattern, _ in options.overrides]
-    _check_patterns("overrides", patterns, reachable, "weight that can be quantized")
+    subject = "weight that can be quantized"
+    if options.convolutions is None and any(role_of(each).is_convolution for each in weights):
+        subject += " (a convolution needs the convolutions option)"
+    _check_patterns("overrides", patterns, reachable, subject)
 
     if not any(plan.format or isinstance(plan.weight.value, QuantizedTensor) for plan in plans):
         reasons = [

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import random
 
 import pytest
@@ -176,6 +177,18 @@ def test_copies_and_pickles_keep_the_weight(rank):
     empty.load_state_dict(torch.load(file))
     for other in (empty, copy.deepcopy(layer), copy.deepcopy(layer).half()):
         assert_same_weight(other.weight, layer.weight)
+
+
+@pytest.mark.parametrize("shape", [(1, 32, 5, 6), (2, 32, 5, 6), (2, 32, 6, 1), (2, 32, 1, 1)])
+def test_every_order_of_the_inputs_axes_gives_torchs_memory_format(shape):
+    layer = quantized(nn.Conv2d(32, 32, 3, padding=1))
+    twin, inputs = float_twin(layer), [torch.randn(shape[0], 32, 1, 1).expand(shape)]
+    for order in itertools.permutations(range(4)):
+        stored = torch.randn([shape[axis] for axis in order])
+        inputs.append(stored.movedim((0, 1, 2, 3), order))
+    inputs.append(torch.randn(1, 30, 32).transpose(1, 2).reshape(1, 32, 5, 6))
+    for input in inputs:
+        assert layer(input).is_contiguous() == twin(input).is_contiguous(), input.stride()
 
 
 def test_a_weight_with_its_channels_last_gives_such_an_output():

@@ -30,7 +30,18 @@ def settings_of(
 
 
 def _has_channels_last(tensor: Tensor) -> bool:
-    return tensor.ndim > 3 and tensor.stride(1) == 1 and not tensor.is_contiguous()
+    """Tells whether torch takes the memory format of a tensor for channels last.
+
+    That needs strides that ascend from the channels, through the last axis, to the first.
+    """
+    least = tensor.stride(1)
+    if tensor.ndim < 4 or least == 0 or tensor.numel() == 0:
+        return False
+    for axis in (1, *range(tensor.ndim - 1, 1, -1)):
+        if tensor.stride(axis) < least:
+            return False
+        least = tensor.stride(axis) * tensor.shape[axis]
+    return tensor.stride(0) >= least != tensor.stride(1)
 
 
 def _check_operands(input: Tensor, weight: QuantizedTensor, settings: Convolution) -> None:
