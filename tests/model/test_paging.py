@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tsquant.model.calibration.context import saving_activations_on_disk
 from tsquant.model.paging import PagedTensor, Pager
 
 VALUES = torch.arange(48.0).view(6, 8)
@@ -46,3 +47,15 @@ def test_a_write_is_not_lost(paged):
     paged[0][1:].mul_(0)
     assert paged[1].sum() > 0
     assert paged[0].sum() == VALUES[0].sum()
+
+
+def test_a_saved_slice_takes_only_its_own_room_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    values = torch.randn(32, 1 << 15, requires_grad=True)
+    with saving_activations_on_disk():
+        loss = sum(row.sin().sum() for row in values)
+        assert (
+            values.nbytes < sum(x.stat().st_size for x in tmp_path.glob("*/*")) < 2 * values.nbytes
+        )
+        loss.backward()
+    assert values.grad.equal(values.cos())

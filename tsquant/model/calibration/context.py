@@ -104,7 +104,9 @@ def saving_activations_on_disk() -> Iterator[None]:
         def pack(tensor: Tensor) -> Tensor | Path:
             if type(tensor) is not Tensor or tensor.nbytes < _SMALLEST_ON_DISK:
                 return tensor.detach()
-            torch.save(tensor.detach(), path := next(paths))
+            # A view would be saved with all of its storage, and a loop may save thousands.
+            is_part = tensor.untyped_storage().nbytes() > 4 * tensor.nbytes
+            torch.save(tensor.detach().clone() if is_part else tensor.detach(), path := next(paths))
             return path
 
         def unpack(saved: Tensor | Path) -> Tensor:
