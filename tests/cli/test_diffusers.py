@@ -7,7 +7,7 @@ import pytest
 import torch
 from checks import assert_same_weights, quantized_names
 from diffusers import DiffusionPipeline
-from diffusion import flux, image_of, stable_diffusion
+from diffusion import flux, flux_pipeline, image_of, stable_diffusion
 
 import tsquant
 from tsquant import TsQuantWarning
@@ -56,5 +56,35 @@ def test_a_second_run_replaces_the_first_and_patterns_choose_models(run):
     models = opened.unet, opened.vae, opened.text_encoder
     assert [bool(quantized_names(each)) for each in models] == [True, True, False]
     error = run("quantize", "sd", "other", "--skip", "mid_block", status=1)
-    assert "'mid_block' matches nothing in the pipeline" in error
+    assert "'mid_block' matches nothing to quantize in the pipeline" in error
     assert not Path("other").exists()
+
+
+def test_shards_that_save_pretrained_wrote_do_not_outlive_a_run(run):
+    (pipeline := flux_pipeline()).save_pretrained("flux")
+    run("quantize", "flux", "out")
+    tsquant.quantize_(pipeline.transformer, "int4")
+    pipeline.transformer.save_pretrained("out/transformer", max_shard_size="50KB")
+    pipeline.transformer.save_pretrained("lone", max_shard_size="50KB")
+    with pytest.warns(TsQuantWarning, match="has your own changes"):
+        run("quantize", "flux", "out", "--skip", "*.proj_out")
+    run("quantize", "flux/transformer", "lone", "--skip", "*proj_out")
+    for folder in ("out/transformer", "lone"):
+        assert len(list(Path(folder).glob("*.safetensors*"))) == 1
+        opened = type(pipeline.transformer).from_pretrained(folder)
+        assert opened.x_embedder.weight.format.name == "int8"
+        assert not any("proj_out" in name for name in quantized_names(opened))
+
+
+def test_a_pipeline_of_variants_and_links_with_a_part_of_its_autoencoder_named(run):
+    stable_diffusion().to(torch.bfloat16).save_pretrained("sd", variant="bf16")
+    Path("sd/config.json").write_text("{}")
+    Path("sd/tokenizer").rename("shared")
+    Path("sd/tokenizer").symlink_to(Path("shared").resolve())
+    run("quantize", "sd", "out", "--override", "vae.decoder=int4")
+    opened = DiffusionPipeline.from_pretrained("out", torch_dtype=torch.bfloat16)
+    assert {name.partition(".")[0] for name in quantized_names(opened.vae)} == {"decoder"}
+    assert {row["dtype"] for row in json.loads(run("inspect", "out", "--json"))["rows"]} == {
+        "bfloat16"
+    }
+    assert "matches nothing" in run("quantize", "sd", "x", "--override", "*.decoder=int8", status=1)

@@ -36,13 +36,19 @@ def shard_names(index: Path) -> list[str]:
 
 
 def checkpoint_files(path: Path) -> list[Path]:
-    """Returns the weight files of a `save_pretrained` folder, or `path` itself if it is a file."""
+    """Returns the weight files of a `save_pretrained` folder, or `path` itself if it is a file.
+
+    A variant, such as "fp16", is taken if the folder has no other weights.
+    """
     if not path.is_dir():
         return [path]
     # If a folder has both, Transformers loads the single file, and diffusers the shards.
     theirs = (name.replace("model", DIFFUSERS_STEM) for name in (INDEX_NAME, SINGLE_NAME))
     names = (SINGLE_NAME, INDEX_NAME, *theirs)
-    found = next((path / name for name in names if (path / name).exists()), path / SINGLE_NAME)
+    existing = [path / name for name in names if (path / name).exists()]
+    variants = [*path.glob("*model.safetensors.index.*.json")]
+    variants = variants or [*path.glob("*model.*.safetensors")]
+    found = next(iter(existing or variants[: len(variants) == 1]), path / SINGLE_NAME)
     return [path / name for name in shard_names(found)] if found.suffix == ".json" else [found]
 
 

@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from tsquant.checkpoint.atomic import WORKSPACE_PREFIX, drafting, files_in, is_vacant
-from tsquant.checkpoint.files import INDEX_NAME, SINGLE_NAME, shard_names
+from tsquant.checkpoint.files import DIFFUSERS_STEM, INDEX_NAME, SINGLE_NAME, shard_names
 from tsquant.errors import CheckpointError, warn
 from tsquant.integrations.diffusers.folders import PIPELINE_NAME, is_quantized
 from tsquant.integrations.transformers import sidecars
@@ -41,11 +41,24 @@ def _digest(path: Path) -> str | None:
 
 
 def _weight_files(folder: Path) -> set[str]:
+    """Names the files of weights that a loader would find, in each model's folder of a pipeline."""
+    is_pipeline = (folder / PIPELINE_NAME).is_file()
+    models = [each for each in folder.iterdir() if is_quantized(each)] if is_pipeline else [folder]
+    return {
+        (model / name).relative_to(folder).as_posix()
+        for model in models
+        for stem in ("model", DIFFUSERS_STEM)
+        for name in _weight_names(model, stem)
+    }
+
+
+def _weight_names(folder: Path, stem: str) -> set[str]:
+    single, index, pattern = (x.replace("model", stem) for x in (SINGLE_NAME, INDEX_NAME, _SHARDS))
     try:
-        shards = shard_names(folder / INDEX_NAME) if (folder / INDEX_NAME).exists() else []
+        shards = shard_names(folder / index) if (folder / index).exists() else []
     except CheckpointError:
-        shards = [path.name for path in folder.glob(_SHARDS)]
-    return {SINGLE_NAME, INDEX_NAME, *(name for name in shards if name.endswith(".safetensors"))}
+        shards = [path.name for path in folder.glob(pattern)]
+    return {single, index, *(name for name in shards if name.endswith(".safetensors"))}
 
 
 def _read_record(folder: Path) -> dict[str, object]:

@@ -77,7 +77,10 @@ class Restoring(Filler):
 
 def _paged_copy(model: nn.Module, state: Mapping[str, Tensor], pager: Pager) -> nn.Module:
     """Returns a copy of an empty model that runs, and reads its matrices from `state` on demand."""
-    paged, skeleton = copy.deepcopy(model), model.state_dict(keep_vars=True)
+    # `weight_norm` keeps a computed weight as an attribute, which deepcopy would refuse.
+    attributes = (each for module in model.modules() for each in vars(module).values())
+    memo = {id(x): x.detach() for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
+    paged, skeleton = copy.deepcopy(model, memo), model.state_dict(keep_vars=True)
     for names in group_ties(skeleton):
         like, stored = skeleton[names[0]], next((state[n] for n in names if n in state), None)
         if stored is None and like.is_meta:

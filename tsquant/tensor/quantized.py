@@ -264,7 +264,8 @@ class QuantizedTensor(WeightWrapper):
             warn(
                 "a quantized weight is being stored as floats, at full size. To store it "
                 'quantized, use tsquant.save, or call tsquant.quantize_(model, skip="*") on the '
-                "very model whose save_pretrained you call. That changes no weight."
+                "very model whose save_pretrained you call. That changes no weight. A diffusers "
+                "model needs `import tsquant.diffusers` before that call."
             )
         values = self._dequantize()
         self._floats = values if self._floats is None else self._floats.copy_(values)

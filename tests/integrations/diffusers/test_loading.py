@@ -75,6 +75,33 @@ def test_a_variant_a_pickle_a_single_file_and_a_device_map(tmp_path):
         assert output_of(model).equal(output_of(expected))
 
 
+def test_a_single_file_takes_the_dtype_and_the_model_can_be_cast(tmp_path):
+    kind, folder = saved(flux(), tmp_path / "float")
+    options = {"config": str(folder), "quantization_config": TsQuantConfig()}
+    name = "diffusion_pytorch_model.safetensors"
+    model = kind.from_single_file(str(folder / name), torch_dtype=torch.bfloat16, **options)
+    assert {each.dtype for each in model.parameters()} == {torch.bfloat16}
+    assert_near(output_of(model), output_of(model.to(torch.float32)), 0.03)
+    with pytest.raises(ValueError, match="already quantized"):
+        kind.from_single_file(str(saved(model, tmp_path / "result")[1] / name), **options)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_model_of_weight_normed_convolutions_says_why_it_stays_float(tmp_path):
+    sizes = {"encoder_hidden_size": 8, "decoder_channels": 8, "decoder_input_channels": 4}
+    model = diffusers.AutoencoderOobleck(downsampling_ratios=[2], channel_multiples=[1], **sizes)
+    kind, folder = saved(model, tmp_path)
+    with pytest.raises(ValueError, match="there is nothing to quantize"):
+        kind.from_pretrained(folder, quantization_config=TsQuantConfig(convolutions="int8"))
+
+
+def test_a_configs_fields_stay_plain_data():
+    config = TsQuantConfig()
+    assert config.quant_method == config.quant_method.value == "tsquant"
+    for method in (config.to_dict()["quant_method"], copy.deepcopy(config.quant_method)):
+        assert type(method) is str
+
+
 def test_modules_that_the_model_keeps_in_float32_stay_so(tmp_path, monkeypatch):
     kind, folder = saved(flux(), tmp_path / "float")
     monkeypatch.setattr(kind, "_keep_in_fp32_modules", ["proj_out"])

@@ -28,13 +28,15 @@ def find_folder(source: str) -> Path | None:
     sources.require_source(source)
     if Path(source).is_file() or find_gguf(source):
         return None
+    if Path(source, PIPELINE_NAME).is_file():
+        return Path(source)
     config = sources.find_file(source, CONFIG_NAME)
     is_model = config is not None and b'"_diffusers_version"' in Path(config).read_bytes()
     if not is_model and (config or not sources.find_file(source, PIPELINE_NAME)):
         return None
     if Path(source).is_dir():
         return Path(source)
-    if is_model:
+    if not sources.find_file(source, PIPELINE_NAME):
         names = [CONFIG_NAME, f"{DIFFUSERS_STEM}.safetensors*", f"{DIFFUSERS_STEM}-*.safetensors"]
         return Path(snapshot_download(source, allow_patterns=names))
     from diffusers import DiffusionPipeline
@@ -44,7 +46,7 @@ def find_folder(source: str) -> Path | None:
 
 def models_in(folder: Path) -> dict[str, Path]:
     """Returns the folder of each model of a pipeline by its name, or of a lone model under ""."""
-    if (folder / CONFIG_NAME).exists():
+    if not (folder / PIPELINE_NAME).exists():
         return {"": folder}
     listed = read_settings(folder / PIPELINE_NAME)
     paths = (path for path in sorted(folder.iterdir()) if path.name in listed)

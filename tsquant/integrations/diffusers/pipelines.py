@@ -1,7 +1,9 @@
 """Quantizes a diffusers model, or the models of a pipeline, from one folder to another."""
 
+import glob
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -62,20 +64,29 @@ def _quantize_model(kind: Any, folder: Path, options: Options, dtype: str, out: 
     chosen = _stored_dtype(folder) if dtype == "auto" else getattr(torch, dtype)
     keyword = "torch_dtype" if issubclass(kind, diffusers.ModelMixin) else "dtype"
     config = TsQuantConfig._of(options)
-    model = kind.from_pretrained(str(folder), quantization_config=config, **{keyword: chosen})
+    variant = re.search(r"model\.([^.-]+)[.-].*safetensors", checkpoint_files(folder)[0].name)
+    keywords = {keyword: chosen, "variant": variant and variant[1]}
+    model = kind.from_pretrained(str(folder), quantization_config=config, **keywords)
     model.save_pretrained(out)
     return report_on_model(model)
 
 
-def _within(pattern: str, name: str, model: nn.Module) -> str | None:
-    """Turns a pattern of names in the pipeline into one of names in a model, if it matches any."""
+def _within(pattern: str, name: str, model: nn.Module) -> list[str]:
+    """Turns a pattern of names in the pipeline into the patterns that match them in one model."""
     if fnmatchcase(name, pattern):
-        return "*"
+        return ["*"]
     head, _, rest = pattern.partition(".")
-    own = [rest] if fnmatchcase(name, head) else []
+    forms = [pattern] * pattern.startswith("*") + [rest] * fnmatchcase(name, head)
     names = [each for each, _ in (*model.named_modules(), *model.named_parameters())]
-    forms = [pattern, *own] if pattern.startswith("*") else own
-    return next((form for form in forms if any(fnmatchcase(each, form) for each in names)), None)
+    return [form for form in forms if any(fnmatchcase(each, form) for each in names)]
+
+
+def _only_overridden(model: nn.Module, options: Options) -> Options:
+    """Returns options that skip each weight that no override covers."""
+    patterns = [form for each, _ in options.overrides for form in (each, f"{each}.*")]
+    plans = select(model, find_weights(model), options)
+    others = (p.weight.name for p in plans if p.format and not matches(p.weight.name, patterns))
+    return replace(options, skip=(*options.skip, *map(glob.escape, others)))
 
 
 def _plans(folder: Path, options: Options) -> Iterator[tuple[str, Any, Options]]:
@@ -90,43 +101,46 @@ def _plans(folder: Path, options: Options) -> Iterator[tuple[str, Any, Options]]
         if kind is None:
             warn(f"{name} stays float, because its class is not one of diffusers or Transformers")
             continue
-        model = _skeleton(kind, path)
-        forms = {
-            each: _within(each, name, model) for each in (*options.skip, *dict(options.overrides))
-        }
-        unused -= {pattern for pattern, form in forms.items() if form}
-        skip = tuple(form for each in options.skip if (form := forms[each]))
-        overrides = tuple((form, x) for each, x in options.overrides if (form := forms[each]))
-        is_named = any(each.partition(".")[0] == name for each, _ in options.overrides)
-        if matches(kind.__name__, _AUTOENCODERS) and not is_named:
-            continue
+        model, asked = _skeleton(kind, path), options.overrides
+        if is_autoencoder := matches(kind.__name__, _AUTOENCODERS):
+            asked = tuple(each for each in asked if each[0].partition(".")[0] == name)
+        forms = {each: _within(each, name, model) for each in (*options.skip, *dict(asked))}
+        unused -= {pattern for pattern in forms if forms[pattern]}
+        skip = tuple(form for each in options.skip for form in forms[each])
+        overrides = tuple((form, choice) for each, choice in asked for form in forms[each])
         own = replace(options, skip=skip, overrides=overrides)
         try:
+            own = _only_overridden(model, own) if is_autoencoder else own
             select(model, find_weights(model), own)
         except NothingToQuantize:
             continue
         yield name, kind, own
     if unused:
         raise ValueError(
-            f"the pattern {min(unused)!r} matches nothing in the pipeline, whose names start with "
+            f"the pattern {min(unused)!r} matches nothing to quantize in the pipeline, whose names "
+            "start with "
             f"{', '.join(models_in(folder))}"
         )
 
 
-def _copy_other_files(folder: Path, quantized: list[str], out: Path) -> None:
-    left_out = []
-    for name in files_in(folder):
-        owner = name.rpartition("/")[0]
-        is_weights = matches(name, _WEIGHTS)
-        if matches(name, (".*", "*/.*")) or (out / name).exists():
-            continue
-        if is_weights and owner not in quantized and not owner:
-            left_out.append(name)
-        elif not (is_weights and owner in quantized):
-            (out / owner).mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(folder / name, out / name)
+def _copy_other_files(folder: Path, quantized: Collection[str], out: Path) -> None:
+    """Copies the top folder's files and a pipeline's parts, but no weights that are replaced."""
+    parts = read_settings(folder / PIPELINE_NAME) if "" not in quantized else {}
+    names, left_out = [], []
+    for path in sorted(folder.glob("[!.]*")):
+        if path.is_dir() and path.name in parts:
+            files = (name for name in files_in(path.resolve()) if not name.startswith("."))
+            kept = (n for n in files if not (path.name in quantized and matches(n, _WEIGHTS)))
+            names += [f"{path.name}/{name}" for name in kept]
+        elif path.is_file() and not matches(path.name, _WEIGHTS):
+            names.append(path.name)
+        elif path.is_dir() or "" not in quantized:
+            left_out.append(path.name)
+    for name in (each for each in names if not (out / each).exists()):
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder / name, out / name)
     if left_out:
-        warn(f"the result leaves out {', '.join(left_out)} (other copies of the weights)")
+        warn(f"the result leaves out {', '.join(left_out)}, which diffusers does not load")
 
 
 def quantize_folder(folder: Path, options: Options, dtype: str, out: Path) -> dict[str, Report]:
@@ -144,5 +158,5 @@ def quantize_folder(folder: Path, options: Options, dtype: str, out: Path) -> di
         name: _quantize_model(kind, folder / name, own, dtype, out / name)
         for name, kind, own in plans
     }
-    _copy_other_files(folder, list(reports), out)
+    _copy_other_files(folder, reports, out)
     return reports

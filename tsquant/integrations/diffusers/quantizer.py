@@ -45,13 +45,20 @@ class TsQuantQuantizer(DiffusersQuantizer):
     _checkpoint: Checkpoint | None = None
     _files: Sequence[str] = ()
     _device = torch.device("cpu")  # Calibration runs here.
+    _dtype = torch.float32
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         self._device = refuse_disk(device_map, "diffusers") or self._device
 
     def update_torch_dtype(self, torch_dtype: Any) -> Any:
-        require_dtype(torch_dtype or torch.float32)
+        self._dtype = torch_dtype or torch.float32
+        require_dtype(self._dtype)
         return torch_dtype
+
+    def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        if self._filler is None and any(key.endswith("_qdata") for key in state_dict):
+            raise ValueError("this file is already quantized; open its folder with from_pretrained")
+        return state_dict
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: Any) -> list[str]:
         self._files = checkpoint_files
@@ -75,9 +82,11 @@ class TsQuantQuantizer(DiffusersQuantizer):
         state_dict: dict[str, Tensor] | None = None,  # Only `from_single_file` passes this.
         **kwargs: Any,
     ) -> None:
+        # `from_single_file` builds the model in float32, whatever dtype it is to have.
         for name, tensor in model.state_dict(keep_vars=True).items():
-            if tensor.is_floating_point() and {*name.split(".")} & {*(keep_in_fp32_modules or ())}:
-                tensor.data = tensor.data.float()
+            is_kept = {*name.split(".")} & {*(keep_in_fp32_modules or ())}
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.to(torch.float32 if is_kept else self._dtype)
         if self._checkpoint is not None:
             self._filler = Restoring(model, self._checkpoint)
         elif state_dict is not None or not self.pre_quantized:
@@ -110,6 +119,7 @@ class TsQuantQuantizer(DiffusersQuantizer):
         if filler is not None:
             filler.finish()
         warn_if_float(model)
+        model.is_quantized = False  # diffusers would refuse every cast, as in `from_pipe`.
         update_modules(model)
         # The model need not keep the examples.
         self.attach(model, TsQuantConfig._of(self.quantization_config._options()))

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from enum import StrEnum
 from typing import Any, Self
 
 from transformers.quantizers import register_quantization_config
@@ -20,10 +19,15 @@ NEEDS_CALIBRATION = (
 )
 
 
-class Method(StrEnum):
-    """The config's `quant_method`. It equals `METHOD`, and diffusers asks for its `value`."""
+class _Method(str):
+    """A config's `quant_method`, with the `value` that diffusers expects of an enum."""
 
-    TSQUANT = METHOD
+    @property
+    def value(self) -> str:
+        return str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
 
 
 @register_quantization_config(METHOD)
@@ -91,7 +95,15 @@ class TsQuantConfig(QuantizationConfigMixin):
             target=target,
             calibrated=calibration is not None,
         )
-        vars(self).update(_fields(options), quant_method=Method.TSQUANT)
+        vars(self).update(_fields(options), quant_method=METHOD)
+
+    @property
+    def quant_method(self) -> Any:
+        return _Method(vars(self)["quant_method"])
+
+    @quant_method.setter
+    def quant_method(self, value: str) -> None:
+        vars(self)["quant_method"] = str(value)
 
     def _options(self) -> Options:
         """Parses the attributes again, because Transformers and its users assign to them."""
