@@ -132,6 +132,13 @@ def test_a_filters_errors_cancel_for_inputs_with_a_mean_at_little_cost_for_other
     assert errors.norm() < 1.15 * nearest.norm()
 
 
+def test_the_errors_of_each_channels_taps_cancel():
+    filters = (layer := nn.Conv2d(40, 64, 3)).weight.detach()
+    tsquant.quantize_(layer, convolutions="int4")
+    errors = layer.weight.dequantize() - filters
+    assert errors.sum((2, 3)).norm() < 0.7 * errors.norm()  # Independent ones would give 1.
+
+
 def error_of(plain, **options):
     report = tsquant.quantize_(model := copy.deepcopy(plain), **options)
     with runs_natively():

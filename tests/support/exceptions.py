@@ -82,3 +82,6 @@ PARTLY_EAGER = _by_name(
 
 # Their blocks hand values on outside their outputs, so calibration cannot skip finished blocks.
 SHARED_STATE = set()
+
+# Even when tiny, these save tens of gigabytes of activations for a backward pass.
+TOO_LARGE_TO_CALIBRATE = {"kimi_linear"}

@@ -1,11 +1,12 @@
-"""Chooses a convolution's codes so that the errors of neighbouring channels nearly cancel.
+"""Chooses a convolution's codes so that the errors of each filter nearly cancel.
 
 Its inputs usually come from a ReLU or the like, and so have a positive mean. The sum of a filter's
 errors then shifts every output pixel alike, which no later pooling averages away. This is GPTQ for
 inputs that share a mean and are otherwise independent, and is in the spirit of SQuant (Guo et al.).
-"""
 
-import math
+The taps of one channel have the same mean, so their errors are made to cancel. A filter of one tap
+has to make do with neighbouring channels.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -18,27 +19,30 @@ from tsquant.formats.bits import pack_bits
 from tsquant.formats.codec import decode_groups, encode_groups, group_parameters
 from tsquant.formats.stored import take_rows
 
-_RUN = 32  # Errors cancel within this many columns, or within a group if that is shorter.
+_RUN = 32  # The errors of this many channels cancel, in a filter that has only one tap.
 _BLOCK_ELEMENTS = 1 << 19
 
 
-def _codes(block: Tensor, stored: StoredWeight) -> Tensor:
+def _codes(block: Tensor, stored: StoredWeight, taps: int) -> Tensor:
     format, columns = stored.format, block.shape[1]
-    width = _RUN if format.group_size == "row" else math.gcd(format.group_size, _RUN)
-    runs = F.pad(block, (0, -columns % width)).unflatten(1, (-1, width)).permute(2, 0, 1)
-    groups = torch.arange(0, columns, width, device=block.device) // format.group_width(columns)
+    places = torch.arange(columns, device=block.device)
+    if taps > 1:
+        runs = places.view(taps, -1)
+    else:  # The last run may repeat the last column, whose first code is the one that counts.
+        runs = F.pad(places, (0, -columns % _RUN), value=columns - 1).view(-1, _RUN).T
     scale, zero = group_parameters(stored.components, format)
-    scale, zero = scale[:, groups, 0], None if zero is None else zero[:, groups, 0]
-    codes, error = [], torch.zeros_like(scale)
-    for index, values in enumerate(runs.contiguous()):
+    codes, error = [], block.new_zeros(())
+    for index, chosen in enumerate(runs):
+        values, groups = block[:, chosen], chosen // format.group_width(columns)
+        own = scale[:, groups, 0], None if zero is None else zero[:, groups, 0]
         # Each column that is left takes an equal share of the error so far.
-        codes.append(encode_groups(values + error / (width - index + 1), format, scale, zero))
-        error += values - decode_groups(codes[-1], format, scale, zero)
-    return torch.stack(codes, -1).flatten(1)[:, :columns]
+        codes.append(encode_groups(values + error / (len(runs) - index + 1), format, *own))
+        error = error + values - decode_groups(codes[-1], format, *own)
+    return torch.stack(codes, 1 if taps > 1 else 2).flatten(1)[:, :columns]
 
 
 @torch.no_grad()
-def cancel_errors(matrix: Tensor, stored: StoredWeight) -> None:
+def cancel_errors(matrix: Tensor, stored: StoredWeight, taps: int) -> None:
     """Replaces the codes of `stored`, which are the nearest to `matrix`. Its scales stay."""
     format = stored.format
     if format.column_scale or format.rotation or format.permutation:
@@ -48,5 +52,5 @@ def cancel_errors(matrix: Tensor, stored: StoredWeight) -> None:
     for rows in row_blocks(matrix, _BLOCK_ELEMENTS if matrix.is_cpu else None):
         part = stored._replace(components=take_rows(stored.components, format, rows))
         stored.components["qdata"][rows] = pack_bits(
-            _codes(matrix[rows].float(), part), format.bits
+            _codes(matrix[rows].float(), part, taps), format.bits
         )

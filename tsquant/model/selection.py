@@ -74,7 +74,7 @@ class WeightPlan(NamedTuple):
         # vLLM and llama.cpp need a fixed scale dtype, so keep it even if a few groups are tiny.
         stored = quantize_rtn(matrices, self.format, bool(self.target), self.shared_peak)
         if self.is_convolution:
-            cancel_errors(matrices, stored)
+            cancel_errors(matrices, stored, values.shape[2:].numel())
         del matrices
         return self.as_weight(stored, values)
 

@@ -61,7 +61,9 @@ def with_channels_last(nodes: list[Node], outputs: list[Value], sizes: Sizes) ->
             continue
         sources = (x for x in node.reads if x.buffer in moved)
         has_moved_source = any(_axes_of(x) == [*range(len(shape))] for x in sources)
-        if node.op is ops.convolution or (has_moved_source and _follows(node)):
+        # A float stem's result is copied once, so that all that follows it has its channels last.
+        is_convolution = node.op is ops.convolution or op_name(node) == "convolution"
+        if is_convolution or (has_moved_source and _follows(node)):
             images, *pixels, channels = contiguous_strides((shape[0], *shape[2:], shape[1]))
             layout = sizes.layout(result.layout.dtype, shape, (images, channels, *pixels))
             moved[result.buffer] = Buffer(Kind.TEMPORARY, layout, is_read=result.buffer.is_read)

@@ -149,7 +149,9 @@ def test_streaming(tmp_path, name):
 
 
 @pytest.mark.filterwarnings("ignore:.*too little calibration data")
-@pytest.mark.parametrize("name", running_fused(ARCHITECTURES))
+@pytest.mark.parametrize(
+    "name", [n for n in running_fused(ARCHITECTURES) if n not in exceptions.TOO_LARGE_TO_CALIBRATE]
+)
 def test_calibration_from_disk(tmp_path, name):
     auto, model, _ = float_model(name, ARCHITECTURES[name], tmp_path / "float")
     data = [inputs_for(ARCHITECTURES[name], model.config, 16) for _ in range(2)]
