@@ -87,6 +87,8 @@ def resnet():
         at_least("Speed against float32", seconds["float32"] / seconds[OPTIMIZED], 1.2),
     ]
     if "vnni" in Path("/proc/cpuinfo").read_text():
+        # This has not run with VNNI. Without it the ratio is about 0.4, and a third of the time
+        # goes to gathering, rounding and writing, which VNNI would not speed up.
         ratio = seconds[PEER] / seconds[OPTIMIZED]
         targets.append(at_least("Speed against ONNX Runtime", ratio, 0.6))
     print_targets(targets)
