@@ -11,8 +11,8 @@ from samples import VARIANTS, logits, mlp, tiny_llama
 from torch import nn
 
 import tsquant
-from tsquant import QuantizedTensor
 from tsquant.model import source
+from tsquant.model.selection import WeightPlan
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -105,7 +105,7 @@ def test_quantizing_twice_keeps_the_first_result_and_says_so():
 
 def test_an_interrupted_model_runs_and_a_second_call_finishes(monkeypatch):
     model = tiny_llama()
-    whole, original = copy.deepcopy(model), QuantizedTensor._from_float
+    whole, original = copy.deepcopy(model), WeightPlan.round
     tsquant.quantize_(whole)
 
     def interrupt_the_fourth(*arguments):
@@ -114,7 +114,7 @@ def test_an_interrupted_model_runs_and_a_second_call_finishes(monkeypatch):
         return original(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(QuantizedTensor, "_from_float", interrupt_the_fourth)
+        patch.setattr(WeightPlan, "round", interrupt_the_fourth)
         with pytest.raises(KeyboardInterrupt):
             tsquant.quantize_(model)
     assert_near(logits(model), logits(whole))

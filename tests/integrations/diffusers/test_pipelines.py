@@ -89,7 +89,8 @@ def test_offloading_keeps_the_weights_quantized_and_the_image_equal(pipeline, of
 
 @pytest.mark.filterwarnings("ignore:.*is being stored as floats")
 def test_offloading_groups_to_disk_is_refused(pipeline, tmp_path):
-    with pytest.raises(RuntimeError, match="offload to the CPU"):
+    # From version 0.44 on, diffusers refuses this by itself.
+    with pytest.raises((RuntimeError, ValueError), match=r"offload to the CPU|memory offloading"):
         denoiser_of(pipeline).enable_group_offload(
             CPU, offload_type="leaf_level", offload_to_disk_path=str(tmp_path)
         )

@@ -75,7 +75,7 @@ def test_the_values_are_torchaos(kind, dtype):
 @pytest.mark.parametrize("kind", ["int8-asymmetric", "fp8", "int5", "mxfp8", "nvfp4"])
 def test_attributes_as_torchao_saves_them(kind):
     tensor = MAKERS[kind](torch.randn(32, 64))
-    components, format, shape, _ = as_saved(tensor)
+    components, format, shape, *_ = as_saved(tensor)
     assert decode(components, format, shape[-1]).equal(tensor.dequantize())
 
 
