@@ -2,8 +2,8 @@
 
 A scale is its starting value, times the factor by which the norm of those values has changed. So a
 step that is too small to change a code still changes the weight, and an optimizer tunes the scales
-without a parameter for them. It follows their absmax instead where it would otherwise clip that by
-more than a code. Only scales that are stored as floats of 16 bits or more can follow.
+without a parameter for them. If that scale would clip the largest value by more than one code, it
+is raised. Only scales that are stored as floats of 16 bits or more can change in these ways.
 """
 
 import torch

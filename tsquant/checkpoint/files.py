@@ -45,10 +45,11 @@ def checkpoint_files(path: Path) -> list[Path]:
     # If a folder has both, Transformers loads the single file, and diffusers the shards.
     theirs = (name.replace("model", DIFFUSERS_STEM) for name in (INDEX_NAME, SINGLE_NAME))
     names = (SINGLE_NAME, INDEX_NAME, *theirs)
-    existing = [path / name for name in names if (path / name).exists()]
-    variants = [*path.glob("*model.safetensors.index.*.json")]
-    variants = variants or [*path.glob("*model.*.safetensors")]
-    found = next(iter(existing or variants[: len(variants) == 1]), path / SINGLE_NAME)
+    found = next((path / name for name in names if (path / name).exists()), None)
+    if found is None:
+        variants = [*path.glob("*model.safetensors.index.*.json")]
+        variants = variants or [*path.glob("*model.*.safetensors")]
+        found = variants[0] if len(variants) == 1 else path / SINGLE_NAME
     return [path / name for name in shard_names(found)] if found.suffix == ".json" else [found]
 
 

@@ -108,7 +108,10 @@ def _nested_parameters(components: Components, format: Format) -> tuple[Tensor, 
 def encode_group_parameters(
     scale: Tensor, zero: Tensor | None, outer_scale: Tensor | float, format: Format
 ) -> Components:
-    """Returns scales and zero points as stored. Only `scale` is divided by the outer scale yet."""
+    """Converts scales and zero points to their stored types.
+
+    The caller has already divided `scale` by the outer scale, but not `zero`.
+    """
     stored = {"scale": encode_scales(scale, format.scale_type)}
     if zero is not None and format.zero_point == "int":
         stored["zero_point"] = zero.clamp(0, 2**format.bits - 1).to(torch.uint8)

@@ -135,7 +135,11 @@ class Kernel(ABC):
         settings: Convolution,
         is_channels_last: bool,
     ) -> Tensor:
-        """Convolves with the weight's rows as filters. Its caller fixes the result's strides."""
+        """Convolves the input, with each row of the weight as one filter.
+
+        `is_channels_last` names the memory format that the result should have. A kernel may ignore
+        it, and the caller then converts the result.
+        """
         rank, groups = len(settings.window), settings.groups
         if weight.format.activations not in ("int8", "fp8"):
             shape = (weight.rows, input.shape[1] // groups, *settings.window)

@@ -38,7 +38,7 @@ class Filler(ABC):
         """Puts a tensor into the model, given the value that the file has under its name."""
 
     def finish(self) -> None:
-        """Raises if the loader has kept a weight from this object, and notes why any is float."""
+        """Raises if a weight that should be quantized was loaded as a float."""
         state = self._model.state_dict(keep_vars=True)
         for name in self.quantized_names():
             if not isinstance(state[name], QuantizedTensor):
@@ -101,7 +101,10 @@ def _paged_copy(model: nn.Module, state: Mapping[str, Tensor], pager: Pager) -> 
 
 
 class Quantizing(Filler):
-    """Takes the float weights that the options quantize. `state` has them all, memory-mapped."""
+    """Fills a model with float parameters, and quantizes those that the options select.
+
+    `state` holds all of the checkpoint's tensors, memory-mapped, to make the plan from.
+    """
 
     def __init__(
         self,

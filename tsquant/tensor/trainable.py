@@ -69,7 +69,7 @@ def _nearest_master(original: Tensor, stored: StoredWeight) -> Tensor:
 
 
 def starting_scales(stored: StoredWeight, master: Tensor) -> Components:
-    """Returns copies of the scales of `stored`, which stay as they are for as long as `master`."""
+    """Returns copies of the scales of `stored`, with the norms of `master` before training."""
     scales = {name: part.clone() for name, part in stored.components.items() if name != "qdata"}
     values = to_stored_basis(stored.to_matrices(master), scales, stored.format)
     return scales | {NORM: measure_norms(values, stored.format)}

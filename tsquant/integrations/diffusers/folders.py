@@ -1,26 +1,16 @@
 """Finds the models of a diffusers folder, which holds one model or a whole pipeline."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import snapshot_download
 from transformers.utils import CONFIG_NAME
 
 from tsquant.checkpoint.files import DIFFUSERS_STEM
-from tsquant.errors import naming
 from tsquant.integrations.transformers import sources
 from tsquant.integrations.transformers.config import METHOD
 from tsquant.integrations.transformers.gguf import find_gguf
 
 PIPELINE_NAME = "model_index.json"
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    with naming(str(path)):
-        if not isinstance(settings := json.loads(path.read_bytes()), dict):
-            raise ValueError("it is not a JSON object")
-    return settings
 
 
 def find_folder(source: str) -> Path | None:
@@ -48,7 +38,7 @@ def models_in(folder: Path) -> dict[str, Path]:
     """Returns the folder of each model of a pipeline by its name, or of a lone model under ""."""
     if not (folder / PIPELINE_NAME).exists():
         return {"": folder}
-    listed = read_settings(folder / PIPELINE_NAME)
+    listed = sources.read_settings(folder / PIPELINE_NAME)
     paths = (path for path in sorted(folder.iterdir()) if path.name in listed)
     return {path.name: path for path in paths if (path / CONFIG_NAME).exists()}
 
@@ -56,6 +46,7 @@ def models_in(folder: Path) -> dict[str, Path]:
 def is_quantized(folder: Path) -> bool:
     """Tells whether the config in a model's folder is that of a tsquant checkpoint."""
     try:
-        return read_settings(folder / CONFIG_NAME)["quantization_config"]["quant_method"] == METHOD
+        config = sources.read_settings(folder / CONFIG_NAME)
+        return config["quantization_config"]["quant_method"] == METHOD
     except (OSError, ValueError, LookupError, TypeError):
         return False

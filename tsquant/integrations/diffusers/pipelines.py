@@ -2,7 +2,6 @@
 
 import glob
 import re
-import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -19,10 +18,11 @@ from tsquant.checkpoint import checkpoint_files
 from tsquant.checkpoint.atomic import files_in
 from tsquant.checkpoint.lazy import open_lazily
 from tsquant.errors import warn
-from tsquant.integrations.diffusers.folders import PIPELINE_NAME, models_in, read_settings
+from tsquant.integrations.diffusers.folders import PIPELINE_NAME, models_in
 from tsquant.integrations.diffusers.quantizer import register
 from tsquant.integrations.transformers import TsQuantConfig
-from tsquant.integrations.transformers.sidecars import matches
+from tsquant.integrations.transformers.sidecars import copy_sidecars, matches
+from tsquant.integrations.transformers.sources import read_settings
 from tsquant.model.options import Options
 from tsquant.model.report import Report, report_on_model
 from tsquant.model.selection import NothingToQuantize, select
@@ -51,20 +51,21 @@ def _skeleton(kind: Any, folder: Path) -> nn.Module:
         return kind(kind.config_class.from_pretrained(folder))
 
 
-def _stored_dtype(folder: Path) -> torch.dtype:
+def _stored_dtype(files: list[Path]) -> torch.dtype:
     """Returns the dtype of a model's largest tensor, or float32 if its files do not tell."""
-    if not all(path.exists() for path in checkpoint_files(folder)):
+    if not all(path.exists() for path in files):
         return torch.float32
-    with open_lazily(checkpoint_files(folder)) as tensors:
+    with open_lazily(files) as tensors:
         largest = max(tensors, key=lambda key: torch.Size(tensors.shape(key)).numel())
         return _DTYPES.get(tensors.type_name(largest), torch.float32)
 
 
 def _quantize_model(kind: Any, folder: Path, options: Options, dtype: str, out: Path) -> Report:
-    chosen = _stored_dtype(folder) if dtype == "auto" else getattr(torch, dtype)
+    files = checkpoint_files(folder)
+    chosen = _stored_dtype(files) if dtype == "auto" else getattr(torch, dtype)
     keyword = "torch_dtype" if issubclass(kind, diffusers.ModelMixin) else "dtype"
     config = TsQuantConfig._of(options)
-    variant = re.search(r"model\.([^.-]+)[.-].*safetensors", checkpoint_files(folder)[0].name)
+    variant = re.search(r"model\.([^.-]+)[.-].*safetensors", files[0].name)
     keywords = {keyword: chosen, "variant": variant and variant[1]}
     model = kind.from_pretrained(str(folder), quantization_config=config, **keywords)
     model.save_pretrained(out)
@@ -91,10 +92,8 @@ def _only_overridden(model: nn.Module, options: Options) -> Options:
 
 def _plans(folder: Path, options: Options) -> Iterator[tuple[str, Any, Options]]:
     """Yields each model of a pipeline that is to be quantized, with its class and its options."""
-    listed, unused = (
-        read_settings(folder / PIPELINE_NAME),
-        {*options.skip, *dict(options.overrides)},
-    )
+    listed = read_settings(folder / PIPELINE_NAME)
+    unused = {*options.skip, *dict(options.overrides)}
     for name, path in models_in(folder).items():
         entry = listed[name]
         kind = _model_class(*entry) if isinstance(entry, list) and len(entry) == 2 else None
@@ -118,8 +117,7 @@ def _plans(folder: Path, options: Options) -> Iterator[tuple[str, Any, Options]]
     if unused:
         raise ValueError(
             f"the pattern {min(unused)!r} matches nothing to quantize in the pipeline, whose names "
-            "start with "
-            f"{', '.join(models_in(folder))}"
+            f"start with {', '.join(models_in(folder))}"
         )
 
 
@@ -136,9 +134,7 @@ def _copy_other_files(folder: Path, quantized: Collection[str], out: Path) -> No
             names.append(path.name)
         elif path.is_dir() or "" not in quantized:
             left_out.append(path.name)
-    for name in (each for each in names if not (out / each).exists()):
-        (out / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(folder / name, out / name)
+    copy_sidecars({name: folder / name for name in names}, out)
     if left_out:
         warn(f"the result leaves out {', '.join(left_out)}, which diffusers does not load")
 

@@ -119,7 +119,10 @@ class GraphWeight:
         return scale, -scale * (format.midpoint if zero is None else zero)
 
     def _shared_parameters(self, parts: Components) -> tuple[Tensor, Tensor]:
-        """Does the same where a byte has both. ONNX's bit operations take few types of integers."""
+        """Returns scales and zero points for formats that store both of them in one byte.
+
+        It uses lookup tables, because ONNX's bit operations take few types of integers.
+        """
         format, pairs = self.format, parts["scale"].long() % 256
         if format.has_paired_scales:
             one = constant(lambda: torch.ones(()))

@@ -153,7 +153,10 @@ class TsQuantConfig(QuantizationConfigMixin):
 
 
 def _fields(options: Options) -> dict[str, Any]:
-    """Leaves out `convolutions` unless it is set, since older releases refuse an unknown field."""
+    """Returns the options as fields of `config.json`.
+
+    `convolutions` is left out unless it is set, since older releases refuse an unknown field.
+    """
     fields = asdict(options)
     if options.convolutions is None:
         del fields["convolutions"]

@@ -139,14 +139,19 @@ def download_again(source: str, **hub: Any) -> None:
         find_file(source, name, **hub, force_download=name not in names)
 
 
+def read_settings(path: Path | str) -> dict[str, Any]:
+    """Reads a JSON file that must hold an object. An error names the file."""
+    with naming(str(path)):
+        if not isinstance(settings := json.loads(Path(path).read_bytes()), dict):
+            raise ValueError("it is not a JSON object")
+    return settings
+
+
 def _read_settings_file(source: str, **hub: Any) -> dict[str, Any] | None:
     names = {"q_group_size": "group_size", "w_bit": "bits"}
     for file, method in SETTINGS_FILES.items():
         if path := find_file(source, file, **hub):
-            with naming(path):
-                settings = json.loads(Path(path).read_bytes())
-                if not isinstance(settings, dict):
-                    raise ValueError("it is not a JSON object")
+            settings = read_settings(path)
             return {"quant_method": method, **{names.get(k) or k: v for k, v in settings.items()}}
     return None
 

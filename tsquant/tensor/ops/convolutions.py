@@ -30,7 +30,7 @@ def settings_of(
 
 
 def _has_channels_last(tensor: Tensor) -> bool:
-    """Tells whether torch takes the memory format of a tensor for channels last.
+    """Tells whether torch treats a tensor as channels-last, judging by its strides.
 
     That needs strides that ascend from the channels, through the last axis, to the first.
     """
