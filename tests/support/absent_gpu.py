@@ -16,10 +16,12 @@ from triton.runtime import driver
 
 from tsquant.formats import component_specs
 from tsquant.kernels import Packed
-from tsquant.kernels.triton import launchers, layout
+from tsquant.kernels.triton import layout, plans
+from tsquant.kernels.triton.support import Gpu
 
 # What a program may take: on the smallest GPUs from Ampere on, and on Hopper.
 SHARED_BYTES = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+_INSTRUCTION = r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([A-Z][\w.]*)([^;]*);"
 
 
 class Launch(NamedTuple):
@@ -37,7 +39,18 @@ class Launch(NamedTuple):
             return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
     def instructions(self):
-        return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)", self._dump("-sass"))
+        return [name for _, name, _ in re.findall(_INSTRUCTION, self._dump("-sass"))]
+
+    def main_loop(self):
+        """Returns the instructions of the longest loop."""
+        lines = re.findall(_INSTRUCTION, self._dump("-sass"))
+        places = [int(address, 16) for address, _, _ in lines]
+        loops = [
+            lines[places.index(int(operands.split()[-1], 16)) : index + 1]
+            for index, (_, name, operands) in enumerate(lines)
+            if name == "BRA"
+        ]
+        return [name for _, name, _ in max(loops, key=len)]
 
     def usage(self):
         """Registers, and bytes of stack, which is where spills go."""
@@ -65,18 +78,21 @@ class Driver:
 
     def launcher_cls(self, source, metadata):
         def run(x, y, z, stream, function, packed, about, on_enter, on_exit, *arguments):
-            self.launches.append(Launch(*function, (x, y, z), stream, arguments))
+            if self.launches is not None:
+                self.launches.append(Launch(*function, (x, y, z), stream, arguments))
 
         return run
 
 
 @contextmanager
-def absent_gpu(capability):
+def absent_gpu(capability, records=True):
     with (
         mock.patch.object(driver, "_active", Driver(capability)) as active,
-        mock.patch.object(launchers, "_compiled", {}),
+        mock.patch.object(plans, "gpu_of", return_value=Gpu(capability, 132)),
     ):
-        active.stream, active.launches = 0, []
+        active.stream, active.launches = 0, [] if records else None
+        for each in (plans._plan_decoding, plans._plan_product, plans._plan_gradient):
+            each.cache_clear()
         yield active
 
 

@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from tsquant.api import dequantize_, quantize_, summary
 from tsquant.cli import common
+from tsquant.cli.checking import check_products
 from tsquant.cli.timing import read_bandwidth, time_layer
 from tsquant.integrations.transformers import TsQuantConfig
 from tsquant.integrations.transformers.optimizing import set_kv_cache
@@ -81,12 +82,22 @@ def bench(
     optimize: Annotated[bool, Option(help="Also time a model after optimize_.")] = True,
     as_json: common.JsonFlag = False,
     kv_cache: common.KvCacheFlag = None,
+    device: Annotated[
+        str, Option(help="cpu, or a GPU such as cuda, which is checked too.")
+    ] = "cpu",
 ) -> None:
     """Time a quantized model, or one linear layer, against the float one."""
     config, row_counts = flags.to_config(), _parse_rows(rows)
     if kv_cache and not optimize:
         raise ValueError("--kv-cache applies to the optimized model, so leave out --no-optimize")
-    plain, quantized = _float_and_quantized(_load(target, dtype.value, max(row_counts)), config)
+    place = common.parse_device(device)
+    if place.type not in ("cpu", "cuda"):
+        raise ValueError(f"--device {device} cannot be timed; use cpu or cuda")
+    if is_gpu := place.type == "cuda":
+        torch.cuda.set_device(place)
+    model = _load(target, dtype.value, max(row_counts)).to(place)
+    plain, quantized = _float_and_quantized(model, config)
+    checks = {"largest_error": check_products(quantized, row_counts)} if is_gpu else {}
     set_kv_cache(quantized, kv_cache)  # A model that cannot take it is refused before any timing.
     set_kv_cache(quantized, None)
     if isinstance(plain, nn.Linear):
@@ -96,9 +107,10 @@ def bench(
 
         timings = list(time_model(plain, quantized, optimize, kv_cache))
 
-    before, after, bandwidth = summary(plain), summary(quantized), read_bandwidth()
+    before, after, bandwidth = summary(plain), summary(quantized), read_bandwidth(place)
     kernels = sorted({row.kernel for row in after.rows if row.kernel})
     float_name, threads = before.rows[0].dtype, torch.get_num_threads()
+    processor = torch.cuda.get_device_name(place) if is_gpu else f"{threads} threads"
     results, table = [], []
     for timing in timings:
         case, float_seconds, seconds, nbytes, tally = timing
@@ -111,7 +123,8 @@ def bench(
         milliseconds = [f"{1e3 * each:.3f}" for each in (float_seconds, seconds)]
         table.append([case, *milliseconds, f"{speedup:.2f}x", f"{share:.0%}" if share else ""])
     if as_json:
-        setup = {"dtype": float_name, "kernels": kernels, "threads": threads}
+        setup: dict[str, Any] = {"dtype": float_name, "kernels": kernels, "threads": threads}
+        setup |= {"device": processor if is_gpu else "cpu", **checks}
         sizes = {"float_nbytes": before.nbytes, "quantized_nbytes": after.nbytes}
         common.print_json(setup | {"read_bytes_per_second": bandwidth, **sizes, "timings": results})
         return
@@ -119,8 +132,10 @@ def bench(
     common.print_text(
         f"{render_table(titles, table)}\n"
         f"Memory {format_bytes(before.nbytes)} -> {format_bytes(after.nbytes)}; "
-        f"kernel {', '.join(kernels)}; {threads} threads, which read {bandwidth / 1e9:.1f} GB/s"
+        f"kernel {', '.join(kernels)}; {processor}, which read {bandwidth / 1e9:.1f} GB/s"
     )
+    if checks:
+        common.print_text(f"Products are within {checks['largest_error']:.2%} of the reference.")
     for result in results:
         if "native_share" in result:
             common.print_text(_describe_replay(result))

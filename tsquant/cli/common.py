@@ -8,6 +8,7 @@ from functools import wraps
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any, TextIO
 
+import torch
 from typer import Argument, Option
 
 from tsquant.api import optimize_
@@ -122,3 +123,14 @@ def print_text(text: str, file: TextIO | None = None) -> None:
 
 def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2))
+
+
+def parse_device(name: str) -> torch.device:
+    """Returns the device that `--device` names, if it can compute here."""
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.item()  # The meta device has no values.
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise ValueError(f"--device {name} cannot be used: {reason}") from None

@@ -28,13 +28,7 @@ _CALIBRATION = Option(help="'self', or a text or JSON Lines file.", metavar="sel
 def _parse_device(name: str | None, calibration: str | None) -> torch.device:
     if name is not None and calibration is None:
         raise ValueError("--device says where calibration runs, so it needs --calibration")
-    try:
-        probe = torch.zeros(1, device=name or "cpu")
-        probe.item()  # The meta device has no values.
-        return probe.device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise ValueError(f"--device {name} cannot be used: {reason}") from None
+    return common.parse_device(name or "cpu")
 
 
 def _read_calibration(source: str, calibration: str, model: Any) -> Any:

@@ -13,6 +13,7 @@ from tsquant.api import optimize_
 from tsquant.cli.timing import Timing, median_seconds
 from tsquant.integrations.transformers.traits import is_causal
 from tsquant.kernels.cpu import ops
+from tsquant.kernels.triton.kernel import linear_op
 from tsquant.runtime.scope import Tally, tallying
 from tsquant.tensor import QuantizedTensor
 
@@ -73,6 +74,10 @@ def decode_seconds(
     return (clock[-1] - clock[1]) / (len(clock) - 2)
 
 
+def _experts_used(ends: torch.Tensor) -> int:
+    return int(ends.diff(prepend=ends.new_zeros(1)).count_nonzero())
+
+
 class _WeightTraffic(TorchDispatchMode):
     """Counts the bytes of weights that GEMMs read."""
 
@@ -84,8 +89,10 @@ class _WeightTraffic(TorchDispatchMode):
         if func in _WEIGHT_AT:
             self.nbytes += args[_WEIGHT_AT[func]].nbytes
         elif func is ops.grouped_linear:
-            rows_per_expert = args[2].diff(prepend=args[2].new_zeros(1))
-            self.nbytes += args[1][0].nbytes * int(rows_per_expert.count_nonzero())
+            self.nbytes += args[1][0].nbytes * _experts_used(args[2])
+        elif func is linear_op:
+            nbytes, ends = sum(part.nbytes for part in args[0]), args[-1]
+            self.nbytes += nbytes if ends is None else nbytes // len(ends) * _experts_used(ends)
         return func(*args, **kwargs or {})
 
 
@@ -116,6 +123,14 @@ def time_model(
             one_token()
         yield Timing("decode, per token", step, _time_decoding(quantized), traffic.nbytes)
     if not optimize:
+        return
+    if plain.device.type == "cuda":
+        # There only decoding is optimized. Eager decoding waits for the host, so float gains too.
+        if is_causal(plain):
+            optimize_(plain)
+            optimize_(quantized, kv_cache=kv_cache)
+            steps = _time_decoding(plain), _time_decoding(quantized)
+            yield Timing("decode, both optimized", *steps, traffic.nbytes)
         return
     optimize_(quantized, kv_cache=kv_cache)
     seconds, tally = _time_forward(quantized), _tally_of(forward_call(quantized))

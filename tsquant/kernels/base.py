@@ -123,6 +123,14 @@ class Kernel(ABC):
     def linear(self, weight: Packed) -> Linear:
         """Returns `F.linear` with the weight bound, so that each call runs little Python."""
 
+    def eager_linear(self, weight: Packed) -> Linear:
+        """Like `linear`, for a result that is kept for many eager calls. It may bypass the op.
+
+        The caller checks that the input is a plain tensor of the weight's dtype and device, and
+        that nothing differentiates or traces the call.
+        """
+        return self.linear(weight)
+
     @abstractmethod
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
         """Runs a grouped GEMM: expert e takes rows `ends[e - 1]:ends[e]`. Later rows give zeros."""

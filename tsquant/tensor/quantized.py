@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
 
 from tsquant.algorithms import quantize_rtn
 from tsquant.errors import CheckpointError, naming, warn, warn_once
@@ -20,9 +20,9 @@ from tsquant.formats import Components, Format, GroupSize, StoredWeight
 from tsquant.formats.stored import rows_as_filters
 from tsquant.formats.validation import check_shape, check_weight, check_window, filter_shape
 from tsquant.kernels import KERNELS, Kernel, Packed, choose_kernel
+from tsquant.private import disable_dynamo
 from tsquant.tensor.dispatch import HANDLERS, Hook, dispatch
 from tsquant.tensor.packing import for_each_matrix, pack
-from tsquant.tensor.private import disable_dynamo
 from tsquant.tensor.wrapper import MARK, Address, WeightWrapper, is_exporting_to_onnx, make_wrapper
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -321,7 +321,8 @@ class QuantizedTensor(WeightWrapper):
 
     def __tensor_flatten__(self) -> tuple[list[str], Spec]:
         spec = self._spec
-        if is_exporting_to_onnx() and type(self._first_part) is Tensor:
+        # Compiled code calls this for each weight on every call, so the quick test comes first.
+        if is_exporting() and is_exporting_to_onnx() and type(self._first_part) is Tensor:
             spec = spec._replace(name=Name(spec.name.text, weakref.ref(self)))
         return [f"_{name}" for name in spec.part_names], spec
 

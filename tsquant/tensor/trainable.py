@@ -17,8 +17,8 @@ from tsquant.algorithms.dynamic_scales import NORM, current_scales, measure_norm
 from tsquant.formats import Components, Format, StoredWeight
 from tsquant.formats.codec import decode_codes, encode_codes, from_stored_basis, to_stored_basis
 from tsquant.kernels import choose_kernel
+from tsquant.private import disable_dynamo
 from tsquant.tensor.dispatch import HANDLERS, Hook
-from tsquant.tensor.private import disable_dynamo
 from tsquant.tensor.quantized import Name, QuantizedTensor
 from tsquant.tensor.wrapper import WeightWrapper, is_exporting_to_onnx, make_wrapper
 

@@ -1,8 +1,6 @@
-"""Times compiled decoding with a randomly initialised model in the shape of Llama-3-8B."""
+"""Times decoding with a randomly initialised model in the shape of Llama-3-8B."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import cache
 from statistics import median
 
@@ -12,7 +10,7 @@ import transformers
 import tsquant
 from tsquant.cli.workloads import decode_seconds
 
-from ..harness import at_least, print_table, print_targets
+from ..harness import at_least, own_process, print_table, print_targets
 
 LLAMA_3_8B = transformers.LlamaConfig(
     vocab_size=128256,
@@ -23,6 +21,8 @@ LLAMA_3_8B = transformers.LlamaConfig(
     num_key_value_heads=8,
 )
 KINDS = ("bfloat16", "int4")
+TARGETS = {"after optimize_": 2, "eager": 1}
+ROUNDS = 5
 
 
 @cache
@@ -36,28 +36,26 @@ def _model(kind, config, device):
     return model
 
 
-def tokens_per_second(*about):
-    return 1 / median(decode_seconds(_model(*about)) for _ in range(3))
+def tokens_per_second(mode, *about):
+    return 1 / decode_seconds(_model(*about), disable_compile=mode == "eager")
 
 
-@contextmanager
-def prepared(config=LLAMA_3_8B, device="cuda"):
-    """Compiles each model in its own process, and yields a function that then times them."""
+def run(config=LLAMA_3_8B, device="cuda"):
+    """Compiles each model in its own process, and then times them in turns."""
     sizes = tuple((k, v) for k, v in config.to_diff_dict().items() if type(v) is int)
-    spawning = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
-        pools = {kind: stack.enter_context(ProcessPoolExecutor(1, spawning)) for kind in KINDS}
+        pools = {kind: stack.enter_context(own_process()) for kind in KINDS}
 
-        def start(kind):
-            return pools[kind].submit(tokens_per_second, kind, sizes, device)
+        def start(mode, kind):
+            return pools[kind].submit(tokens_per_second, mode, kind, sizes, device)
 
-        def finish(after):
-            for each in compiling:
-                each.exception()  # The timed call raises it again, once `after` is done.
-            after()
-            rates = {kind: start(kind).result() for kind in KINDS}
-            print_table(["Decode", "Tokens/s"], [[k, f"{rate:.1f}"] for k, rate in rates.items()])
-            print_targets([at_least("Decode, int4", rates["int4"] / rates["bfloat16"], 2)])
-
-        compiling = list(map(start, KINDS))
-        yield finish
+        for warming in [start(mode, kind) for mode in 2 * [*TARGETS] for kind in KINDS]:
+            warming.result()
+        rows, targets = [], []
+        for mode, target in TARGETS.items():
+            rounds = [[start(mode, kind).result() for kind in KINDS] for _ in range(ROUNDS)]
+            plain, ours = map(median, zip(*rounds, strict=True))
+            rows.append([mode, f"{plain:.1f}", f"{ours:.1f}"])
+            targets.append(at_least(f"Decode, {mode}", ours / plain, target))
+    print_table(["Tokens/s", *KINDS], rows)
+    print_targets(targets)

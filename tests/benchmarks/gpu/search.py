@@ -1,4 +1,4 @@
-"""Times many tiles for each shipped one, and the product through cuBLAS beside them."""
+"""Times many tiles beside the shipped path, and the product through cuBLAS."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -9,7 +9,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 import tsquant
-from tsquant.kernels.triton import launchers, paths
+from tsquant.kernels.triton import paths, plans
 from tsquant.kernels.triton.paths import Path, Tile, tiles_for
 from tsquant.kernels.triton.support import gpu_of
 
@@ -17,16 +17,18 @@ from ..harness import print_table
 from . import timing
 
 SPLITS = (1, 2, 4, 8)
-REGIMES = {"matvec": "matvec", "decode": "decoded"}
 
 
 def candidates(work, tokens):
-    if tokens == 1:
-        sizes = product((1, 2, 4, 8, 16), (512, 1024, 2048, 4096), [1], (2, 4, 8), [1])
+    if work == "decode":
+        tiles = [Tile(*each) for each in product((1, 4, 16), (512, 2048), [1], (4, 8), [1])]
     else:
+        tokens = max(8, min(128, 1 << (tokens - 1).bit_length()))
         widths = (32, 64) if work == "32-bit" else (64, 128, 256)
-        sizes = product((64, 128), widths, [tokens], (4, 8), (2, 3, 4))
-    tiles = (Tile(*each) for each in sizes)
+        tiles = [Tile(*each) for each in product((64, 128), widths, [tokens], (4, 8), (3, 4, 5))]
+    if work == "16-bit" and tokens <= 32:
+        sizes = product((16, 32, 64), (64, 128, 256), (4, 8), (3, 4, 5))
+        tiles += [Tile(rows, n * width, tokens, n, stages, n) for rows, width, n, stages in sizes]
     # More values than this for each thread would spill.
     return [each for each in tiles if each.rows * each.width <= 128 * 32 * each.warps]
 
@@ -40,8 +42,8 @@ def _weight(work, size, device, dtype):
 
 def _call(path, input, weight):
     if path.work == "gradient":
-        return launchers.input_gradient(path, weight._packed, input)
-    return launchers.linear(path, weight._packed, input, None, None)
+        return plans.input_gradient(path, weight._packed, input)
+    return plans.linear(path, weight._packed, input, None, None)
 
 
 def _input(tokens, weight):
@@ -58,34 +60,38 @@ def fits(about, path):
     return True
 
 
-def search(work, shipped, about, run_all=map):
+def _shipped(work, tokens, weight):
+    gpu, about = gpu_of(weight.device), weight._packed[1:]
+    if work == "gradient":
+        return paths.gradient_path(weight.shape[1], weight.dtype, tokens, gpu)
+    return paths.product_path(*about, weight.dtype, tokens, 0, gpu)
+
+
+def search(work, tokens, about, run_all=map):
     weight = _weight(work, *about)
-    gpu, weights = gpu_of(weight.device), timing.copies_of(weight)
-    # The largest tile also serves long prompts.
-    is_last = shipped == tiles_for(gpu.capability)[work][-1] and shipped.tokens > 1
-    tokens = shipped.tokens * (paths.MOST_FUSED_TILES if is_last else 1)
-    splits = SPLITS if work.endswith("-bit") else (1,)
-    tiles = dict.fromkeys([shipped, *candidates(work, shipped.tokens)])
-    tried = [Path(REGIMES.get(work, "fused"), work, t, s) for t in tiles for s in splits]
+    regime, weights = "decoded" if work == "decode" else "fused", timing.copies_of(weight)
+    tried = [
+        Path(regime, work, tile, splits)
+        for tile in candidates(work, tokens)
+        for splits in (SPLITS if work.endswith("-bit") and tile.slices == 1 else (1,))
+    ]
     tried = [p for p, ok in zip(tried, run_all(partial(fits, about), tried), strict=True) if ok]
-    cublas, input = paths.decoding_path(weight.shape[1], gpu), _input(tokens, weight)
-    times = {p: timing.microseconds(partial(_call, p, input), weights) for p in [*tried, cublas]}
-    own = min((each for each in tried if each.tile == shipped), key=times.get)
-    shown = [("best", p) for p in sorted(tried, key=times.get)[:3]]
-    shown += [("shipped", own), ("through cuBLAS", cublas)]
+    shipped, input = _shipped(work, tokens, weight), _input(tokens, weight)
+    cublas = paths.decoding_path(weight.shape[1], gpu_of(weight.device))
+    every = [*tried, shipped, cublas]
+    times = {path: timing.microseconds(partial(_call, path, input), weights) for path in every}
+    shown = [("best", path) for path in sorted(tried, key=times.get)[:5]]
+    shown += [("shipped", shipped), ("through cuBLAS", cublas)]
     print_table(
-        [f"{work}, {tokens} rows", "Tile", "Splits", "µs"],
-        [[name, p.tile, p.splits, f"{times[p]:.1f}"] for name, p in shown],
+        [f"{work}, {tokens} rows", "Path", "Tile", "Splits", "µs"],
+        [[name, p, tuple(p.tile), p.splits, f"{times[p]:.1f}"] for name, p in shown],
     )
 
 
-def run(only):
-    shipped = tiles_for(gpu_of(torch.device("cuda", 0)).capability)
-    if only not in (None, *shipped):
-        raise SystemExit(f"--work must be one of {', '.join(shipped)}")
+def run(work, tokens, size):
+    if work not in (kinds := tiles_for(gpu_of(torch.device("cuda", 0)).capability)):
+        raise SystemExit(f"the kind of work must be one of {', '.join(kinds)}")
     workers = min(12, multiprocessing.cpu_count())
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         run_all = partial(pool.map, chunksize=len(SPLITS))
-        for work in [only] if only else shipped:
-            for tile in shipped[work]:
-                search(work, tile, (8192, "cuda", torch.bfloat16), run_all)
+        search(work, tokens, (size, "cuda", torch.bfloat16), run_all)

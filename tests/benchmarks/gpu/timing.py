@@ -1,8 +1,8 @@
 """Times a product on the GPU alone, with a cold L2 cache."""
 
-from statistics import median
+from functools import partial
 
-import torch
+from tsquant.cli.timing import graph_seconds
 
 # Several times the largest L2 cache.
 ROTATION_BYTES = 256 << 20
@@ -17,17 +17,4 @@ def copies_of(weight, nbytes=None):
 
 
 def microseconds(call, weights):
-    """Returns the time of one call, replayed from a CUDA graph to leave out launch overhead."""
-    call(weights[0])
-    graph, samples = torch.cuda.CUDAGraph(), []
-    with torch.cuda.graph(graph):
-        for weight in 3 * weights:
-            call(weight)
-    for _ in range(9):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        samples.append(1000 * start.elapsed_time(end) / (3 * len(weights)))
-    return median(samples)
+    return 1e6 * graph_seconds([partial(call, weight) for weight in 2 * weights])

@@ -8,7 +8,7 @@ from absent_gpu import absent_gpu, empty_weight
 from samples import LAYOUTS
 
 from tsquant.formats import FORMATS, named_format
-from tsquant.kernels.triton import launchers, paths
+from tsquant.kernels.triton import paths, plans
 from tsquant.kernels.triton.paths import SHIPPED, Path
 from tsquant.kernels.triton.support import IS_INTERPRETED, Gpu
 
@@ -37,10 +37,10 @@ def launches_of(capability, path, format, columns=SIZE, dtype=torch.bfloat16, ex
     weight = empty_weight(format, *shape)
     with absent_gpu(capability) as gpu:
         if path.work == "gradient":
-            launchers.input_gradient(path, weight, empty(64, SIZE, dtype=dtype))
+            plans.input_gradient(path, weight, empty(64, SIZE, dtype=dtype))
         else:
             ends = empty(experts, dtype=torch.int32) if experts else None
-            launchers.linear(path, weight, empty(64, columns, dtype=dtype), None, ends)
+            plans.linear(path, weight, empty(64, columns, dtype=dtype), None, ends)
     assert gpu.launches
     # With the masks of a ragged width, ptxas may trade two registers for one more program.
     allowed = 0 if columns == SIZE else 8
@@ -49,14 +49,14 @@ def launches_of(capability, path, format, columns=SIZE, dtype=torch.bfloat16, ex
     return {each.name: each for each in gpu.launches}
 
 
-def cases_of(capability, work):
+def cases_of(capability, work, tile):
     """Returns formats and dtypes, with the instruction that each must compile to."""
     is_hopper = capability == 90
     if work == "8-bit":
         fp8 = [(FP8, torch.bfloat16, "QGMMA")] * is_hopper
         return [(INT8, torch.bfloat16, "IGMMA" if is_hopper else "IMMA"), *fp8]
     dtype = torch.float32 if work == "32-bit" else torch.bfloat16
-    product = {"matvec": "FFMA", "decode": "FMUL"}.get(work, "HGMMA" if is_hopper else "HMMA")
+    product = "FMUL" if work == "decode" else "HGMMA" if is_hopper and tile.slices == 1 else "HMMA"
     return [(FORMATS["int4"], dtype, product), (HEAVIEST, dtype, product)]
 
 
@@ -71,25 +71,37 @@ def cases_of(capability, work):
 )
 @pytest.mark.slow
 def test_every_shipped_tile_reaches_its_instruction_without_spills(capability, work, tile):
-    path = Path({"matvec": "matvec", "decode": "decoded"}.get(work, "fused"), work, tile)
-    for format, dtype, wanted in cases_of(capability, work):
+    path = Path("decoded" if work == "decode" else "fused", work, tile)
+    for format, dtype, wanted in cases_of(capability, work, tile):
         *_, product = launches_of(capability, path, format, dtype=dtype).values()
         assert wanted in {each.partition(".")[0] for each in product.instructions()}
 
 
 @pytest.mark.parametrize("name", DECODERS)
 def test_every_decoder_compiles(name):
-    for capability, tokens in ((80, 16), (90, 1)):
+    for capability, tokens in ((80, 1), (90, 64)):
         format, gpu = DECODERS[name], Gpu(capability, 100)
         path = paths.product_path(format, SIZE, 1000, torch.float16, tokens, 0, gpu)
         launches = launches_of(capability, path, format, 1000, torch.float16)
-        assert {"matvec"} <= launches.keys() or {"matmul", "add_splits"} <= launches.keys()
+        assert "matmul" in launches
 
 
-@pytest.mark.parametrize(("tokens", "name"), [(2, "matvec"), (64, "matmul")])
-def test_experts_compile(tokens, name):
+@pytest.mark.parametrize("tokens", [2, 4096])
+def test_experts_compile(tokens):
     path = paths.product_path(INT8, SIZE, SIZE, torch.bfloat16, tokens, 60, Gpu(90, 100))
-    assert launches_of(90, path, INT8, experts=60).keys() == {"prepare_tokens", name}
+    assert launches_of(90, path, INT8, experts=60).keys() == {"prepare_tokens", "matmul"}
+
+
+@pytest.mark.parametrize("name", ["int4", "nf4"])
+@pytest.mark.parametrize(("capability", "tokens"), [(80, 1), (90, 1), (90, 64)])
+def test_codes_unpack_in_registers(name, capability, tokens):
+    path = paths.product_path(
+        FORMATS[name], SIZE, SIZE, torch.bfloat16, tokens, 0, Gpu(capability, 100)
+    )
+    loop = launches_of(capability, path, FORMATS[name])["matmul"].main_loop()
+    kinds = {each.partition(".")[0] for each in loop}
+    assert "LDGSTS" in kinds  # The loads are pipelined.
+    assert not kinds & {"STS", "SHFL", "LDG"}
 
 
 def test_the_gradient_of_a_rotated_weight_compiles():
@@ -101,9 +113,7 @@ def test_the_gradient_of_a_rotated_weight_compiles():
 def test_a_lookup_compiles(format):
     weight, indices = empty_weight(format, SIZE, 1000), empty(7, dtype=torch.int64)
     with absent_gpu(80) as gpu:
-        launchers.dequantize(
-            paths.decoding_path(1000, Gpu(80, 100)), weight, indices, torch.bfloat16
-        )
+        plans.dequantize(paths.decoding_path(1000, Gpu(80, 100)), weight, indices, torch.bfloat16)
     assert [(each.name, each.usage()["STACK"]) for each in gpu.launches] == [("decode_rows", 0)]
 
 
@@ -112,10 +122,10 @@ def test_a_later_launch_is_the_same_but_on_the_current_stream(monkeypatch):
     weight, input = empty_weight(FORMATS["int4"], SIZE, SIZE), empty(1, SIZE)
     path = paths.product_path(*weight[1:], input.dtype, 1, 0, Gpu(90, 100))
     with absent_gpu(90) as gpu:
-        launchers.linear(path, weight, input, None, None)
+        plans.linear(path, weight, input, None, None)
         gpu.stream = 7
-        monkeypatch.setattr(launchers.gemm.matvec, "run", None)
-        launchers.linear(path, weight, input, None, None)
+        monkeypatch.setattr(plans.gemm.matmul, "run", None)
+        plans.linear(path, weight, input, None, None)
     first, second = gpu.launches
     assert (first.stream, second.stream) == (0, 7)
     assert (first.cubin, first.grid) == (second.cubin, second.grid)

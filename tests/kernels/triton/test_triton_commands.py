@@ -43,12 +43,14 @@ def test_the_peer_takes_its_operands():
 def test_the_search_reports_the_shipped_tile(monkeypatch, capsys, work):
     monkeypatch.setattr(search, "candidates", lambda *about: [Tile(128, 64, 16, 4, 2)])
     monkeypatch.setattr(search, "SPLITS", (1, 2))
-    search.search(work, tile := Tile(64, 64, 16, 4, 2), (128, DEVICE, torch.float16))
-    assert f"| shipped | {tile} | 1 | 10.0 |" in capsys.readouterr().out
+    search.search(work, 20, (128, DEVICE, torch.float16))
+    output = capsys.readouterr().out
+    assert f"| best | fused {work} | (128, 64, 16, 4, 2, 1) | 1 | 10.0 |" in output
+    assert f"| shipped | fused {work} |" in output
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would run")
 def test_without_a_gpu_the_command_says_so():
     root = Path(__file__).parents[3]
-    result = run_python("-m", "tests.benchmarks.gpu", "measure", succeeds=False, cwd=root)
+    result = run_python("-m", "tests.benchmarks.gpu", "products", succeeds=False, cwd=root)
     assert "needs a CUDA GPU" in result.stderr

@@ -12,7 +12,8 @@ from tsquant.errors import TsQuantWarning
 from tsquant.formats import decode
 from tsquant.kernels import KERNELS
 from tsquant.kernels.reference import round_activations
-from tsquant.kernels.triton import dispatch, launchers, paths, self_check, support, take_last_path
+from tsquant.kernels.triton import dispatch, paths, plans, self_check, support, take_last_path
+from tsquant.kernels.triton.device.launch import Launcher
 
 pytestmark = pytest.mark.usefixtures("on_triton")
 
@@ -39,15 +40,15 @@ def _nothing_checked_yet(monkeypatch):
 
 
 def spoiling(launch):
-    def spoiled(kernel, grid, tile, operands, *rest, **options):
-        launch(kernel, grid, tile, operands, *rest, **options)
+    def spoiled(self, x, y, *operands):
+        launch(self, x, y, *operands)
         operands[2][..., 7] = 1
 
     return spoiled
 
 
 def failing(launch):
-    def fail(*arguments, **options):
+    def fail(*arguments):
         raise RuntimeError("out of resource: shared memory")
 
     return fail
@@ -58,7 +59,7 @@ def failing(launch):
     ("fault", "cause"), [(spoiling, "differs from the reference"), (failing, "shared memory")]
 )
 def test_a_faulty_kernel_is_not_used(monkeypatch, call, fault, cause):
-    monkeypatch.setattr(launchers, "launch", fault(launchers.launch))
+    monkeypatch.setattr(Launcher, "__call__", fault(Launcher.__call__))
     weight, input = random_weight(2, 64, 64, dtype=torch.float16), torch.randn(5, 64).half()
     compute, expect = CALLS[call]
     with pytest.warns(TsQuantWarning, match=cause) as warnings:
@@ -73,7 +74,7 @@ def test_neither_a_zero_weight_nor_a_large_bias_hides_a_fault(monkeypatch):
     def bias_alone(path, weight, input, bias, ends):
         return bias.expand(len(input), -1).clone()
 
-    monkeypatch.setattr(launchers, "linear", bias_alone)
+    monkeypatch.setattr(plans, "linear", bias_alone)
     input, bias = torch.randn(2, 64), 100 * torch.randn(40)
     zeros, weight = tsquant.quantize(torch.zeros(40, 64), "int4"), random_weight(40, 64)
     assert F.linear(input, zeros, bias).equal(bias.expand(2, -1))
@@ -95,8 +96,8 @@ def test_a_sound_kernel_passes_at_any_magnitude(dtype, magnitude, activations):
 
 
 def test_a_variant_is_checked_once(monkeypatch):
-    launches, launch = [], launchers.launch
-    monkeypatch.setattr(launchers, "launch", lambda *each: launches.append(launch(*each)))
+    launches, launch = [], Launcher.__call__
+    monkeypatch.setattr(Launcher, "__call__", lambda *each: launches.append(launch(*each)))
     for tokens in (2, 3, 16):
         F.linear(torch.randn(tokens, 32), random_weight(40, 32))
     assert len(launches) == 1 + 3
@@ -114,7 +115,7 @@ def test_the_check_leaves_the_random_numbers_alone():
 def test_a_gpu_without_fp8_cores(monkeypatch):
     monkeypatch.setattr(dispatch, "gpu_of", lambda device: support.Gpu(80, 2))
     weight = random_weight(40, 64, variant="fp8", dtype=torch.float16, activations="fp8")
-    input = torch.randn(5, 64).half()
+    input = torch.randn(20, 64).half()
     with pytest.warns(TsQuantWarning, match="no fp8 tensor cores"):
         output = F.linear(input, weight)
     assert take_last_path() == "fused 16-bit"

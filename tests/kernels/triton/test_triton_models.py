@@ -41,7 +41,7 @@ def test_generating_saving_and_loading(tmp_path):
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     actual = loaded.generate(token_ids(1), **options).logits
-    assert take_last_path() == "matvec"
+    assert take_last_path() == "sliced 16-bit"
     expected = float_twin(model).generate(token_ids(1), **options).logits
     assert_near(torch.cat(actual), torch.cat(expected), 5e-3)
 

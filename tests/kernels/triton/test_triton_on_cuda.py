@@ -1,9 +1,12 @@
 """What only a real GPU can show."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
 from checks import assert_near, assert_ran_on, assert_same_weight, float_twin
+from commands import run_command
 from devices import may_lack_native_kernel, needs_cuda
 from samples import logits, random_weight, tiny_llama, token_ids
 from torch._dynamo.utils import counters
@@ -79,12 +82,30 @@ def test_an_input_past_two_to_the_31_elements():
     assert_near(F.linear(input, weight)[-128:], F.linear(input[-128:], weight), 2e-3)
 
 
-def test_optimize_decodes_in_cuda_graphs():
-    tsquant.quantize_(model := tiny_llama(initializer_range=0.2), "int4")
-    expected = float_twin(model).generate(token_ids(), max_new_tokens=8)
+def test_optimize_decodes_in_cuda_graphs(monkeypatch):
+    tsquant.quantize_(model := tiny_llama(initializer_range=0.2, eos_token_id=None), "int4")
+    twin, replays, replay = float_twin(model), [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: replays.append(replay(self)))
     tsquant.optimize_(model)
     counters.clear()
-    for _ in range(2):
-        assert model.generate(token_ids(), max_new_tokens=8).equal(expected)
+    for length in (7, 12, 3):
+        ids = token_ids(2, length)
+        assert model.generate(ids, max_new_tokens=8).equal(twin.generate(ids, max_new_tokens=8))
     assert counters["stats"]["unique_graphs"] == 1
-    assert not counters["inductor"]["cudagraph_skips"]
+    assert len(replays) >= 3 * 6  # The prefill gives one token, and a capture another.
+
+
+@pytest.mark.parametrize("target", ["256x512", "model"])
+@may_lack_native_kernel
+def test_bench_checks_and_times(tmp_path, monkeypatch, capsys, target):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tsquant.cli.timing.ROTATION_BYTES", 1 << 20)
+    tiny_llama(num_hidden_layers=1).bfloat16().save_pretrained("model")
+    flags = ("--device", "cuda", "--format", "int4", "--rows", "1", "--json")
+    with torch.device("cpu"):
+        result = json.loads(run_command(monkeypatch, capsys, "bench", target, *flags))
+    assert (result["device"], result["kernels"]) == (torch.cuda.get_device_name(), ["triton"])
+    assert 0 < result["largest_error"] < 0.01
+    last = "decode, both optimized" if target == "model" else "1 row, CUDA graph"
+    assert result["timings"][-1]["case"] == last
+    assert result["timings"][-1]["bytes_read"] > 0.8 * result["quantized_nbytes"]

@@ -10,6 +10,7 @@ from tsquant.formats import Components, Format
 from tsquant.kernels.base import Kernel, Linear, Packed, define_op, describe_weight
 from tsquant.kernels.reference import fake_linear
 from tsquant.kernels.triton import layout
+from tsquant.kernels.triton.shortcut import with_shortcut
 from tsquant.kernels.triton.support import why_unsupported
 
 # The arguments of each op, after those that describe the weight.
@@ -47,6 +48,7 @@ decode_op = _define("decode", _fake_decode)
 
 class TritonKernel(Kernel):
     name = "triton"
+    derived_parts = ("levels",)
     revision = repr(_ARGUMENTS)
 
     def supports(self, format: Format, device: torch.device, dtype: torch.dtype) -> bool:
@@ -61,6 +63,9 @@ class TritonKernel(Kernel):
     def linear(self, weight: Packed) -> Linear:
         described = describe_weight(weight)
         return lambda input, bias: linear_op(*described, input, bias, None)
+
+    def eager_linear(self, weight: Packed) -> Linear:
+        return with_shortcut(weight, self.linear(weight))
 
     def grouped_linear(self, input: Tensor, experts: Packed, ends: Tensor) -> Tensor:
         return linear_op(*describe_weight(experts), input, None, ends)

@@ -8,6 +8,7 @@ import torch
 
 from tsquant.errors import warn_once
 from tsquant.formats import Format
+from tsquant.kernels.triton.layout import CHUNK_COLUMNS
 from tsquant.kernels.triton.support import Gpu
 
 # A fused product decodes the weight once for each tile of tokens. From a few tiles on, it costs
@@ -15,6 +16,7 @@ from tsquant.kernels.triton.support import Gpu
 MOST_FUSED_TILES = 2
 # Split-K aims at this many programs for each SM, which hides the latency of memory.
 _PROGRAMS_PER_SM = 4
+_FEW_TOKENS = 16
 _MAX_SPLITS, _MIN_BLOCKS_PER_SPLIT = 8, 2
 
 latest = threading.local()  # `latest.path` is the path that this thread took last.
@@ -26,20 +28,26 @@ class Tile(NamedTuple):
     tokens: int  # BLOCK_M: the rows of the input.
     warps: int
     stages: int
+    slices: int = 1  # Over 1, each warp sums its own slice of the columns, for all the rows.
+    prefetch: int = 0
 
 
 # The tiles for each kind of work. They fit the 99 KB of shared memory that every GPU from Ampere on
 # has. `python -m tests.benchmarks.gpu tune` searches for better ones.
 _DEFAULT = {
-    "matvec": [Tile(4, 2048, 1, 4, 1)],
-    "16-bit": [*(Tile(64, 128, tokens, 4, 3) for tokens in (16, 32, 64)), Tile(128, 64, 128, 8, 3)],
+    "16-bit": [
+        Tile(32, 512, 8, 4, 4, 4),
+        Tile(32, 512, 16, 4, 3, 4),
+        *(Tile(64, 128, tokens, 4, 3) for tokens in (32, 64)),
+        Tile(128, 64, 128, 8, 3),
+    ],
     "32-bit": [Tile(64, 32, 16, 4, 2), Tile(64, 32, 64, 8, 2)],
     "8-bit": [Tile(64, 128, 16, 4, 3), Tile(64, 128, 64, 4, 3), Tile(128, 128, 128, 8, 3)],
     "gradient": [Tile(64, 64, 64, 4, 2)],
     "decode": [Tile(8, 512, 1, 4, 1)],
 }
 _HOPPER = _DEFAULT | {
-    "16-bit": [*_DEFAULT["16-bit"][:3], Tile(128, 64, 128, 8, 4)],
+    "16-bit": [*_DEFAULT["16-bit"][:4], Tile(128, 64, 128, 8, 4)],
     "8-bit": [*_DEFAULT["8-bit"][:2], Tile(128, 128, 128, 8, 4)],
 }
 SHIPPED = {80: _DEFAULT, 90: _HOPPER}
@@ -50,7 +58,7 @@ def tiles_for(capability: int) -> dict[str, list[Tile]]:
 
 
 class Path(NamedTuple):
-    regime: str  # "matvec", "fused" (GEMM on tensor cores) or "decoded" (dequantize, then cuBLAS).
+    regime: str  # "fused" (our GEMM), "decoded" (dequantize, then cuBLAS) or "scaled_mm" (torch's).
     work: str  # The key of the tile in `tiles_for`.
     tile: Tile
     splits: int = 1
@@ -58,7 +66,8 @@ class Path(NamedTuple):
     def __str__(self) -> str:
         if self.regime != "fused":
             return self.regime
-        return f"{'split' if self.splits > 1 else 'fused'} {self.work}"
+        manner = "split" if self.splits > 1 else "sliced" if self.tile.slices > 1 else "fused"
+        return f"{manner} {self.work}"
 
 
 def take_last_path() -> str | None:
@@ -88,12 +97,23 @@ def _max_8bit_block(format: Format, columns: int, gpu: Gpu) -> int:
     return run if fits and run >= 32 else 0
 
 
+def next_power_of_two(columns: int) -> int:
+    return max(CHUNK_COLUMNS, 1 << (columns - 1).bit_length())
+
+
 def _tile_for(work: str, tokens: int, columns: int, gpu: Gpu) -> Tile:
     tiles = tiles_for(gpu.capability)[work]
     tile = next((each for each in tiles if each.tokens >= tokens), tiles[-1])
-    width = min(tile.width, max(32, 1 << (columns - 1).bit_length()))  # Next power of two.
+    width = min(tile.width, max(next_power_of_two(columns), CHUNK_COLUMNS * tile.slices))
     rows = tile.rows * (tile.width // width) if tile.tokens == 1 else tile.rows
     return tile._replace(width=width, rows=rows)
+
+
+def _suits_scaled_mm(format: Format, rows: int, columns: int, dtype: torch.dtype) -> bool:
+    """Says whether `torch._scaled_mm` can take the weight as it is packed."""
+    is_plain = (format.element, format.scale_type, format.outer_scale) == ("e4m3", "float32", None)
+    is_aligned = rows % 16 == 0 and columns % CHUNK_COLUMNS == 0
+    return is_plain and is_aligned and format.group_size == "row" and dtype == torch.bfloat16
 
 
 def decoding_path(columns: int, gpu: Gpu) -> Path:
@@ -105,15 +125,19 @@ def product_path(
     format: Format, rows: int, columns: int, dtype: torch.dtype, tokens: int, experts: int, gpu: Gpu
 ) -> Path:
     """Chooses the path of a linear layer. `experts` is 0 for a single matrix."""
-    if tokens <= max(1, min(experts, 16)):
-        return Path("matvec", "matvec", _tile_for("matvec", 1, columns, gpu))
     run, per_expert = _max_8bit_block(format, columns, gpu), -(-tokens // max(1, experts))
+    if per_expert <= _FEW_TOKENS and dtype.itemsize == 2:
+        run = 0  # Memory is the limit, and rounded activations are exact in 16 bits too.
     work = "8-bit" if run else f"{8 * dtype.itemsize}-bit"
     tile = _tile_for(work, per_expert, columns, gpu)
+    if run and not experts and tokens > 64 and _suits_scaled_mm(format, rows, columns, dtype):
+        return Path("scaled_mm", work, tile)
     # Scaling the sums of short runs takes longer than the matmul, so dequantize instead.
     if not experts and run < 128 and tokens > MOST_FUSED_TILES * tile.tokens:
         return decoding_path(columns, gpu)
     tile = tile._replace(width=min(tile.width, run or tile.width))
+    if tile.slices > 1:
+        return Path("fused", work, tile)
     programs = -(-rows // tile.rows) * -(-tokens // tile.tokens)
     wanted = gpu.sm_count * (_PROGRAMS_PER_SM if tile.tokens <= 64 else 1) // programs
     splits = min(wanted, _MAX_SPLITS, columns // (_MIN_BLOCKS_PER_SPLIT * tile.width))

@@ -10,7 +10,7 @@ from tsquant.errors import warn_once
 from tsquant.formats.stored import SUPER_COMPONENTS
 from tsquant.kernels.base import Packed
 from tsquant.kernels.reference import REFERENCE
-from tsquant.kernels.triton import launchers
+from tsquant.kernels.triton import plans
 from tsquant.kernels.triton.layout import stored
 from tsquant.kernels.triton.paths import Path
 
@@ -43,7 +43,7 @@ def try_product(
     path: Path, weight: Packed, input: Tensor, bias: Tensor | None, ends: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     rows, sample = _sample(weight)
-    probe = _probe(2 if path.regime == "matvec" else _PROBE_TOKENS, weight.columns, input)
+    probe = _probe(_PROBE_TOKENS, weight.columns, input)
     if ends is None:
         expected = REFERENCE.linear(sample)(probe.float(), None)
         if bias is not None:
@@ -54,7 +54,7 @@ def try_product(
         ends = torch.full_like(ends, len(probe) // 2)
         ends[-1] = len(probe)
         expected = REFERENCE.grouped_linear(probe.float(), sample, ends.cpu())
-    return launchers.linear(path, weight, probe.to(input.device), bias, ends)[:, rows], expected
+    return plans.linear(path, weight, probe.to(input.device), bias, ends)[:, rows], expected
 
 
 def try_gradient(path: Path, weight: Packed, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,7 +62,7 @@ def try_gradient(path: Path, weight: Packed, gradient: Tensor) -> tuple[Tensor, 
     probe = _probe(_PROBE_TOKENS, len(rows), gradient)
     whole = probe.new_zeros(len(probe), weight.rows).index_copy_(1, rows, probe)
     expected = probe.float() @ REFERENCE.dequantize(sample, torch.float32)
-    return launchers.input_gradient(path, weight, whole.to(gradient.device)), expected
+    return plans.input_gradient(path, weight, whole.to(gradient.device)), expected
 
 
 def try_decoding(
@@ -70,9 +70,9 @@ def try_decoding(
 ) -> tuple[Tensor, Tensor]:
     rows, sample = _sample(weight)
     if indices is None:
-        actual = launchers.dequantize(path, weight, None, dtype)[rows]
+        actual = plans.dequantize(path, weight, None, dtype)[rows]
     else:
-        actual = launchers.dequantize(path, weight, rows.to(indices), dtype)
+        actual = plans.dequantize(path, weight, rows.to(indices), dtype)
     return actual, REFERENCE.dequantize(sample, torch.float32)
 
 
@@ -103,6 +103,10 @@ def _judge(trial: Trial, path: Path, weight: Packed, *arguments: Any) -> tuple[b
     return False, True
 
 
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def is_sound(trial: Trial, path: Path, weight: Packed, *arguments: Any) -> bool:
     """Says whether this variant computes correctly. Only the first call runs the trial."""
     codes = weight.parts["codes"]
@@ -113,7 +117,7 @@ def is_sound(trial: Trial, path: Path, weight: Packed, *arguments: Any) -> bool:
     this_weight = (variant, codes.data_ptr())  # An all-zero weight proves nothing about others.
     if this_weight in _verdicts:
         return True
-    if codes.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(codes):
         return True  # Graph capture forbids a sync. The warm-up before a capture is checked.
     verdict, is_general = _judge(trial, path, weight, *arguments)
     _verdicts[variant if is_general else this_weight] = verdict

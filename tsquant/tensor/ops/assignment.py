@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from tsquant.private import find_private
 from tsquant.tensor.dispatch import Hook, implements
 from tsquant.tensor.history import rewritten
 from tsquant.tensor.ops.copies import float_factory
 from tsquant.tensor.ops.fallback import ReadOnlyCopy
-from tsquant.tensor.private import find_private
 from tsquant.tensor.quantized import QuantizedTensor
 from tsquant.tensor.trainable import TrainableWeight
 

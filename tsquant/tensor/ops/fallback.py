@@ -5,9 +5,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from tsquant.private import disable_dynamo, find_private
 from tsquant.tensor.dispatch import Hook, implements
 from tsquant.tensor.history import copy_history, rewritten
-from tsquant.tensor.private import disable_dynamo, find_private
 from tsquant.tensor.quantized import QuantizedTensor
 from tsquant.tensor.trainable import TrainableWeight
 from tsquant.tensor.wrapper import make_wrapper, map_instances

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.jit import is_tracing
 
+from tsquant.private import find_private
 from tsquant.tensor.dispatch import Hook, implements
-from tsquant.tensor.private import find_private
 from tsquant.tensor.quantized import QuantizedTensor
 from tsquant.tensor.wrapper import refuse_torchscript_export
 
@@ -37,7 +37,7 @@ def _bind_linear(weight: QuantizedTensor) -> Callable[..., Tensor | None]:
     if not is_possible or spec.transposed or weight.ndim != 2:
         weight._linear = lambda *arguments: None
         return weight._linear
-    linear = weight._kernel.linear(weight._packed)
+    linear = weight._kernel.eager_linear(weight._packed)
     dtype, columns, bias_shape = spec.dtype, spec.columns, (spec.rows,)
 
     def direct(input: Any, weight: Tensor, bias: Any = None) -> Tensor | None:
@@ -45,6 +45,7 @@ def _bind_linear(weight: QuantizedTensor) -> Callable[..., Tensor | None]:
             return None
         if is_tracing():
             refuse_torchscript_export()
+            return None
         if not input.ndim or input.shape[-1] != columns or input.device != device:
             return None
         if bias is not None and (type(bias) not in _PLAIN or bias.shape != bias_shape):

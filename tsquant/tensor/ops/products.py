@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from tsquant.kernels import Packed
+from tsquant.private import find_private
 from tsquant.tensor.dispatch import HANDLERS, implements
 from tsquant.tensor.ops.fallback import dequantized
 from tsquant.tensor.ops.views import swap_last_axes
-from tsquant.tensor.private import find_private
 from tsquant.tensor.quantized import SELECTION, QuantizedTensor
 
 

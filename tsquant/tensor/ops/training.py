@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tsquant.errors import warn_once
+from tsquant.private import disable_dynamo
 from tsquant.tensor.dispatch import HANDLERS, Hook, implements
 from tsquant.tensor.ops.assignment import can_assign_trainable
 from tsquant.tensor.ops.fallback import decompose, written_tensors
 from tsquant.tensor.ops.functions import autocast_dtype
-from tsquant.tensor.private import disable_dynamo
 from tsquant.tensor.quantized import FLOAT_DTYPES, QuantizedTensor
 from tsquant.tensor.trainable import Cache, TrainableWeight, View, starting_scales
 from tsquant.tensor.wrapper import map_instances

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tsquant.private import find_private
 from tsquant.tensor.dispatch import implements
-from tsquant.tensor.private import find_private
 from tsquant.tensor.quantized import QuantizedTensor
 
 

@@ -1,4 +1,4 @@
-"""On a GPU, gives `generate` a static cache, with which Transformers decodes in CUDA graphs."""
+"""On a GPU, gives `generate` a static cache, with which it decodes in CUDA graphs."""
 
 import copy
 import weakref
@@ -11,7 +11,6 @@ from transformers.generation import GenerationMode
 
 from tsquant.errors import warn_once
 
-_HOOK = "_prepare_cache_for_generation"
 _LEAST_TOKENS = 256
 
 
@@ -38,21 +37,45 @@ def _obstacle(model: Any, config: Any, inputs: dict[str, Any], mode: GenerationM
     return None
 
 
-class _CachePreparer:
-    """Replaces the method by which `generate` makes its cache."""
+class _Replacement:
+    """Replaces one model's method, and refers to the model weakly."""
+
+    method: str
 
     def __init__(self, model: Any) -> None:
         self._model: Any = weakref.ref(model)
 
+    def _original(self) -> Any:
+        return partial(getattr(type(self._model()), self.method), self._model())
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Gives a copy or a pickle of the model the original method."""
-        return partial, (getattr(type(self._model()), _HOOK), self._model())
+        return partial, (self._original().func, self._model())
+
+
+class _StepCompiler(_Replacement):
+    method = "get_compiled_call"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._refusals: set[Any] = set()
+
+    def __call__(self, compile_config: Any) -> Any:
+        from tsquant.integrations.transformers.optimizing.cuda_graphs import GraphedStep
+
+        compiled, model = self._original()(compile_config), self._model()
+        if compile_config is not None or not is_on_gpu(model):
+            return compiled
+        return GraphedStep(model, compiled, self._refusals)
+
+
+class _CachePreparer(_Replacement):
+    method = "_prepare_cache_for_generation"
 
     def __call__(
         self, config: Any, inputs: dict[str, Any], mode: GenerationMode, batch: int, length: int
     ) -> Any:
-        model = self._model()
-        prepare = partial(getattr(type(model), _HOOK), model)
+        model, prepare = self._model(), self._original()
         if config.disable_compile:
             pass
         elif cause := _obstacle(model, config, inputs, mode):
@@ -82,11 +105,12 @@ class _CachePreparer:
 
 
 def use_static_cache(model: Any) -> None:
-    setattr(model, _HOOK, _CachePreparer(model))
+    for kind in (_CachePreparer, _StepCompiler):
+        setattr(model, kind.method, kind(model))
 
 
 def forget_static_cache(module: Any) -> None:
-    if isinstance(vars(module).get(_HOOK), _CachePreparer):
-        delattr(module, _HOOK)
-        for name in ("_compiled_call", "_last_compile_config"):
-            vars(module).pop(name, None)  # Transformers sets these, and they cannot be pickled.
+    if names := [name for name, value in vars(module).items() if isinstance(value, _Replacement)]:
+        # Transformers sets the last two, and they cannot be pickled.
+        for name in (*names, "_compiled_call", "_last_compile_config"):
+            vars(module).pop(name, None)

@@ -1,13 +1,11 @@
-"""Dequantizes a tile of a weight in registers, for every kernel and format."""
+"""Dequantizes a tile of a weight to float32, exactly as the format defines it."""
 
 import triton
 import triton.language as tl
 
 from tsquant.kernels.triton.device.codes import byte_codes, load_rows, narrow_codes
+from tsquant.kernels.triton.device.instructions import gather
 from tsquant.kernels.triton.layout import Operands
-from tsquant.kernels.triton.support import IS_INTERPRETED
-
-_IS_INTERPRETED = tl.constexpr(IS_INTERPRETED)
 
 
 @triton.jit
@@ -20,7 +18,7 @@ def from_e4m3(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _group_values(
+def group_values(
     part: tl.tensor, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """Loads one scale or zero point for each run of columns that is sure to lie in one group."""
@@ -41,7 +39,7 @@ def _group_values(
 def _super_factors(
     part: tl.tensor, rows: tl.tensor, start: tl.tensor, L: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """Loads the factor of nested scales for each run of columns that `_group_values` has."""
+    """Loads the factor of nested scales for each run of columns that `group_values` has."""
     COUNT: tl.constexpr = (L.columns + L.super_group - 1) // L.super_group
     first = (part + rows * COUNT)[:, None]
     if L.groups == 1 or L.super_group >= WIDTH:
@@ -53,7 +51,7 @@ def _super_factors(
 
 
 @triton.jit
-def group_scales(
+def inner_scales(
     weight: Operands,
     rows: tl.tensor,
     start: tl.tensor,
@@ -61,18 +59,18 @@ def group_scales(
     WIDTH: tl.constexpr,
     IS_ZERO: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the scales of a tile in float32, or with `IS_ZERO` its float zero points."""
+    """Returns a tile's scales, or with `IS_ZERO` its float zero points, without the outer scale."""
     if L.zero_step != 0:  # `formats.codec.decode_pairs` defines this.
-        pairs = _group_values(weight.scale, rows, start, L, WIDTH)
+        pairs = group_values(weight.scale, rows, start, L, WIDTH)
         stored = ((pairs & 15) + 4).to(tl.float32)
         if IS_ZERO:
             shifts = (((pairs >> 4) & 15).to(tl.float32) - 7.5) * L.zero_step
             stored *= shifts - ((1 << (L.bits - 1)) - 0.5)
     elif L.shares_scale_byte:
-        stored = (_group_values(weight.scale, rows, start, L, WIDTH) >> (4 if IS_ZERO else 0)) & 15
+        stored = (group_values(weight.scale, rows, start, L, WIDTH) >> (4 if IS_ZERO else 0)) & 15
     else:
         part = weight.zero_point if IS_ZERO else weight.scale
-        stored = _group_values(part, rows, start, L, WIDTH)
+        stored = group_values(part, rows, start, L, WIDTH)
     if L.scale_type == "e4m3":
         scales = from_e4m3(stored)
     elif L.scale_type == "e8m0":
@@ -83,23 +81,31 @@ def group_scales(
     if L.super_group != 0:
         factors = weight.super_zero if IS_ZERO else weight.super_scale
         scales *= _super_factors(factors, rows, start, L, WIDTH)
-    elif L.outer_scale == "row":
-        scales *= tl.load(weight.outer_scale + rows).to(tl.float32)[:, None]
-    elif L.outer_scale == "tensor":
-        # `rows` spans all experts, so `rows // L.rows` is the expert's index.
-        scales *= tl.load(weight.outer_scale + rows // L.rows)[:, None]
     return scales
 
 
 @triton.jit
-def _levels(places: tl.tensor) -> tl.tensor:
-    """Looks up codebook entries in PTX. `tl.load` goes through shared memory, at 3x the work."""
-    if _IS_INTERPRETED:
-        levels = tl.load(places)
+def outer_scales(weight: Operands, rows: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """Returns a column with the outer scale of each row, which is 1 if the format has none."""
+    if L.outer_scale == "":
+        scales = tl.full(rows.shape, 1, tl.float32)
     else:
-        LOAD: tl.constexpr = "ld.global.nc.f32 $0, [$1];"
-        levels = tl.inline_asm_elementwise(LOAD, "=f,l", [places.to(tl.int64)], tl.float32, True, 1)
-    return levels
+        # `rows` spans all experts, so `rows // L.rows` is the expert's index.
+        scales = tl.load(weight.outer_scale + (rows if L.outer_scale == "row" else rows // L.rows))
+    return scales.to(tl.float32)[:, None]
+
+
+@triton.jit
+def group_scales(
+    weight: Operands,
+    rows: tl.tensor,
+    start: tl.tensor,
+    L: tl.constexpr,
+    WIDTH: tl.constexpr,
+    IS_ZERO: tl.constexpr,
+) -> tl.tensor:
+    """Returns the whole scales of a tile, or with `IS_ZERO` its float zero points."""
+    return inner_scales(weight, rows, start, L, WIDTH, IS_ZERO) * outer_scales(weight, rows, L)
 
 
 @triton.jit
@@ -108,16 +114,19 @@ def _elements(
 ) -> tl.tensor:
     """Returns the values that the codes represent, before any zero point and scale."""
     MIDDLE: tl.constexpr = 1 << (L.bits - 1) if L.zero_point == "" else 0
-    if L.element == "e4m3":
-        values = from_e4m3(byte_codes(weight, rows, start, L, WIDTH))
-    elif L.element == "levels":
-        values = _levels(weight.levels + narrow_codes(weight, rows, start, L, WIDTH, None))
-    elif L.bits == 8:
-        # This builds the float32 2^23 + code, as adding 0x80 makes the signed byte unsigned.
-        bits = byte_codes(weight, rows, start, L, WIDTH).to(tl.int32) + 0x4B000080
-        values = bits.to(tl.float32, bitcast=True) - (2.0**23 + MIDDLE)
+    if L.bits == 8:
+        codes = byte_codes(weight, rows, start, L, WIDTH, tl.int8)
     else:
-        values = narrow_codes(weight, rows, start, L, WIDTH, MIDDLE)
+        codes = narrow_codes(weight, rows, start, L, WIDTH)
+    if L.element == "e4m3":
+        values = from_e4m3(codes)
+    elif L.element == "levels":
+        values = gather(weight.levels + codes)
+    else:
+        # This builds the float32 2^23 + code, as the GPU's conversion from an integer is slow.
+        # Adding 128 makes a signed byte unsigned.
+        bits = codes.to(tl.int32) + (0x4B000080 if L.bits == 8 else 0x4B000000)
+        values = bits.to(tl.float32, bitcast=True) - (2.0**23 + MIDDLE)
     return values
 
 
@@ -130,7 +139,7 @@ def decode(
     values = _elements(weight, rows, start, L, WIDTH)
     values = values.reshape(rows.shape[0], scales.shape[1], WIDTH // scales.shape[1])
     if L.zero_point == "int":
-        values -= _group_values(weight.zero_point, rows, start, L, WIDTH).to(tl.float32)[:, :, None]
+        values -= group_values(weight.zero_point, rows, start, L, WIDTH).to(tl.float32)[:, :, None]
     values *= scales[:, :, None]
     if L.zero_point == "float":
         values += group_scales(weight, rows, start, L, WIDTH, True)[:, :, None]
@@ -164,14 +173,16 @@ def byte_operands(
 ) -> tl.tensor:
     """Returns a tile that lies in one group as unscaled int8 or e4m3, for 8-bit tensor cores."""
     if L.element == "e4m3":
-        operands = byte_codes(weight, rows, start, L, WIDTH).to(tl.float8e4nv, bitcast=True)
+        operands = byte_codes(weight, rows, start, L, WIDTH, tl.int8).to(
+            tl.float8e4nv, bitcast=True
+        )
     elif L.element == "levels":
         operands = _elements(weight, rows, start, L, WIDTH).to(tl.int8)
     elif L.bits == 8:
-        operands = byte_codes(weight, rows, start, L, WIDTH)
+        operands = byte_codes(weight, rows, start, L, WIDTH, tl.int8)
     else:
         zeros = 1 << (L.bits - 1)
         if L.zero_point == "int":
-            zeros = _group_values(weight.zero_point, rows, start, L, WIDTH).to(tl.int32)
-        operands = (narrow_codes(weight, rows, start, L, WIDTH, None) - zeros).to(tl.int8)
+            zeros = group_values(weight.zero_point, rows, start, L, WIDTH).to(tl.int32)
+        operands = (narrow_codes(weight, rows, start, L, WIDTH) - zeros).to(tl.int8)
     return operands

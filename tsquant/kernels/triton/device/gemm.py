@@ -1,4 +1,4 @@
-"""GEMV and GEMM kernels that dequantize as they go. Sums are float32, and large offsets int64."""
+"""GEMM kernels that dequantize as they go. Sums are float32, and large offsets int64."""
 
 import triton
 import triton.language as tl
@@ -11,6 +11,8 @@ from tsquant.kernels.triton.device.dequant import (
     rotate,
 )
 from tsquant.kernels.triton.device.experts import find_tokens
+from tsquant.kernels.triton.device.instructions import await_inputs, prefetch
+from tsquant.kernels.triton.device.pairs import decode_pairs, load_codebook, row_factors
 from tsquant.kernels.triton.layout import Operands
 
 
@@ -35,39 +37,6 @@ def _dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
     return tl.dot(left, right, sums, input_precision="tf32x3")
 
 
-@triton.jit(do_not_specialize=["count"])
-def matvec(
-    input: tl.tensor,
-    weight: Operands,
-    output: tl.tensor,
-    token_scales: tl.tensor | None,
-    bias: tl.tensor | None,
-    ends: tl.tensor | None,
-    count: tl.tensor,
-    L: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """Multiplies one token by a few whole rows of the weight (GEMV), without tensor cores."""
-    expert, token, end = find_tokens(ends, count, tl.program_id(1), EXPERTS, 1)
-    if token < end:
-        outputs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-        inside = tl.minimum(outputs, L.rows - 1)
-        rows = expert * L.rows + inside
-        sums = tl.zeros((ROWS, WIDTH // 32), tl.float32)
-        for start in range(0, L.columns, WIDTH):
-            columns = start + tl.arange(0, WIDTH)
-            values = tl.load(input + token * L.columns + columns, columns < L.columns, 0.0)
-            values = values.to(tl.float32)
-            if L.has_column_scale:
-                values *= column_scales(weight, expert, columns, L)
-            products = decode(weight, rows, start, L, WIDTH) * values[None, :]
-            sums += tl.sum(products.reshape(ROWS, WIDTH // 32, 32), 2)
-        result = _epilogue(tl.sum(sums, 1), token_scales, bias, token, inside)
-        tl.store(output + token * L.rows + outputs, result, outputs < L.rows)
-
-
 @triton.jit
 def _swizzle(L: tl.constexpr, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Returns this program's row and token tile. Up to 8 token tiles share a row tile in L2."""
@@ -78,7 +47,111 @@ def _swizzle(L: tl.constexpr, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
     return index // band, first + index % band
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
+def _in_register_order(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """Permutes each chunk of columns, so that a thread's pairs come in runs of RUN columns.
+
+    Triton gives each thread such runs of an operand. Permuting both operands alike changes no sum,
+    and moves no value out of the thread that loaded it.
+    """
+    pairs = tile.reshape(tile.numel // (4 * RUN), RUN // 2, 4, 2)
+    return pairs.permute(0, 2, 1, 3).reshape(tile.shape)
+
+
+@triton.jit
+def _in_slices(tile: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    return tile.reshape(tile.shape[0], SLICES, tile.shape[1] // SLICES).permute(1, 0, 2)
+
+
+@triton.jit
+def _load_tokens(
+    input: tl.tensor,
+    tokens: tl.tensor,
+    end: tl.tensor,
+    start: tl.tensor,
+    L: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    columns = start + tl.arange(0, WIDTH)
+    is_real = tokens[:, None] < end
+    if L.columns % WIDTH != 0:
+        is_real &= columns[None, :] < L.columns
+    return tl.load(input + tokens[:, None] * L.columns + columns[None, :], is_real, 0.0)
+
+
+@triton.jit
+def _sum_floats(
+    input: tl.tensor,
+    weight: Operands,
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    end: tl.tensor,
+    blocks: tl.tuple,
+    L: tl.constexpr,
+    T: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:
+    """Multiplies a range of blocks of columns, in the input's dtype."""
+    DTYPE: tl.constexpr = input.dtype.element_ty
+    IN_PAIRS: tl.constexpr = DTYPE == tl.bfloat16 or (DTYPE == tl.float16 and L.fits_float16)
+    codebook = load_codebook(weight, L, DTYPE)
+    SHAPE: tl.constexpr = (T.slices, T.rows, T.tokens) if T.slices > 1 else (T.rows, T.tokens)
+    sums = tl.zeros(SHAPE, tl.float32)
+    for block in range(blocks[0], blocks[1]):
+        start = block * T.width
+        values = _load_tokens(input, tokens, end, start, L, T.width)
+        if IN_PAIRS:
+            tile = decode_pairs(weight, codebook, rows, start, L, T.width, DTYPE)
+        else:
+            tile = decode(weight, rows, start, L, T.width).to(DTYPE)
+        if RUN > 2 and L.bits < 8:
+            tile, values = _in_register_order(tile, RUN), _in_register_order(values, RUN)
+        if T.slices > 1:  # Triton gives each entry of a batch to one warp.
+            tile, values = _in_slices(tile, T.slices), _in_slices(values, T.slices)
+            sums = _dot(tile, values.permute(0, 2, 1), sums)
+        else:
+            sums = _dot(tile, values.T, sums)
+    if T.slices > 1:
+        sums = tl.sum(sums, 0)
+    if IN_PAIRS:
+        sums *= row_factors(weight, rows, L, DTYPE)
+    return sums
+
+
+@triton.jit
+def _sum_bytes(
+    input: tl.tensor,
+    weight: Operands,
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    end: tl.tensor,
+    blocks: tl.tuple,
+    L: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """Multiplies a range of blocks of columns on 8-bit tensor cores. A block has one scale."""
+    IS_FP8: tl.constexpr = L.element == "e4m3"
+    # An int32 holds the sum of 2^17 products of bytes.
+    SCALES_LAST: tl.constexpr = L.groups == 1 and L.columns <= 1 << 17
+    source = input.to(tl.pointer_type(tl.float8e4nv if IS_FP8 else tl.int8))
+    SHAPE: tl.constexpr = (T.rows, T.tokens)
+    sums = tl.zeros(SHAPE, tl.int32 if SCALES_LAST and not IS_FP8 else tl.float32)
+    for block in range(blocks[0], blocks[1]):
+        start = block * T.width
+        values = _load_tokens(source, tokens, end, start, L, T.width).T
+        tile = byte_operands(weight, rows, start, L, T.width)
+        if SCALES_LAST:
+            # fp8 tensor cores keep fewer bits of a sum, so each block is added in float32.
+            sums = tl.dot(tile, values, sums, max_num_imprecise_acc=T.width, out_dtype=sums.dtype)
+        else:
+            scales = group_scales(weight, rows, start, L, T.width, False)
+            sums += tl.dot(tile, values).to(tl.float32) * scales
+    if SCALES_LAST:
+        sums = sums.to(tl.float32) * group_scales(weight, rows, 0, L, T.width, False)
+    return sums
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["bias"])
 def matmul(
     input: tl.tensor,
     weight: Operands,
@@ -86,70 +159,61 @@ def matmul(
     token_scales: tl.tensor | None,
     bias: tl.tensor | None,
     ends: tl.tensor | None,
-    count: tl.tensor,
+    count: tl.int64,
     L: tl.constexpr,
+    T: tl.constexpr,
     EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    TOKENS: tl.constexpr,
+    RUN: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
-    """Runs a GEMM on tensor cores. The grid's second axis is split-K; each split has an output.
+    """Runs a GEMM with tiles T. The grid's second axis is split-K; each split has an output.
 
-    A byte input contains int8 or e4m3, matching the weight. The weight is the left operand,
-    because only that side of Hopper's product may stay in registers.
+    The input is in the weight's stored basis. A byte input contains int8 or e4m3, matching the
+    weight. The weight is the left operand, because only that side of Hopper's product may stay in
+    registers.
     """
-    row_tile, token_tile = _swizzle(L, ROWS)
-    expert, first, end = find_tokens(ends, count, token_tile, EXPERTS, TOKENS)
+    row_tile, token_tile = _swizzle(L, T.rows)
+    if OVERLAPS and T.prefetch > 0:
+        ROW: tl.constexpr = L.padded_columns // 8 * L.bits
+        own = tl.minimum(row_tile * T.rows + tl.arange(0, T.rows), L.rows - 1).to(tl.int64)
+        prefetch(weight.codes + own * ROW, min(T.prefetch, ROW))
+    await_inputs(OVERLAPS)
+    expert, first, end = find_tokens(ends, count, token_tile, EXPERTS, T.tokens)
     if first < end:
-        outputs, tokens = row_tile * ROWS + tl.arange(0, ROWS), first + tl.arange(0, TOKENS)
-        # Past the edges the last row and token repeat, which spares the loop two masks.
-        inside, present = tl.minimum(outputs, L.rows - 1), tl.minimum(tokens, end - 1)
+        outputs, tokens = row_tile * T.rows + tl.arange(0, T.rows), first + tl.arange(0, T.tokens)
+        # Past the edge the last row repeats, which spares the loop a mask.
+        inside = outputs if L.rows % T.rows == 0 else tl.minimum(outputs, L.rows - 1)
         rows = expert * L.rows + inside
-        IN_BYTES: tl.constexpr = input.dtype.element_ty == tl.int8
-        if IN_BYTES and L.element == "e4m3":
-            source = input.to(tl.pointer_type(tl.float8e4nv))
-        else:
-            source = input
-        BLOCKS: tl.constexpr = (L.columns + WIDTH - 1) // WIDTH
+        BLOCKS: tl.constexpr = (L.columns + T.width - 1) // T.width
         split, splits = tl.program_id(1), tl.num_programs(1)
-        sums = tl.zeros((ROWS, TOKENS), tl.float32)
-        for block in range(split * BLOCKS // splits, (split + 1) * BLOCKS // splits):
-            start = block * WIDTH
-            columns = start + tl.arange(0, WIDTH)
-            places = source + present[None, :] * L.columns + columns[:, None]
-            if L.columns % WIDTH == 0:
-                values = tl.load(places)
-            else:
-                values = tl.load(places, columns[:, None] < L.columns, 0.0)
-            if IN_BYTES:
-                # Each block is added here, since fp8 tensor cores keep fewer bits of a sum.
-                dots = tl.dot(byte_operands(weight, rows, start, L, WIDTH), values).to(tl.float32)
-                sums += dots * group_scales(weight, rows, start, L, WIDTH, False)
-            else:
-                tile = decode(weight, rows, start, L, WIDTH)
-                if L.has_column_scale:
-                    tile *= column_scales(weight, expert, columns, L)[None, :]
-                sums = _dot(tile.to(values.dtype), values, sums)
+        blocks = split * BLOCKS // splits, (split + 1) * BLOCKS // splits
+        if input.dtype.element_ty == tl.int8:
+            sums = _sum_bytes(input, weight, rows, tokens, end, blocks, L, T)
+        else:
+            sums = _sum_floats(input, weight, rows, tokens, end, blocks, L, T, RUN)
+        present = tl.minimum(tokens, end - 1)
         result = _epilogue(sums, token_scales, bias, present[None, :], inside[:, None])
-        output_rows = split.to(tl.int64) * count + tokens  # Each split has `count` rows.
+        output_rows = split * count + tokens  # Each split has `count` rows.
         is_real = (outputs[:, None] < L.rows) & (tokens[None, :] < end)
         tl.store(output + output_rows[None, :] * L.rows + outputs[:, None], result, is_real)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["bias"])
 def add_splits(
     splits: tl.tensor,
     output: tl.tensor,
     token_scales: tl.tensor | None,
     bias: tl.tensor | None,
-    count: tl.tensor,
+    count: tl.int64,
     LENGTH: tl.constexpr,
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """Sums the split-K outputs in a fixed order, as atomic adds would differ from run to run."""
-    token = tl.program_id(1).to(tl.int64)
-    outputs = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    await_inputs(OVERLAPS)
+    token = tl.program_id(0).to(tl.int64)
+    outputs = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     sums = tl.zeros((WIDTH,), tl.float32)
     for split in tl.static_range(SPLITS):
         sums += tl.load(splits + (token + split * count) * LENGTH + outputs, outputs < LENGTH, 0.0)
@@ -162,13 +226,15 @@ def input_gradient(
     gradient: tl.tensor,
     weight: Operands,
     output: tl.tensor,
-    count: tl.tensor,
+    count: tl.int64,
     L: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """Computes `gradient @ weight`. The columns come out in their stored order."""
+    await_inputs(OVERLAPS)
     start = tl.program_id(0) * WIDTH
     columns = start + tl.arange(0, WIDTH)
     tokens = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from tsquant.kernels.triton.device.dequant import column_scales, decode, rotate
 from tsquant.kernels.triton.device.experts import find_tokens
+from tsquant.kernels.triton.device.instructions import await_inputs
 from tsquant.kernels.triton.layout import Operands
 
 
@@ -13,12 +14,13 @@ def decode_rows(
     weight: Operands,
     indices: tl.tensor | None,
     output: tl.tensor,
-    count: tl.tensor,
+    count: tl.int64,
     L: tl.constexpr,
-    IS_PERMUTED: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAPS)
     output_rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     weight_rows = tl.minimum(output_rows, count - 1)
     if indices is not None:
@@ -33,7 +35,7 @@ def decode_rows(
         tile = rotate(tile, columns[None, :], L)
     if L.has_column_scale:
         tile *= column_scales(weight, 0, columns, L)[None, :]
-    if IS_PERMUTED:
+    if L.is_permuted:
         columns = tl.load(weight.permutation + columns, columns < L.columns, 0)
     tl.store(output + output_rows[:, None] * L.columns + columns[None, :], tile, is_real)
 
@@ -45,10 +47,9 @@ def _read_token(
     expert: tl.tensor,
     columns: tl.tensor,
     L: tl.constexpr,
-    IS_PERMUTED: tl.constexpr,
 ) -> tl.tensor:
     sources = columns
-    if IS_PERMUTED:
+    if L.is_permuted:
         sources = tl.load(weight.permutation + expert * L.columns + columns, columns < L.columns, 0)
     values = tl.load(token_pointer + sources, columns < L.columns, 0.0).to(tl.float32)
     if L.has_column_scale:
@@ -77,17 +78,19 @@ def prepare_tokens(
     output: tl.tensor,
     token_scales: tl.tensor | None,
     ends: tl.tensor | None,
-    count: tl.tensor,
+    count: tl.int64,
     L: tl.constexpr,
     EXPERTS: tl.constexpr,
-    IS_PERMUTED: tl.constexpr,
     MODE: tl.constexpr,
     WIDTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """Brings a token into the weight's stored basis.
 
     With `token_scales`, it is also divided by a scale, and rounded if `MODE` is int8 or fp8.
+    Without them, the grid's second axis runs over blocks of columns.
     """
+    await_inputs(OVERLAPS)
     expert, token, end = find_tokens(ends, count, tl.program_id(0), EXPERTS, 1)
     if token < end:
         token_pointer = input + token * L.columns
@@ -95,15 +98,16 @@ def prepare_tokens(
             peaks = tl.zeros((WIDTH,), tl.float32)
             for start in range(0, L.columns, WIDTH):
                 columns = start + tl.arange(0, WIDTH)
-                sizes = tl.abs(_read_token(token_pointer, weight, expert, columns, L, IS_PERMUTED))
+                sizes = tl.abs(_read_token(token_pointer, weight, expert, columns, L))
                 # A GPU's maximum ignores NaN. Map NaN to infinity, so that the token becomes NaN.
                 peaks = tl.maximum(peaks, tl.where(sizes == sizes, sizes, float("inf")))
             scale = tl.math.div_rn(tl.max(peaks), 127.0 if MODE == "int8" else 448.0)
-            tl.store(token_scales + token, scale + scale * 0.0)  # This turns infinity into NaN.
             divisor = tl.where(scale == 0, 1.0, scale)
-        for start in range(0, L.columns, WIDTH):
+        for start in range(0, WIDTH if token_scales is None else L.columns, WIDTH):
             columns = start + tl.arange(0, WIDTH)
-            values = _read_token(token_pointer, weight, expert, columns, L, IS_PERMUTED)
+            if token_scales is None:
+                columns += tl.program_id(1) * WIDTH
+            values = _read_token(token_pointer, weight, expert, columns, L)
             if token_scales is not None:
                 values = tl.math.div_rn(values, divisor)
             if MODE == "int8" or MODE == "fp8":
@@ -115,3 +119,5 @@ def prepare_tokens(
             else:
                 ready = values
             tl.store(output + token * L.columns + columns, ready, columns < L.columns)
+        if token_scales is not None:
+            tl.store(token_scales + token, scale + scale * 0.0)  # This turns infinity into NaN.
