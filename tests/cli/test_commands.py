@@ -3,16 +3,18 @@ import os
 import re
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from checks import quantized_names, run_python
 from converting import write_source
-from samples import logits, tiny_llama
+from samples import logits, tiny_llama, tiny_moe
 from transformers import AutoModelForCausalLM
 
 import tsquant
+from tsquant.cli.checking import check_products
 from tsquant.kernels.cpu import take_last_attention
 
 
@@ -138,6 +140,7 @@ def test_version(run):
         ("bench 0x64", "1 to 2^30 elements"),
         ("bench 999999x999999", "1 to 2^30 elements"),
         ("bench 64x64 --rows none", "positive numbers"),
+        ("bench 64x64 --device cuda:99", "--device cuda:99 cannot be used"),
     ],
 )
 def test_errors_name_their_cause_and_write_nothing(run, command, message):
@@ -220,3 +223,13 @@ def test_a_source_from_another_library_is_converted(run, tmp_path):
     assert model.get_parameter(name).format.activations == "float"
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert model.lm_head.weight.format.name == "int6"
+
+
+def test_the_check_of_bench_finds_a_faulty_kernel(monkeypatch):
+    tsquant.quantize_(model := tiny_moe(num_hidden_layers=1), "int4")
+    assert 0 < check_products(model, [1, 3]) < 0.01
+    linear = torch.nn.functional.linear
+    faulty = SimpleNamespace(linear=lambda *operands: linear(*operands).roll(1, -1))
+    monkeypatch.setattr("tsquant.cli.checking.F", faulty)
+    with pytest.raises(ValueError, match=r"kernel is off by \d+\.\d% for .* and 3 rows"):
+        check_products(model, [3])
