@@ -20,7 +20,7 @@ from tsquant.kernels.triton import layout, plans
 from tsquant.kernels.triton.support import Gpu
 
 # What a program may take: on the smallest GPUs from Ampere on, and on Hopper.
-SHARED_BYTES = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+SHARED_BYTES = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 _INSTRUCTION = r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([A-Z][\w.]*)([^;]*);"
 
 

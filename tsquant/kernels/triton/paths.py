@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from tsquant.errors import warn_once
-from tsquant.formats import Format
-from tsquant.kernels.triton.layout import CHUNK_COLUMNS
+from tsquant.formats import Format, stored_nbytes
+from tsquant.kernels.triton.layout import CHUNK_COLUMNS, layout_of
 from tsquant.kernels.triton.support import Gpu
 
 # A fused product decodes the weight once for each tile of tokens. From a few tiles on, it costs
@@ -109,6 +109,16 @@ def _tile_for(work: str, tokens: int, columns: int, gpu: Gpu) -> Tile:
     return tile._replace(width=width, rows=rows)
 
 
+def _fitted(tile: Tile, format: Format, columns: int, dtype: torch.dtype, gpu: Gpu) -> Tile:
+    """Takes stages off a tile until its buffers fit in shared memory. Wide codes need that."""
+    weight_bytes = stored_nbytes(format, (tile.rows, columns)) / columns
+    stage = tile.width * (weight_bytes + tile.tokens * dtype.itemsize)
+    # A tile that is not dequantized in pairs may pass through shared memory.
+    is_paired = dtype == torch.bfloat16 or layout_of(format, tile.rows, columns).fits_float16
+    spare = gpu.shared_bytes - (4096 if is_paired else tile.rows * tile.width * dtype.itemsize)
+    return tile._replace(stages=max(2, min(tile.stages, int(spare // stage) + (tile.slices > 1))))
+
+
 def _suits_scaled_mm(format: Format, rows: int, columns: int, dtype: torch.dtype) -> bool:
     """Says whether `torch._scaled_mm` can take the weight as it is packed."""
     is_plain = (format.element, format.scale_type, format.outer_scale) == ("e4m3", "float32", None)
@@ -136,6 +146,7 @@ def product_path(
     if not experts and run < 128 and tokens > MOST_FUSED_TILES * tile.tokens:
         return decoding_path(columns, gpu)
     tile = tile._replace(width=min(tile.width, run or tile.width))
+    tile = _fitted(tile, format, columns, torch.int8 if run else dtype, gpu)
     if tile.slices > 1:
         return Path("fused", work, tile)
     programs = -(-rows // tile.rows) * -(-tokens // tile.tokens)

@@ -155,9 +155,8 @@ def _plan_scaled_mm(variant: _Variant) -> Product:
 
 def _run_length(variant: _Variant, tile: Tile) -> int:
     """Returns how many neighbouring columns of an operand Triton gives to one thread."""
-    is_hopper = gpu_of(variant.device).capability // 10 == 9
-    uses_wgmma = is_hopper and tile.slices == 1 and tile.rows >= 64 and tile.tokens >= 16
-    if uses_wgmma or variant.dtype == torch.float32:
+    is_whole = tile.slices == 1 and tile.rows >= 64 and tile.tokens >= 16
+    if (is_whole and gpu_of(variant.device).has_wide_products) or variant.dtype == torch.float32:
         return 2
     return 8 if variant.layout.loads_bytes else 4
 

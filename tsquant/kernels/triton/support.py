@@ -20,6 +20,16 @@ class Gpu(NamedTuple):
     def has_fp8_cores(self) -> bool:
         return self.capability >= 89
 
+    @property
+    def has_wide_products(self) -> bool:
+        """Whether several warps share one product, as on Hopper and Blackwell's server GPUs."""
+        return self.capability // 10 in (9, 10)
+
+    @property
+    def shared_bytes(self) -> int:
+        """The shared memory that one program can count on."""
+        return (227 if self.has_wide_products else 99) << 10
+
 
 @cache
 def gpu_of(device: torch.device) -> Gpu:
