@@ -91,7 +91,7 @@ class _WeightTraffic(TorchDispatchMode):
         elif func is ops.grouped_linear:
             self.nbytes += args[1][0].nbytes * _experts_used(args[2])
         elif func is linear_op:
-            nbytes, ends = sum(part.nbytes for part in args[0]), args[-1]
+            nbytes, ends = sum(part.nbytes for part in args[0]), args[6]
             self.nbytes += nbytes if ends is None else nbytes // len(ends) * _experts_used(ends)
         return func(*args, **kwargs or {})
 

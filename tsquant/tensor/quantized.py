@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 
 from tsquant.algorithms import quantize_rtn
 from tsquant.errors import CheckpointError, naming, warn, warn_once
@@ -321,8 +321,7 @@ class QuantizedTensor(WeightWrapper):
 
     def __tensor_flatten__(self) -> tuple[list[str], Spec]:
         spec = self._spec
-        # Compiled code calls this for each weight on every call, so the quick test comes first.
-        if is_exporting() and is_exporting_to_onnx() and type(self._first_part) is Tensor:
+        if is_exporting_to_onnx() and type(self._first_part) is Tensor:
             spec = spec._replace(name=Name(spec.name.text, weakref.ref(self)))
         return [f"_{name}" for name in spec.part_names], spec
 

@@ -42,7 +42,7 @@ def run_into(file, benchmark):
 def check(results: Path = RESULTS, seconds: int = 420, workers: str = "auto"):
     """Runs the kernel tests that have not passed yet. Run it again if it is cut short."""
     require_gpu(results)
-    (passed := results / "passed.txt").touch()
+    (passed := results.resolve() / "passed.txt").touch()
     options = ("tests/kernels", "-k", "triton and not test_compiling", "-q", "--tb=short")
     # Without a native build, the CPU kernel's tests have no cases.
     options += ("--override-ini=empty_parameter_set_mark=skip", "-p", resuming.__name__)

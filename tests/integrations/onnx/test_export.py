@@ -1,5 +1,6 @@
 """`torch.onnx.export` writes quantized weights as they are, and ONNX Runtime runs the file."""
 
+import os
 from collections import Counter
 from dataclasses import replace
 
@@ -149,3 +150,14 @@ def test_what_cannot_be_exported_says_what_to_do(tmp_path):
     tsquant.quantize_(model, trainable=True)
     with pytest.raises(Exception, match="drops the masters"):
         torch.onnx.export(model, inputs, tmp_path / "model.onnx", verbose=False)
+
+
+def test_a_forward_that_dynamo_cannot_trace(tmp_path):
+    class Asking(nn.Linear):
+        def forward(self, input):
+            return super().forward(input) * bool(os.getcwd())
+
+    tsquant.quantize_(model := Asking(64, 32), "int4")
+    run, _ = exported(model, {"input": torch.randn(2, 64)}, tmp_path, ["batch"])
+    input = torch.randn(3, 64)
+    assert_near(run(input=input)[0], float_twin(model)(input), 1e-4)

@@ -1,6 +1,7 @@
 """Nested scales, training, calibration and convolutions on the Triton kernel."""
 
 import copy
+import gc
 from functools import partial
 
 import pytest
@@ -90,11 +91,13 @@ def test_the_command_calibrates_on_the_gpu(checkpoint, tmp_path, monkeypatch, ca
     (text := tmp_path / "text.txt").write_text("The river rose over the old stone bridge. " * 200)
     expected, errors = logits(AutoModelForCausalLM.from_pretrained(checkpoint)), {}
     for device in ("cpu", "cuda"):
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
         options = ("--calibration", text, "--device", device, *flags)
         with as_users_do():
             run_command(monkeypatch, capsys, "quantize", checkpoint, tmp_path / device, *options)
-        used_gpu = torch.cuda.max_memory_allocated() > torch.cuda.memory_allocated()
+        used_gpu = torch.cuda.max_memory_allocated() > before
         assert used_gpu == (device == "cuda")
         model = AutoModelForCausalLM.from_pretrained(tmp_path / device, device_map=DEVICE)
         errors[device] = relative_error(logits(model), expected)

@@ -13,6 +13,7 @@ from tsquant.kernels import FORCING_VARIABLE
 from tsquant.kernels.base import describe_weight
 from tsquant.kernels.triton import take_last_path
 from tsquant.kernels.triton.kernel import decode_op, input_gradient_op, linear_op
+from tsquant.kernels.triton.layout import VERSION
 
 pytestmark = pytest.mark.usefixtures("on_triton")
 
@@ -97,4 +98,7 @@ def test_the_ops_pass_opcheck():
         (decode_op, (*matrix, torch.tensor([4, 1]), torch.float16)),
         (decode_op, (*matrix, None, torch.float32)),
     ):
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op, (*arguments, VERSION)).values()) == {"SUCCESS"}
+        # This is how a program calls the op if it was exported with the first layout.
+        with pytest.raises(RuntimeError, match="export it again"):
+            op(*arguments)

@@ -26,6 +26,7 @@ from tsquant.formats.scales import STORAGE_DTYPES
 from tsquant.kernels.base import Packed
 
 CHUNK_COLUMNS = 32
+VERSION = 2  # An exported program contains packed weights, so its ops name their layout.
 
 
 class Layout(NamedTuple):

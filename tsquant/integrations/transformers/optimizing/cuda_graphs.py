@@ -5,34 +5,37 @@ weight. For a large model that takes about as long as the GPU's work. Here, only
 a call pass through the compiler's checks. The later ones copy their inputs and replay the graph.
 """
 
+import gc
 import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch._dynamo import exc, lookup_backend
+from torch._inductor.cudagraph_trees import clear_cublas_manager
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from transformers import StaticCache, StaticLayer
 
 from tsquant.tensor.wrapper import WeightWrapper
 
 _capturing = threading.Lock()
-_stream_for_capture = cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each stream.
 
 
 def _run_and_capture(call: Callable[[], Any], device: torch.device) -> tuple[Any, Any, Any]:
     """Runs `call`, then captures it. Returns its result, the graph, and where that writes."""
-    graph, stream = torch.cuda.CUDAGraph(), _stream_for_capture(device)
     with _capturing, torch.cuda.device(device):
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            result = call()  # Kernels compile, tune and check themselves on their first run.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            outputs = call()
+        result = call()  # Kernels compile, tune and check themselves on their first run.
+        gc.collect()  # Freeing an older graph during the capture would spoil it.
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        # Others free cuBLAS's workspaces at will, so the graph must have one in its own memory.
+        with clear_cublas_manager():
+            capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+            with capture:
+                outputs = call()
     return result, graph, outputs
 
 
