@@ -39,7 +39,7 @@ def permuted_weight(layout, *shape, **changes):
         ("int4", "auto", 16, 1100, "sliced 16-bit"),
         ("int4", "int8", 5, 100, "sliced 16-bit"),
         ("nf4", "auto", 17, 1024, "split 16-bit"),
-        ("int3", "auto", 64, 512, "split 16-bit"),
+        ("int3", "auto", 64, 1024, "split 16-bit"),
         ("int4", "auto", 250, 100, "fused 16-bit"),
         ("int4", "auto", 257, 200, "decoded"),
         ("int4", "int8", 257, 200, "decoded"),

@@ -14,7 +14,7 @@ from tsquant.kernels.triton.support import Gpu
 # A fused product decodes the weight once for each tile of tokens. From a few tiles on, it costs
 # less to write the weight out once, and have cuBLAS read it.
 MOST_FUSED_TILES = 2
-# Split-K aims at this many programs for each SM, which hides the latency of memory.
+# Split-K aims at this many programs of 4 warps for each SM, which hides the latency of memory.
 _PROGRAMS_PER_SM = 4
 _FEW_TOKENS = 16
 _MAX_SPLITS, _MIN_BLOCKS_PER_SPLIT = 8, 2
@@ -36,9 +36,11 @@ class Tile(NamedTuple):
 # has. `python -m tests.benchmarks.gpu tune` searches for better ones.
 _DEFAULT = {
     "16-bit": [
-        Tile(32, 512, 8, 4, 4, 4),
-        Tile(32, 512, 16, 4, 3, 4),
-        *(Tile(64, 128, tokens, 4, 3) for tokens in (32, 64)),
+        Tile(64, 1024, 1, 8, 4, 8),
+        Tile(64, 1024, 8, 8, 4, 8),
+        Tile(64, 512, 16, 8, 4, 8),
+        Tile(64, 256, 32, 4, 3, 4),
+        Tile(64, 128, 64, 4, 3),
         Tile(128, 64, 128, 8, 3),
     ],
     "32-bit": [Tile(64, 32, 16, 4, 2), Tile(64, 32, 64, 8, 2)],
@@ -47,7 +49,13 @@ _DEFAULT = {
     "decode": [Tile(8, 512, 1, 4, 1)],
 }
 _HOPPER = _DEFAULT | {
-    "16-bit": [*_DEFAULT["16-bit"][:4], Tile(128, 64, 128, 8, 4)],
+    "16-bit": [
+        *_DEFAULT["16-bit"][:2],
+        Tile(64, 1024, 16, 8, 3, 8),
+        Tile(64, 256, 32, 4, 4),
+        Tile(128, 256, 64, 8, 3),
+        Tile(128, 128, 128, 8, 4),
+    ],
     "8-bit": [*_DEFAULT["8-bit"][:2], Tile(128, 128, 128, 8, 4)],
 }
 SHIPPED = {80: _DEFAULT, 90: _HOPPER}
@@ -105,18 +113,24 @@ def _tile_for(work: str, tokens: int, columns: int, gpu: Gpu) -> Tile:
     tiles = tiles_for(gpu.capability)[work]
     tile = next((each for each in tiles if each.tokens >= tokens), tiles[-1])
     width = min(tile.width, max(next_power_of_two(columns), CHUNK_COLUMNS * tile.slices))
-    rows = tile.rows * (tile.width // width) if tile.tokens == 1 else tile.rows
+    rows = tile.rows * (tile.width // width) if work == "decode" else tile.rows
     return tile._replace(width=width, rows=rows)
 
 
 def _fitted(tile: Tile, format: Format, columns: int, dtype: torch.dtype, gpu: Gpu) -> Tile:
-    """Takes stages off a tile until its buffers fit in shared memory. Wide codes need that."""
-    weight_bytes = stored_nbytes(format, (tile.rows, columns)) / columns
-    stage = tile.width * (weight_bytes + tile.tokens * dtype.itemsize)
-    # A tile that is not dequantized in pairs may pass through shared memory.
+    """Narrows a tile, and then takes stages off it, until its buffers fit in shared memory."""
     is_paired = dtype == torch.bfloat16 or layout_of(format, tile.rows, columns).fits_float16
-    spare = gpu.shared_bytes - (4096 if is_paired else tile.rows * tile.width * dtype.itemsize)
-    return tile._replace(stages=max(2, min(tile.stages, int(spare // stage) + (tile.slices > 1))))
+    # A tile that is not dequantized in pairs takes more registers, and may pass through memory.
+    spare = 0 if is_paired else tile.rows * dtype.itemsize
+    stage = stored_nbytes(format, (tile.rows, columns)) / columns + tile.tokens * dtype.itemsize
+    buffers = tile.stages - (tile.slices > 1 or not gpu.has_wide_products)
+    if tile.width * (buffers * stage + spare) <= gpu.shared_bytes - 4096:
+        return tile
+    if tile.width > 64 * tile.slices:
+        return _fitted(tile._replace(width=tile.width // 2), format, columns, dtype, gpu)
+    if tile.stages > 2:
+        return _fitted(tile._replace(stages=tile.stages - 1), format, columns, dtype, gpu)
+    return tile
 
 
 def _suits_scaled_mm(format: Format, rows: int, columns: int, dtype: torch.dtype) -> bool:
@@ -136,6 +150,8 @@ def product_path(
 ) -> Path:
     """Chooses the path of a linear layer. `experts` is 0 for a single matrix."""
     run, per_expert = _max_8bit_block(format, columns, gpu), -(-tokens // max(1, experts))
+    if experts:  # Some experts get more than their share.
+        per_expert = max(per_expert, min(tokens, 8))
     if per_expert <= _FEW_TOKENS and dtype.itemsize == 2:
         run = 0  # Memory is the limit, and rounded activations are exact in 16 bits too.
     work = "8-bit" if run else f"{8 * dtype.itemsize}-bit"
@@ -146,11 +162,17 @@ def product_path(
     if not experts and run < 128 and tokens > MOST_FUSED_TILES * tile.tokens:
         return decoding_path(columns, gpu)
     tile = tile._replace(width=min(tile.width, run or tile.width))
+    token_tiles = min(tokens, experts) if experts else -(-tokens // tile.tokens)
+    # A sliced tile has no split-K, so it fills the GPU by taking fewer rows.
+    while (
+        tile.slices > 1 and tile.rows > 16 and rows * token_tiles < 0.9 * gpu.sm_count * tile.rows
+    ):
+        tile = tile._replace(rows=tile.rows // 2)
     tile = _fitted(tile, format, columns, torch.int8 if run else dtype, gpu)
     if tile.slices > 1:
         return Path("fused", work, tile)
-    programs = -(-rows // tile.rows) * -(-tokens // tile.tokens)
-    wanted = gpu.sm_count * (_PROGRAMS_PER_SM if tile.tokens <= 64 else 1) // programs
+    programs = -(-rows // tile.rows) * token_tiles
+    wanted = gpu.sm_count * (_PROGRAMS_PER_SM if tile.warps == 4 else 1) // programs
     splits = min(wanted, _MAX_SPLITS, columns // (_MIN_BLOCKS_PER_SPLIT * tile.width))
     # The number of splits is rounded down to a power of two.
     return Path("fused", work, tile, 1 if experts else 1 << (max(1, splits).bit_length() - 1))
