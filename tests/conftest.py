@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from devices import DEVICE, KERNEL_NAMES, dtypes_of
+from devices import DEVICE, KERNEL_NAMES
 from hypothesis import settings
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
@@ -29,9 +29,6 @@ def _fresh_state():
 @pytest.fixture(params=KERNEL_NAMES)
 def kernel(request, monkeypatch):
     """Forces each kernel that this machine runs, in turn."""
-    dtype = request.node.callspec.params.get("dtype", torch.float32)
-    if dtype not in dtypes_of(request.param):
-        pytest.skip(f"Triton's interpreter computes wrong products in {dtype}")
     if request.param == "triton" and IS_INTERPRETED:
         # These tests compare for themselves, and the first-use check would double their time.
         monkeypatch.setattr("tsquant.kernels.triton.self_check.is_sound", lambda *about: True)
@@ -54,3 +51,4 @@ def pytest_configure():
         import interpreter
 
         interpreter.speed_up()
+        interpreter.add_bfloat16()

@@ -45,7 +45,7 @@ COVERED = {
     ("train.md", "py"): 2,
     ("train.md", "sh"): 1,
 }
-NEED_A_GPU = {("run.md", "py"): 1, ("benchmarks.md", "sh"): 1}
+NEED_A_GPU = {("run.md", "py"): 1, ("run.md", "sh"): 1, ("benchmarks.md", "sh"): 1}
 # The README's first command writes this folder, and some pages load it.
 FIRST_RESULT = "smollm2-quantized"
 

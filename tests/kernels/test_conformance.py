@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import assert_near, assert_ran_on, relative_error
-from devices import DEVICE, DTYPES, KERNEL_NAMES, dtypes_of
+from devices import DEVICE, DTYPES, KERNEL_NAMES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import VARIANTS, random_weight
@@ -50,7 +50,7 @@ def test_packing_and_decoding_are_exact(kernel, variant, shape):
     packed = KERNELS[kernel].pack(components, format, *shape)
     torch.testing.assert_close(KERNELS[kernel].unpack(packed), components, rtol=0, atol=0)
     indices = torch.randint(shape[0], (2, 5))
-    for dtype in dtypes_of(kernel):
+    for dtype in DTYPES:
         expected = decode(components, format, shape[1]).to(dtype)
         assert KERNELS[kernel].dequantize(packed, dtype).equal(expected)
         assert KERNELS[kernel].lookup(indices, packed, dtype).equal(expected[indices])

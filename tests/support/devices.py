@@ -19,13 +19,6 @@ KERNEL_NAMES = [
     "reference",
 ]
 
-
-def dtypes_of(kernel):
-    """The dtypes in which a kernel must work. Triton's interpreter gets bfloat16 products wrong."""
-    is_interpreted = kernel == "triton" and IS_INTERPRETED
-    return [each for each in DTYPES if not (is_interpreted and each == torch.bfloat16)]
-
-
 needs_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason=f"needs {DEVICE_VARIABLE}=cuda")
 # For a GPU's test that passes through the CPU, since the GPU's command needs no build.
 may_lack_native_kernel = pytest.mark.filterwarnings("ignore:.*native CPU kernel is not available")

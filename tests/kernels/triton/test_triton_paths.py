@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import assert_near
-from devices import DEVICE, dtypes_of, needs_cuda
+from devices import DEVICE, needs_cuda
 from samples import LAYOUTS, VARIANTS, random_weight, uneven_values
 
 from tsquant import QuantizedTensor
@@ -67,9 +67,7 @@ def test_the_path_follows_the_batch_and_the_format(variant, activations, tokens,
 
 # The largest error of a product in each type: that of a few roundings.
 HALF_TYPES = {torch.float16: 8e-4, torch.bfloat16: 6e-3}
-every_half_type = pytest.mark.parametrize(
-    "dtype", [each for each in HALF_TYPES if each in dtypes_of("triton")]
-)
+every_half_type = pytest.mark.parametrize("dtype", HALF_TYPES, ids=["half", "bfloat"])
 
 
 @every_half_type

@@ -50,7 +50,7 @@ def why_unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
         return f"there is no fused kernel for {'ROCm' if device.type == 'cuda' else device.type}"
     if not is_available():
         return "the GPU kernel needs Triton, which is not installed"
-    if dtype not in _DTYPES or (IS_INTERPRETED and dtype == torch.bfloat16):
+    if dtype not in _DTYPES:
         return f"the GPU kernel cannot run in {dtype}"
     if (capability := gpu_of(device).capability) < 80:
         return f"the GPU kernel needs compute capability 8.0, and this GPU has {capability / 10}"
