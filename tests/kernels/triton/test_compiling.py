@@ -73,7 +73,12 @@ def cases_of(capability, work, tile):
 def test_every_shipped_tile_reaches_its_instruction_without_spills(capability, work, tile):
     path = Path("decoded" if work == "decode" else "fused", work, tile)
     for format, dtype, wanted in cases_of(capability, work, tile):
-        *_, product = launches_of(capability, path, format, dtype=dtype).values()
+        if work == "16-bit":  # The format decides how much of this tile fits.
+            gpu = Gpu(capability, 100)
+            path = paths.product_path(format, SIZE, SIZE, dtype, tile.tokens, 0, gpu)
+            assert path.tile.tokens == tile.tokens
+        launches = launches_of(capability, path, format, dtype=dtype)
+        *_, product = (each for name, each in launches.items() if name != "add_splits")
         assert wanted in {each.partition(".")[0] for each in product.instructions()}
 
 

@@ -168,6 +168,8 @@ def product_path(
         tile.slices > 1 and tile.rows > 16 and rows * token_tiles < 0.9 * gpu.sm_count * tile.rows
     ):
         tile = tile._replace(rows=tile.rows // 2)
+    if tile.slices > 1 and format.bits > 4:  # Wider codes take more registers.
+        tile = tile._replace(width=max(tile.width // 2, CHUNK_COLUMNS * tile.slices))
     tile = _fitted(tile, format, columns, torch.int8 if run else dtype, gpu)
     if tile.slices > 1:
         return Path("fused", work, tile)
