@@ -109,6 +109,16 @@ def test_codes_unpack_in_registers(name, capability, tokens):
     assert not kinds & {"STS", "SHFL", "LDG"}
 
 
+def test_the_scaling_after_torchs_int8_product_compiles():
+    path = paths.product_path(INT8, SIZE, SIZE, torch.bfloat16, 4096, 0, Gpu(90, 100))
+    assert launches_of(90, path, INT8).keys() == {"prepare_tokens", "add_splits"}
+
+
+def test_torch_accepts_the_operands_of_its_fp8_product():
+    path = paths.product_path(FP8, SIZE, SIZE, torch.bfloat16, 4096, 0, Gpu(90, 100))
+    assert launches_of(90, path, FP8).keys() == {"prepare_tokens"}
+
+
 def test_the_gradient_of_a_rotated_weight_compiles():
     path = paths.gradient_path(SIZE, torch.bfloat16, 64, Gpu(90, 100))
     assert launches_of(90, path, LAYOUTS["int4-paired-rotated"]).keys() == {"input_gradient"}

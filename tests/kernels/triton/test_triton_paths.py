@@ -39,7 +39,7 @@ def permuted_weight(layout, *shape, **changes):
         ("int4", "auto", 16, 1100, "sliced 16-bit"),
         ("int4", "int8", 5, 100, "sliced 16-bit"),
         ("nf4", "auto", 17, 1024, "split 16-bit"),
-        ("int3", "auto", 64, 1024, "split 16-bit"),
+        ("int3", "auto", 32, 1024, "split 16-bit"),
         ("int4", "auto", 250, 100, "fused 16-bit"),
         ("int4", "auto", 257, 200, "decoded"),
         ("int4", "int8", 257, 200, "decoded"),
@@ -100,6 +100,16 @@ def test_scales_beyond_the_range_of_half(format, magnitude):
     weight = QuantizedTensor._from_float((torch.randn(32, 64) * magnitude).half(), format)
     input = (torch.randn(2, 64) / magnitude**0.5 / 8).half()
     assert_near(F.linear(input, weight), expected_product(input, weight), 1e-3)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_int8_rows_take_torchs_product(has_bias):
+    options = {"variant": "int8", "group_size": "row", "activations": "int8"}
+    weight = random_weight(48, 96, dtype=torch.float16, **options)
+    input, bias = torch.randn(2, 33, 96).half(), torch.randn(48).half() if has_bias else None
+    for _ in range(2):
+        assert_near(F.linear(input, weight, bias), expected_product(input, weight, bias), 5e-4)
+        assert take_last_path() == "int_mm"
 
 
 @needs_cuda

@@ -17,6 +17,7 @@ MOST_FUSED_TILES = 2
 # Split-K aims at this many programs of 4 warps for each SM, which hides the latency of memory.
 _PROGRAMS_PER_SM = 4
 _FEW_TOKENS = 16
+_MOST_OWN_8BIT_TOKENS = 64  # Beyond this, torch's tuned 8-bit products take what they can.
 _MAX_SPLITS, _MIN_BLOCKS_PER_SPLIT = 8, 2
 
 latest = threading.local()  # `latest.path` is the path that this thread took last.
@@ -29,7 +30,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     slices: int = 1  # Over 1, each warp sums its own slice of the columns, for all the rows.
-    prefetch: int = 0
 
 
 # The tiles for each kind of work. They fit the 99 KB of shared memory that every GPU from Ampere on
@@ -66,7 +66,8 @@ def tiles_for(capability: int) -> dict[str, list[Tile]]:
 
 
 class Path(NamedTuple):
-    regime: str  # "fused" (our GEMM), "decoded" (dequantize, then cuBLAS) or "scaled_mm" (torch's).
+    # "fused" (our GEMM), "decoded" (dequantize, then cuBLAS), or torch's "scaled_mm" or "int_mm".
+    regime: str
     work: str  # The key of the tile in `tiles_for`.
     tile: Tile
     splits: int = 1
@@ -133,11 +134,15 @@ def _fitted(tile: Tile, format: Format, columns: int, dtype: torch.dtype, gpu: G
     return tile
 
 
-def _suits_scaled_mm(format: Format, rows: int, columns: int, dtype: torch.dtype) -> bool:
-    """Says whether `torch._scaled_mm` can take the weight as it is packed."""
-    is_plain = (format.element, format.scale_type, format.outer_scale) == ("e4m3", "float32", None)
-    is_aligned = rows % 16 == 0 and columns % CHUNK_COLUMNS == 0
-    return is_plain and is_aligned and format.group_size == "row" and dtype == torch.bfloat16
+def _product_in_torch(format: Format, rows: int, columns: int, dtype: torch.dtype) -> str | None:
+    """Names the 8-bit product of torch that can take the weight as it is packed, if one can."""
+    is_plain = format.bits == 8 and format.group_size == "row" and not format.outer_scale
+    if not is_plain or rows % 16 or columns % CHUNK_COLUMNS:
+        return None
+    if format.element == "e4m3":
+        return "scaled_mm" if (format.scale_type, dtype) == ("float32", torch.bfloat16) else None
+    # An int32 holds the sum of 2^17 products of bytes.
+    return "int_mm" if "float" in format.scale_type and columns <= 1 << 17 else None
 
 
 def decoding_path(columns: int, gpu: Gpu) -> Path:
@@ -156,8 +161,9 @@ def product_path(
         run = 0  # Memory is the limit, and rounded activations are exact in 16 bits too.
     work = "8-bit" if run else f"{8 * dtype.itemsize}-bit"
     tile = _tile_for(work, per_expert, columns, gpu)
-    if run and not experts and tokens > 64 and _suits_scaled_mm(format, rows, columns, dtype):
-        return Path("scaled_mm", work, tile)
+    regime = _product_in_torch(format, rows, columns, dtype) if run and not experts else None
+    if regime and tokens > _MOST_OWN_8BIT_TOKENS:
+        return Path(regime, work, tile)
     # Scaling the sums of short runs takes longer than the matmul, so dequantize instead.
     if not experts and run < 128 and tokens > MOST_FUSED_TILES * tile.tokens:
         return decoding_path(columns, gpu)

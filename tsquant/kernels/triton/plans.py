@@ -153,6 +153,23 @@ def _plan_scaled_mm(variant: _Variant) -> Product:
     return product
 
 
+def _plan_int_mm(variant: _Variant) -> Product:
+    """Plans torch's own product of int8 matrices, whose integer sums a second launch scales."""
+    prepare, width = _plan_preparation(variant, torch.int8), variant.rows
+    finish = variant.launcher(gemm.add_splits, _ROW_TILE, width, 1, _ROW_TILE.width)
+    assert prepare
+
+    def product(weight: Operands, input: Tensor, bias: Any, _: Any, count: int, shape: Any) -> Any:
+        (codes, scales), output = prepare(weight, input, None, count), input.new_empty(shape)
+        sums = torch._int_mm(codes.view(count, -1), weight.codes.view(torch.int8).T)
+        finish(
+            count, _ceil(width, _ROW_TILE.width), sums, weight.scale, output, scales, bias, count
+        )
+        return output
+
+    return product
+
+
 def _run_length(variant: _Variant, tile: Tile) -> int:
     """Returns how many neighbouring columns of an operand Triton gives to one thread."""
     is_whole = tile.slices == 1 and tile.rows >= 64 and tile.tokens >= 16
@@ -185,7 +202,7 @@ def _plan_fused(path: Path, variant: _Variant) -> Product:
         else:
             parts = input.new_empty((splits, count, width), dtype=torch.float32)
             multiply(row_tiles * token_tiles, splits, input, weight, parts, None, None, None, count)
-            add(count, _ceil(width, _ROW_TILE.width), parts, output, scales, bias, count)
+            add(count, _ceil(width, _ROW_TILE.width), parts, None, output, scales, bias, count)
         return output
 
     return product
@@ -195,7 +212,9 @@ def _plan_fused(path: Path, variant: _Variant) -> Product:
 def _plan_product(path: Path, variant: _Variant) -> Product:
     if path.regime == "decoded":
         return _plan_cublas(path, variant)
-    return _plan_scaled_mm(variant) if path.regime == "scaled_mm" else _plan_fused(path, variant)
+    if path.regime == "fused":
+        return _plan_fused(path, variant)
+    return _plan_scaled_mm(variant) if path.regime == "scaled_mm" else _plan_int_mm(variant)
 
 
 def plan_product(

@@ -11,7 +11,7 @@ from tsquant.kernels.triton.device.dequant import (
     rotate,
 )
 from tsquant.kernels.triton.device.experts import find_tokens
-from tsquant.kernels.triton.device.instructions import await_inputs, prefetch
+from tsquant.kernels.triton.device.instructions import await_inputs
 from tsquant.kernels.triton.device.pairs import decode_pairs, load_codebook, row_factors
 from tsquant.kernels.triton.layout import Operands
 
@@ -172,12 +172,8 @@ def matmul(
     weight. The weight is the left operand, because only that side of Hopper's product may stay in
     registers.
     """
-    row_tile, token_tile = _swizzle(L, T.rows)
-    if OVERLAPS and T.prefetch > 0:
-        ROW: tl.constexpr = L.padded_columns // 8 * L.bits
-        own = tl.minimum(row_tile * T.rows + tl.arange(0, T.rows), L.rows - 1).to(tl.int64)
-        prefetch(weight.codes + own * ROW, min(T.prefetch, ROW))
     await_inputs(OVERLAPS)
+    row_tile, token_tile = _swizzle(L, T.rows)
     expert, first, end = find_tokens(ends, count, token_tile, EXPERTS, T.tokens)
     if first < end:
         outputs, tokens = row_tile * T.rows + tl.arange(0, T.rows), first + tl.arange(0, T.tokens)
@@ -201,6 +197,7 @@ def matmul(
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["bias"])
 def add_splits(
     splits: tl.tensor,
+    row_scales: tl.tensor | None,
     output: tl.tensor,
     token_scales: tl.tensor | None,
     bias: tl.tensor | None,
@@ -210,14 +207,20 @@ def add_splits(
     WIDTH: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Sums the split-K outputs in a fixed order, as atomic adds would differ from run to run."""
+    """Finishes a product: sums its split-K outputs, and applies the scales and the bias.
+
+    The order of the sum is fixed, where atomic adds would differ from run to run.
+    """
     await_inputs(OVERLAPS)
     token = tl.program_id(0).to(tl.int64)
     outputs = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     sums = tl.zeros((WIDTH,), tl.float32)
     for split in tl.static_range(SPLITS):
         sums += tl.load(splits + (token + split * count) * LENGTH + outputs, outputs < LENGTH, 0.0)
-    result = _epilogue(sums, token_scales, bias, token, tl.minimum(outputs, LENGTH - 1))
+    inside = tl.minimum(outputs, LENGTH - 1)
+    if row_scales is not None:
+        sums *= tl.load(row_scales + inside).to(tl.float32)
+    result = _epilogue(sums, token_scales, bias, token, inside)
     tl.store(output + token * LENGTH + outputs, result, outputs < LENGTH)
 
 

@@ -35,13 +35,6 @@ def gather(places: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prefetch(places: tl.tensor, SIZE: tl.constexpr) -> None:
-    """Asks for SIZE bytes from each place to be brought into the L2 cache. It needs sm_90."""
-    OPERATION: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; // $0"
-    tl.inline_asm_elementwise(OPERATION, "=r,l,r", [places.to(tl.int64), SIZE], tl.int32, False, 1)
-
-
-@triton.jit
 def await_inputs(OVERLAPS: tl.constexpr) -> None:
     """Lets the next kernel start, and waits for the previous one. Call it before any load.
 
