@@ -54,7 +54,7 @@ def test_an_install_without_the_native_library_warns_once():
     script = """
 import pathlib, torch
 is_file = pathlib.Path.is_file
-pathlib.Path.is_file = lambda path: path.name != "libtsquant_cpu.so" and is_file(path)
+pathlib.Path.is_file = lambda path: path.stem != "libtsquant_cpu" and is_file(path)
 import tsquant
 print(*(tsquant.quantize(torch.randn(16, 32), name).kernel for name in ("int4", "int8")))
 """

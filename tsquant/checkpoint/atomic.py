@@ -6,11 +6,12 @@ The system releases the lock when a process dies, so a later run can remove aban
 
 import json
 import os
+import secrets
 import shutil
+import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import mkdtemp
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
@@ -18,7 +19,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 WORKSPACE_PREFIX = ".tsquant-"
-_WORKSPACES = WORKSPACE_PREFIX + "?" * 8  # The names that `mkdtemp` gives.
+_WORKSPACES = WORKSPACE_PREFIX + "?" * 8
+# On Windows, files that were made in a private folder would stay private after they have left it.
+_WORKSPACE_MODE = 0o777 if sys.platform == "win32" else 0o700
 # A workspace contains a journal while the files of its parent folder are being replaced.
 _JOURNAL = "journal"
 # Transformers loads no folder without this file, so it is removed first and added last.
@@ -82,7 +85,8 @@ def _clear(workspace: Path, lock: FileLock) -> None:
         shutil.rmtree(workspace, ignore_errors=True)
     finally:
         lock.release()
-    with suppress(OSError):  # Some file systems keep a lock file until it is closed.
+    with suppress(OSError):  # Windows and some file systems keep a lock file until it is closed.
+        Path(lock.lock_file).unlink(missing_ok=True)
         workspace.rmdir()
 
 
@@ -100,7 +104,8 @@ def _recover(folder: Path) -> None:
 def _workspace(folder: Path) -> Iterator[Path]:
     _recover(folder)
     while True:
-        workspace = Path(mkdtemp(prefix=WORKSPACE_PREFIX, dir=folder))
+        workspace = folder / (WORKSPACE_PREFIX + secrets.token_hex(4))
+        workspace.mkdir(_WORKSPACE_MODE)
         lock = FileLock(workspace / "lock")
         try:
             lock.acquire(timeout=0)
@@ -136,7 +141,8 @@ def _set_modes_and_flush(drafts: Path) -> None:
     for path in filter(Path.is_file, drafts.rglob("*")):
         if path.stat().st_mode != mode:
             path.chmod(mode)
-        with path.open("rb") as file:
+        # Windows flushes only a file that is open for writing.
+        with path.open("r+b" if sys.platform == "win32" else "rb") as file:
             os.fsync(file.fileno())
 
 

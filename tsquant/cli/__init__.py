@@ -56,6 +56,8 @@ def _root(
 
 
 def main() -> None:
+    if sys.platform == "win32":  # A pipe would get a code page that lacks most characters.
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="tsquant")
     except (ValueError, OSError, ImportError) as error:

@@ -5,6 +5,7 @@ one has to run eagerly, as around a hook, the modules inside it are replayed one
 """
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -37,7 +38,8 @@ _MOST_CHANGING_CALLS = 3
 _MOST_TRACERS = 4
 
 _recording = threading.RLock()
-os.register_at_fork(after_in_child=_recording._at_fork_reinit)  # type: ignore[attr-defined]
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_recording._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Library(NamedTuple):

@@ -11,8 +11,13 @@ import torch
 
 from tsquant.kernels.cpu import ops
 
-_FILE_NAME = "libtsquant_cpu.so"
-_TORCH_FILE_NAME = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"
+if sys.platform == "win32":
+    # Windows finds a library that is already loaded by its name alone.
+    _FILE_NAME, _TORCH_LIBRARY = "libtsquant_cpu.dll", Path("torch_cpu.dll")
+else:
+    _suffix = "dylib" if sys.platform == "darwin" else "so"
+    _FILE_NAME = "libtsquant_cpu.so"
+    _TORCH_LIBRARY = Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{_suffix}"
 
 
 def _load() -> ctypes.CDLL:
@@ -33,8 +38,7 @@ def _load() -> ctypes.CDLL:
     library.tsquant_replay.argtypes = (ctypes.c_int, address, number, number, address)
     library.tsquant_replay.restype = number
     library.tsquant_replay_failure.restype = ctypes.c_char_p
-    torch_library = Path(torch.__file__).parent / "lib" / _TORCH_FILE_NAME
-    if failure := library.tsquant_register(os.fsencode(torch_library)):
+    if failure := library.tsquant_register(os.fsencode(_TORCH_LIBRARY)):
         raise OSError(os.fsdecode(failure))
     return library
 

@@ -105,8 +105,8 @@ void quantize_heads_op(Slot* stack, uint64_t, uint64_t) {
 }  // namespace
 
 void register_attention_ops() {
-  torch::register_cpu_kernel("cpu_attention", attention_op);
-  torch::register_cpu_kernel("cpu_quantize_heads", quantize_heads_op);
+  torch::register_cpu_kernel<attention_op>("cpu_attention");
+  torch::register_cpu_kernel<quantize_heads_op>("cpu_quantize_heads");
 }
 
 }  // namespace tsquant

@@ -149,6 +149,6 @@ void convolution_op(Slot* stack, uint64_t, uint64_t) {
 
 }  // namespace
 
-void register_convolution_op() { torch::register_cpu_kernel("cpu_convolution", convolution_op); }
+void register_convolution_op() { torch::register_cpu_kernel<convolution_op>("cpu_convolution"); }
 
 }  // namespace tsquant

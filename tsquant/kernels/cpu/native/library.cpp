@@ -4,15 +4,19 @@
 #include "ops.h"
 #include "replay.h"
 
+#if defined(_WIN32)
+#define TSQ_EXPORT extern "C" __declspec(dllexport)
+#else
 #define TSQ_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 namespace tsquant {
 
 // Registers the ops with torch's dispatcher. Returns null on success, or else the error message.
-TSQ_EXPORT const char* tsquant_register(const char* torch_library_path) {
+TSQ_EXPORT const char* tsquant_register(const char* torch_library_name) {
   static std::string failure;
   try {
-    torch::connect(torch_library_path);
+    torch::connect(torch_library_name);
     register_weight_ops();
     register_convolution_op();
     register_product_ops();

@@ -84,8 +84,8 @@ void grouped_linear_op(Slot* stack, uint64_t, uint64_t) {
 }  // namespace
 
 void register_product_ops() {
-  torch::register_cpu_kernel("cpu_linear", linear_op);
-  torch::register_cpu_kernel("cpu_grouped_linear", grouped_linear_op);
+  torch::register_cpu_kernel<linear_op>("cpu_linear");
+  torch::register_cpu_kernel<grouped_linear_op>("cpu_grouped_linear");
 }
 
 }  // namespace tsquant

@@ -83,8 +83,8 @@ void sample_op(Slot* stack, uint64_t, uint64_t) {
 }  // namespace
 
 void register_sampling_ops() {
-  torch::register_cpu_kernel("cpu_process_logits", process_logits_op);
-  torch::register_cpu_kernel("cpu_sample", sample_op);
+  torch::register_cpu_kernel<process_logits_op>("cpu_process_logits");
+  torch::register_cpu_kernel<sample_op>("cpu_sample");
 }
 
 }  // namespace tsquant

@@ -1,11 +1,10 @@
 #include "torch_abi.h"
 
-#include <dlfcn.h>
-
 #include <utility>
 #include <vector>
 
 #include "check.h"
+#include "loader.h"
 
 namespace tsquant::torch {
 
@@ -37,7 +36,7 @@ struct {
 
 template <class Function>
 void find(void* library, const char* name, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(library, name));
+  function = reinterpret_cast<Function>(exported_function(library, name));
   if (!function) throw std::runtime_error(std::string("this torch does not export ") + name);
 }
 
@@ -71,9 +70,8 @@ Tensor allocate(const int64_t* sizes, int64_t rank, int32_t dtype, const int64_t
 
 }  // namespace
 
-void connect(const char* library_path) {
-  void* library = dlopen(library_path, RTLD_LAZY | RTLD_NOLOAD);
-  if (!library) throw std::runtime_error(std::string(library_path) + " is not loaded");
+void connect(const char* library_name) {
+  void* library = loaded_library(library_name);
   find(library, "aoti_torch_library_init_impl", api.init_impl);
   find(library, "aoti_torch_library_impl", api.impl);
   find(library, "torch_parallel_for", api.parallel_for);
@@ -89,7 +87,7 @@ void connect(const char* library_path) {
   find(library, "aoti_torch_is_contiguous", api.is_contiguous);
   find(library, "aoti_torch_get_data_ptr", api.data);
   api.delete_slot =
-      reinterpret_cast<Status (*)(Slot*)>(dlsym(library, "torch_delete_stable_ivalue"));
+      reinterpret_cast<Status (*)(Slot*)>(exported_function(library, "torch_delete_stable_ivalue"));
   api.cpu = constant(library, "aoti_torch_device_type_cpu");
   int32_t* dtype = api.dtypes;
   for (const char* name : {"float32", "bfloat16", "float16", "uint8", "int64", "int32", "bool"})
@@ -97,7 +95,7 @@ void connect(const char* library_path) {
   require(api.init_impl("tsquant", "CPU", "torch_abi.cpp", __LINE__, &api.library));
 }
 
-void register_cpu_kernel(const char* name, BoxedKernel kernel) {
+void register_boxed_kernel(const char* name, BoxedKernel kernel) {
   require(api.impl(api.library, name, kernel));
 }
 
@@ -117,7 +115,7 @@ Tensor Tensor::from_optional(Slot slot) noexcept {
   if (api.delete_slot)
     api.delete_slot(boxed);
   else
-    delete boxed;
+    delete boxed;  // On Windows too, torch and this library share the heap of one C runtime.
   return tensor;
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "backend.h"
+#include "msvc_exceptions.h"
 #include "threads.h"
 
 namespace tsquant::torch {
@@ -14,9 +15,22 @@ using Slot = uint64_t;  // One argument or result on the dispatcher's stack.
 using BoxedKernel = void (*)(Slot* stack, uint64_t arguments, uint64_t results);
 
 // Finds the interface in the libtorch_cpu that the process has loaded. Throws if part is missing.
-void connect(const char* library_path);
-void register_cpu_kernel(const char* name, BoxedKernel kernel);
+// On Windows, `library_name` is the name of its file. Elsewhere it is the whole path.
+void connect(const char* library_name);
 ThreadPool thread_pool();
+
+void register_boxed_kernel(const char* name, BoxedKernel kernel);
+
+template <BoxedKernel kKernel>
+void register_cpu_kernel(const char* name) {
+#if defined(_WIN32)
+  register_boxed_kernel(name, [](Slot* stack, uint64_t arguments, uint64_t results) {
+    throwing_as_msvc([&] { kKernel(stack, arguments, results); });
+  });
+#else
+  register_boxed_kernel(name, kKernel);
+#endif
+}
 
 enum class DType { kFloat32, kBFloat16, kFloat16, kUInt8, kInt64, kInt32, kBool, kOther };
 

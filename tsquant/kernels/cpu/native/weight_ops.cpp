@@ -141,13 +141,13 @@ void round_op(Slot* stack, uint64_t, uint64_t) {
 }  // namespace
 
 void register_weight_ops() {
-  torch::register_cpu_kernel("cpu_pack", pack_op);
-  torch::register_cpu_kernel("cpu_unpack", unpack_op);
-  torch::register_cpu_kernel("cpu_energies", energies_op);
-  torch::register_cpu_kernel("cpu_dequantize", dequantize_op);
-  torch::register_cpu_kernel("cpu_lookup", lookup_op);
-  torch::register_cpu_kernel("cpu_search", search_op);
-  torch::register_cpu_kernel("cpu_round", round_op);
+  torch::register_cpu_kernel<pack_op>("cpu_pack");
+  torch::register_cpu_kernel<unpack_op>("cpu_unpack");
+  torch::register_cpu_kernel<energies_op>("cpu_energies");
+  torch::register_cpu_kernel<dequantize_op>("cpu_dequantize");
+  torch::register_cpu_kernel<lookup_op>("cpu_lookup");
+  torch::register_cpu_kernel<search_op>("cpu_search");
+  torch::register_cpu_kernel<round_op>("cpu_round");
 }
 
 }  // namespace tsquant

@@ -59,7 +59,9 @@ def twice(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
             OPERATION: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
             values = tl.inline_asm_elementwise(OPERATION, "=r,r,r", [values], tl.bfloat16, True, 2)
         half = values.to(DTYPE).to(tl.int16, bitcast=True)
-        pairs = tl.inline_asm_elementwise("mov.b32 $0, {$1, $1};", "=r,h", [half], tl.int32, True, 1)
+        pairs = tl.inline_asm_elementwise(
+            "mov.b32 $0, {$1, $1};", "=r,h", [half], tl.int32, True, 1
+        )
     return pairs
 
 
