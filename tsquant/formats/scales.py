@@ -18,10 +18,15 @@ FLOAT16_STEP = 2.0**-24  # The spacing of float16's subnormal values.
 
 
 def to_e4m3(values: Tensor) -> Tensor:
+    if values.is_mps:  # Apple's GPUs have no 8-bit floats.
+        return to_e4m3(values.cpu()).to(values.device)
     return values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
 def from_e4m3(codes: Tensor) -> Tensor:
+    if codes.is_mps:
+        table = from_e4m3(torch.arange(256, dtype=torch.uint8, device="cpu"))
+        return table.to(codes.device)[codes.int()]
     return codes.view(torch.float8_e4m3fn).float()
 
 
