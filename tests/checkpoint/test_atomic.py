@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from itertools import count
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from tsquant.checkpoint.atomic import drafting, is_vacant
 OLD = {"config.json": "old", "a": "old a", "part/b": "old b"}
 NEW = {"config.json": "newer", "a": "newer a", "other/c": "newer c"}
 OWN = {"notes": "mine", "part/notes": "mine too"}
+
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, links or a umask")
 
 
 def write(folder, files=NEW):
@@ -47,6 +50,7 @@ def visible(folder):
     return {name: text for name, text in read_tree(folder).items() if not name.startswith(".")}
 
 
+@needs_posix
 @pytest.mark.parametrize("moves", range(1, 7))
 def test_a_kill_in_the_exchange_mixes_nothing_and_is_undone(tmp_path, moves):
     write_tree(tmp_path, OLD | OWN)
@@ -61,12 +65,14 @@ def test_a_kill_in_the_exchange_mixes_nothing_and_is_undone(tmp_path, moves):
     assert read_tree(tmp_path) == NEW | OWN
 
 
+@needs_posix
 def test_a_folder_is_empty_again_after_a_killed_exchange(tmp_path):
     assert is_killed(lambda: write(tmp_path), 2)
     assert is_vacant(tmp_path)
     assert not any(tmp_path.iterdir())
 
 
+@needs_posix
 def test_a_file_that_was_edited_after_the_kill_stays(tmp_path):
     assert is_killed(lambda: write(tmp_path), 1)
     (tmp_path / "a").write_text("edited since")
@@ -74,6 +80,7 @@ def test_a_file_that_was_edited_after_the_kill_stays(tmp_path):
     assert read_tree(tmp_path) == {"a": "edited since"}
 
 
+@needs_posix
 def test_dead_drafts_go_and_live_ones_stay(tmp_path):
     def die():
         with drafting(tmp_path / "dead") as draft:
@@ -89,6 +96,12 @@ def test_dead_drafts_go_and_live_ones_stay(tmp_path):
     assert read_tree(tmp_path) == {"live": "whole", "other/a": "a"}
 
 
+def test_what_a_dead_run_left_is_removed(tmp_path):
+    write_tree(tmp_path, {".tsquant-a1b2c3d4/lock": "", ".tsquant-a1b2c3d4/new/a": "half"})
+    assert is_vacant(tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
 def test_two_runs_into_one_new_folder_give_the_later_result(tmp_path):
     with drafting(tmp_path / "out", lambda draft: OLD) as draft:
         write_tree(draft, NEW)
@@ -96,6 +109,7 @@ def test_two_runs_into_one_new_folder_give_the_later_result(tmp_path):
     assert (os.listdir(tmp_path), read_tree(tmp_path / "out")) == (["out"], NEW)
 
 
+@needs_posix
 def test_nothing_is_written_through_a_link(tmp_path):
     write_tree(tmp_path / "out", OLD)
     (tmp_path / "elsewhere").mkdir()
@@ -105,6 +119,7 @@ def test_nothing_is_written_through_a_link(tmp_path):
     assert read_tree(tmp_path) == {f"out/{name}": text for name, text in OLD.items()}
 
 
+@needs_posix
 @pytest.mark.parametrize("umask", [0o002, 0o027])
 def test_save_follows_the_umask(tmp_path, umask):
     model = torch.nn.Linear(32, 32)

@@ -11,4 +11,4 @@ def write_tree(folder, files):
 
 def read_tree(folder):
     paths = filter(Path.is_file, Path(folder).rglob("*"))
-    return {str(path.relative_to(folder)): path.read_text("latin-1") for path in paths}
+    return {path.relative_to(folder).as_posix(): path.read_text("latin-1") for path in paths}

@@ -11,6 +11,7 @@ import transformers
 from checks import assert_near, quantized_names, runs_natively
 from commands import run_command
 from converting import assert_same_model
+from safetensors import safe_open
 from samples import logits, tiny_llama, token_ids
 
 import tsquant
@@ -69,6 +70,25 @@ def test_an_import_is_saved_exported_and_optimized(root, tmp_path, monkeypatch):
     tsquant.optimize_(model)
     with torch.no_grad():
         assert_near(model(token_ids()).logits, expected)
+
+
+def test_a_checkpoint_opens_without_mapping_as_on_windows_and_for_mps(root, monkeypatch):
+    expected, opened = tsquant.from_pretrained(root / "own"), []
+
+    def open_unmapped(path, **options):
+        opened.append(path)
+        return safe_open(path, **options | {"backend": "pread"})
+
+    monkeypatch.setattr("transformers.modeling_utils.safe_open", open_unmapped)
+    assert_same_model(tsquant.from_pretrained(root / "own"), expected)
+    assert opened
+
+
+def test_a_model_is_saved_over_the_folder_that_it_came_from(root, tmp_path):
+    shutil.copytree(root / "own", tmp_path / "own")
+    model = tsquant.from_pretrained(tmp_path / "own")
+    model.save_pretrained(tmp_path / "own")  # Windows would refuse while a file is still mapped.
+    assert_same_model(tsquant.from_pretrained(tmp_path / "own"), model)
 
 
 def test_only_a_float_source_is_quantized(root):

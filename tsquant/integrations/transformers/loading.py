@@ -195,7 +195,7 @@ class Deserialize(LoadingOp):
         for name, record in self._manifest.quantized.items():
             components[name.rpartition(".")[2]].update(component_specs(record.format, record.shape))
         return [
-            WeightConverter(
+            _PlaceholderSkipper(
                 [key_pattern(leaf), *(key_pattern(leaf, p) for p in sorted(names))],
                 leaf,
                 [self],
@@ -204,6 +204,11 @@ class Deserialize(LoadingOp):
             )
             for leaf, names in components.items()
         ]
+
+    def is_placeholder(self, name: str, pattern: str) -> bool:
+        """Returns whether `pattern` matches the empty tensor under a quantized weight's own key."""
+        is_quantized = self._stored_names.get(name) in self._manifest.quantized
+        return is_quantized and pattern == key_pattern(name.rpartition(".")[2])
 
     def nbytes(self, name: str) -> int | None:
         record = self._manifest.quantized.get(self._stored_names.get(name, ""))
@@ -226,7 +231,7 @@ class Deserialize(LoadingOp):
     def _rebuild(self, name: str, leaf: str, inputs: dict[str, Tensor]) -> Tensor:
         stored, slot = self._stored_names[name], self._slot(name)
         dtype = torch.float32 if name in self._kept_in_float32 else self.skeleton[name].dtype
-        tensor, device = inputs[key_pattern(leaf)], parallel.device_of_shards(self._filled)
+        device = parallel.device_of_shards(self._filled)
         if record := self._manifest.quantized.get(stored):
             specs = component_specs(record.format, record.shape)
             components = {key: inputs[key_pattern(leaf, key)] for key in specs}
@@ -234,8 +239,9 @@ class Deserialize(LoadingOp):
             whole = record.read(stored, components)
             if slot is not None:
                 return self._own_shard(name, whole, dtype)
-            tensor = QuantizedTensor._from_stored(whole.to(device or tensor.device), dtype)
-            return nn.Parameter(tensor, requires_grad=False)
+            weight = QuantizedTensor._from_stored(whole.to(device or whole.device), dtype)
+            return nn.Parameter(weight, requires_grad=False)
+        tensor = inputs[key_pattern(leaf)]
         if slot is not None:
             return self._own_shard(name, tensor, dtype)
         if tensor.is_floating_point():
@@ -250,6 +256,21 @@ class Deserialize(LoadingOp):
         for weight in find_weights(model):
             if not any(place.name in self._stored_names for place in weight.places):
                 weight.note_reason(NOT_LOADED)
+
+
+class _PlaceholderSkipper(WeightConverter):
+    """Feeds `Deserialize` all of a weight's tensors but its empty placeholder.
+
+    On Windows and for MPS, Transformers reads files with safetensors' "pread" backend, which raises
+    for a slice of an empty tensor.
+    """
+
+    def add_tensor(
+        self, target_key: str, source_key: str, source_pattern: str, future: Any
+    ) -> None:
+        op = self.operations[0]
+        if not (isinstance(op, Deserialize) and op.is_placeholder(target_key, source_pattern)):
+            super().add_tensor(target_key, source_key, source_pattern, future)
 
 
 def key_pattern(leaf: str, component: str | None = None) -> str:
