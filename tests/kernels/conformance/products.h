@@ -74,7 +74,8 @@ bool multiplies(const Weight& weight, const Bytes& packed, FloatType type,
     }
   }
   // One int8 scale for a whole token errs by a 440th of its peak, which column scales may raise.
-  const double activation_error[] = {0.01, 0, 0.015, 0.05};
+  // The outputs of a single fp8 token share its errors, which then need not average out.
+  const double activation_error[] = {0.01, 0, 0.015, rows == 1 ? 0.1 : 0.05};
   return distance.is_within(2 * rounding_of(type) +
                             activation_error[static_cast<int>(layout.activations)]);
 }

@@ -11,13 +11,12 @@ import torch
 
 from tsquant.kernels.cpu import ops
 
-if sys.platform == "win32":
-    # Windows finds a library that is already loaded by its name alone.
-    _FILE_NAME, _TORCH_LIBRARY = "libtsquant_cpu.dll", Path("torch_cpu.dll")
+_SUFFIX = {"win32": "dll", "darwin": "dylib"}.get(sys.platform, "so")
+_FILE_NAME = f"libtsquant_cpu.{_SUFFIX}"
+if sys.platform == "win32":  # Windows finds a library that is already loaded by its name alone.
+    _TORCH_LIBRARY = Path("torch_cpu.dll")
 else:
-    _suffix = "dylib" if sys.platform == "darwin" else "so"
-    _FILE_NAME = "libtsquant_cpu.so"
-    _TORCH_LIBRARY = Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{_suffix}"
+    _TORCH_LIBRARY = Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{_SUFFIX}"
 
 
 def _load() -> ctypes.CDLL:

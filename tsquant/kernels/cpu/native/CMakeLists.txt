@@ -67,7 +67,11 @@ if(TSQUANT_RUNNERS)
     target_include_directories(${runner} PRIVATE .)
   endforeach()
 else()
-  add_library(tsquant_cpu MODULE library.cpp product_ops.cpp weight_ops.cpp torch_abi.cpp ${kernels})
+  set(kind MODULE)
+  if(APPLE)
+    set(kind SHARED)  # A module would be a bundle, which only Apple's linker can make.
+  endif()
+  add_library(tsquant_cpu ${kind} library.cpp product_ops.cpp weight_ops.cpp torch_abi.cpp ${kernels})
   target_sources(tsquant_cpu PRIVATE attention_ops.cpp convolution_op.cpp sampling.cpp sampling_ops.cpp
                                      loader.cpp)
   target_link_libraries(tsquant_cpu PRIVATE ${CMAKE_DL_LIBS})
