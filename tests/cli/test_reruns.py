@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,7 @@ def test_results_inside_the_source_are_not_copied(run):
     assert read_tree("float/int8").keys() == read_tree("float/int4").keys() == BARE
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a umask")
 def test_every_file_follows_the_umask(run):
     for part in (decoder(), small_tokenizer()):
         part.save_pretrained("source")

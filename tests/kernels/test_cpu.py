@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import run_python
+from checks import REFUSALS, run_python
 from samples import random_weight
 
 import tsquant
@@ -134,7 +134,7 @@ def test_sizes_are_checked_before_memory_is_read():
         (ops.dequantize, (panels, 0, torch.ones(15), *with_levels[1:])),
         (ops.unpack, (panels, None, descriptor, 20, 500)),
     ]:
-        with pytest.raises(ValueError, match="tsquant"):
+        with pytest.raises(REFUSALS, match="tsquant: "):
             op(*arguments)
 
 

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import transformers
+from checks import REFUSALS
 from devices import DTYPES
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -178,7 +179,7 @@ def test_a_ban_hides_nan_and_unknown_tokens_are_ignored():
 )
 def test_bad_arguments_are_refused(changes, message):
     arguments = {"logits": torch.zeros(2, 8), **Settings()._asdict(), "uniforms": None} | changes
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(REFUSALS, match=message):
         sample(*(each.cpu() if torch.is_tensor(each) else each for each in arguments.values()))
 
 

@@ -12,6 +12,9 @@ import tsquant
 from tsquant.kernels.cpu import take_last_product
 from tsquant.kernels.triton import take_last_path
 
+# What a native op raises for bad arguments. torch 2.16 turns the first into the second.
+REFUSALS = (ValueError, RuntimeError)
+
 
 def relative_error(actual, expected):
     actual, expected = actual.detach().double(), expected.detach().double()
