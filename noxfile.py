@@ -24,6 +24,18 @@ VERSIONS = {
 }
 # These go into a folder of their own, so that exports are written with the newest Transformers.
 VLLM = ("vllm==0.32.0", "transformers<5.20", "compressed-tensors==0.17.0")
+# These tests depend most on the system: the native library, files, and the loading of models.
+WINE_TESTS = (
+    *("tests/kernels", "--ignore=tests/kernels/triton", "tests/runtime", "tests/checkpoint"),
+    *("tests/model/test_storage.py", "tests/integrations/transformers/test_pretrained.py"),
+    "tests/cli/test_reruns.py",
+)
+WINE = {
+    "WINEDEBUG": "-all",
+    # Microsoft's own runtime comes with Python, and a crash must not wait for a debugger.
+    "WINEDLLOVERRIDES": "ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b;winedbg.exe=d",
+    "KMP_AFFINITY": "disabled",  # Intel's OpenMP can misread the processors that Wine reports.
+}
 PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 
 
@@ -83,12 +95,38 @@ def build_native(session, *options):
     return folder
 
 
-def check_backends(session, required, *options, emulator=()):
+def check_backends(session, required, *options, emulator=(), suffix=""):
     """Runs the C++ test programs, which fail unless the `required` backend is among those run."""
     sources = sorted(ROOT.glob("tests/kernels/*.cpp"))
     folder = build_native(session, f"-DTSQUANT_RUNNERS={';'.join(map(str, sources))}", *options)
     for source in sources:
-        session.run(*emulator, folder / source.stem, required, external=True)
+        session.run(*emulator, folder / (source.stem + suffix), required, external=True)
+
+
+def copy_with_library(session):
+    """Returns a copy of the checkout, whose library is built as `check_backends` last built."""
+    tree = Path(session.create_tmp()).resolve() / "tree"
+    shutil.rmtree(tree, ignore_errors=True)
+    for name in ("tsquant", "tests"):
+        shutil.copytree(ROOT / name, tree / name)
+    shutil.copy(ROOT / "pyproject.toml", tree)
+    build = build_native(session, "-DTSQUANT_RUNNERS=")
+    session.run("cmake", "--install", build, "--prefix", tree)
+    return tree
+
+
+def install_zig(session, system, processor, target):
+    """Installs the compiler of the Windows wheel, and returns CMake's options for `target`."""
+    requirements = PROJECT["build-system"]["requires"]
+    session.install(*(each.partition(";")[0] for each in requirements if "ziglang" in each))
+    (windows,) = PROJECT["tool"]["scikit-build"]["overrides"]
+    *compiler, _ = windows["cmake"]["define"]["CMAKE_CXX_COMPILER"]
+    return (
+        f"-DCMAKE_SYSTEM_NAME={system}",
+        f"-DCMAKE_SYSTEM_PROCESSOR={processor}",
+        f"-DCMAKE_CXX_COMPILER={';'.join([*compiler, target])}",
+        "-DCMAKE_BUILD_TYPE=Release",
+    )
 
 
 @nox.session
@@ -167,9 +205,23 @@ def releases(session):
 
 @nox.session
 def packaging(session):
-    """Installs from a git URL, from a wheel and without a compiler, each outside the checkout."""
+    """Installs from a git URL, with and without a compiler, outside the checkout."""
     install_dependencies(session)
     session.run("python", "tests/packaging/check_installs.py")
+
+
+@nox.session
+def wheel(session):
+    """Builds a Linux wheel, and runs it with no compiler under the oldest and the newest torch."""
+    folder = Path(session.create_tmp()).resolve() / "wheels"
+    shutil.rmtree(folder, ignore_errors=True)
+    session.install("auditwheel", "patchelf")
+    session.run("python", "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder / "plain", ROOT)
+    session.run("auditwheel", "repair", "--wheel-dir", folder, *folder.glob("plain/*.whl"))
+    (built,) = folder.glob("*.whl")
+    for requirements in VERSIONS.values():
+        install_dependencies(session, first=("--upgrade", requirements[0]))
+        session.run("python", "tests/packaging/check_installs.py", built)
 
 
 @nox.session
@@ -179,13 +231,7 @@ def sanitizers(session):
         check_backends(session, "portable", f"-DTSQUANT_SANITIZE={sanitizer}")
 
     install_dependencies(session, *group("test"))
-    # A copy, so that the checkout keeps its ordinary library.
-    tree = Path(session.create_tmp()).resolve() / "tree"
-    for name in ("tsquant", "tests"):
-        shutil.copytree(ROOT / name, tree / name, dirs_exist_ok=True)
-    shutil.copy(ROOT / "pyproject.toml", tree)
-    build = build_native(session, "-DTSQUANT_RUNNERS=")
-    session.run("cmake", "--install", build, "--prefix", tree)
+    tree = copy_with_library(session)
     runtimes = [
         session.run("g++", f"-print-file-name={name}", silent=True, external=True).strip()
         for name in ("libasan.so", "libstdc++.so")
@@ -215,6 +261,45 @@ def neon(session):
         "-DCMAKE_BUILD_TYPE=Release",
         emulator=("qemu-aarch64", "-cpu", "max"),
     )
+
+
+@nox.session
+@nox.parametrize("end", list(VERSIONS), ids=list(VERSIONS))
+def windows(session, end):
+    """The Windows build, cross-compiled and tested under Wine. Needs wine and micromamba."""
+    folder, target = Path(session.create_tmp()).resolve(), "x86_64-windows-gnu"
+    session.env.update(WINE, WINEPREFIX=str(folder / "wine"))
+    session.run("wine", "winecfg", "-v", "win10", external=True)
+    options = install_zig(session, "Windows", "AMD64", target)
+    check_backends(session, "avx2", *options, emulator=("wine",), suffix=".exe")
+    tree, python = copy_with_library(session), folder / "python"
+
+    create = ("create", "--yes", "--quiet", "--platform=win-64", "--channel=conda-forge")
+    session.run("micromamba", *create, "--prefix", python, "python=3.11", external=True)
+    stand_in = ROOT / "tests/support/bcryptprimitives.c"
+    shared = ("-O2", "-g0", "-shared", "-o", python / "bcryptprimitives.dll")
+    session.run("python-zig", "cc", "-target", target, *shared, stand_in)
+    # Unlike pip, uv resolves dependencies for another system.
+    session.install("uv")
+    session.run(
+        *("uv", "pip", "install", "--quiet", "--python-platform=windows", "--python-version=3.11"),
+        *("--target", python / "Lib/site-packages", VERSIONS[end][0]),
+        *PROJECT["project"]["dependencies"],
+        *group("test"),
+    )
+    with session.chdir(tree):
+        pytest = ("wine", python / "python.exe", "-m", "pytest", "-m", "not (slow or sweep)")
+        # The output goes through a pipe, since Python under Wine cannot start with a file for it.
+        settings = {"env": {"PYTHONPATH": f"Z:{tree}"}, "external": True, "silent": True}
+        print(session.run(*pytest, *session.posargs or WINE_TESTS, **settings))
+
+
+@nox.session
+def macos(session):
+    """Compiles and links the library for Apple's processors. Nothing is run."""
+    options = install_zig(session, "Darwin", "arm64", "aarch64-macos")
+    # CMake insists on this tool of Apple's, and then does not use it.
+    build_native(session, *options, "-DCMAKE_INSTALL_NAME_TOOL=unused")
 
 
 @nox.session
