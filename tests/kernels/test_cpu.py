@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import run_python
+from checks import REFUSALS, run_python
 from samples import random_weight
 
 import tsquant
@@ -54,7 +54,7 @@ def test_an_install_without_the_native_library_warns_once():
     script = """
 import pathlib, torch
 is_file = pathlib.Path.is_file
-pathlib.Path.is_file = lambda path: path.name != "libtsquant_cpu.so" and is_file(path)
+pathlib.Path.is_file = lambda path: path.stem != "libtsquant_cpu" and is_file(path)
 import tsquant
 print(*(tsquant.quantize(torch.randn(16, 32), name).kernel for name in ("int4", "int8")))
 """
@@ -134,7 +134,7 @@ def test_sizes_are_checked_before_memory_is_read():
         (ops.dequantize, (panels, 0, torch.ones(15), *with_levels[1:])),
         (ops.unpack, (panels, None, descriptor, 20, 500)),
     ]:
-        with pytest.raises(ValueError, match="tsquant"):
+        with pytest.raises(REFUSALS, match="tsquant: "):
             op(*arguments)
 
 
