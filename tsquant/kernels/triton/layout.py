@@ -136,11 +136,12 @@ def _order(format: Format, width: int) -> list[int]:
 
     The 5 bits of a column within its chunk are numbered from the highest: p, p, t, t, and the half
     of the pair. `device.codes` spreads each field over the 8 nibbles of a word. The two integers of
-    a pair must then be 16 bits apart, and two indices into a codebook must be neighbours.
+    a pair must then be 16 bits apart. Two indices into a codebook must be 8 bits apart, since the
+    lookup turns each nibble into a byte.
     """
     if width == 8:
         return [0, 1, 2, 3, 4]
-    high, middle, low = (0, 1, 4) if format.levels else (4, 0, 1)  # The bits of a nibble's index.
+    high, middle, low = (0, 4, 1) if format.levels else (4, 0, 1)  # The bits of a nibble's index.
     return [2, 3, *{4: (high, middle, low), 2: (middle, low, high), 1: (low, high, middle)}[width]]
 
 

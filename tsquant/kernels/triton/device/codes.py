@@ -94,11 +94,11 @@ def narrow_codes(
     pairs: tl.tuple = ()
     for p in tl.static_range(4):
         if L.element == "levels":
-            pairs += (words[0] >> 8 * p,)
+            pairs += (words[0] >> 16 * (p // 2) + 4 * (p % 2),)
         elif L.bits > 4:
             pairs += (words[p % 2] >> 8 * (p // 2),)
         else:
             pairs += (words[0] >> 4 * p,)
     both = in_column_order(pairs)
-    codes = tl.join(both, both >> (4 if L.element == "levels" else 16))
+    codes = tl.join(both, both >> (8 if L.element == "levels" else 16))
     return codes.reshape(rows.shape[0], WIDTH) & ((1 << L.bits) - 1)

@@ -88,11 +88,11 @@ def _levels(words: tl.tensor, codebook: tl.tuple, L: tl.constexpr, DTYPE: tl.con
                 plane = pick_bytes(plane, upper, which >> shift)
             planes += (plane,)
         if L.level_step:  # The codebook is bytes, which takes half the lookups.
-            first, second = pick_bytes(*planes, 0, 0x4140), pick_bytes(*planes, 0, 0x4342)
+            first, second = planes[0] & 0x00FF00FF, pick_bytes(planes[0], 0, 0x4341)
             pairs += (_integers(first, L.level_step, 128 // L.level_step, DTYPE),)
             pairs += (_integers(second, L.level_step, 128 // L.level_step, DTYPE),)
         else:
-            pairs += (pick_bytes(*planes, 0x5140), pick_bytes(*planes, 0x7362))
+            pairs += (pick_bytes(*planes, 0x6240), pick_bytes(*planes, 0x7351))
     return pairs
 
 
