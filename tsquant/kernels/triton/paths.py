@@ -32,8 +32,8 @@ class Tile(NamedTuple):
     slices: int = 1  # Over 1, each warp sums its own slice of the columns, for all the rows.
 
 
-# The tiles for each kind of work. They are not tuned on a GPU: `python -m tests.benchmarks.gpu tune`
-# searches for better ones.
+# The tiles for each kind of work. They are not tuned on a GPU.
+# `python -m tests.benchmarks.gpu tune` searches for better ones.
 _DEFAULT = {
     "16-bit": [
         Tile(64, 1024, 1, 8, 4, 8),
