@@ -98,7 +98,7 @@ def test_experts_compile(tokens):
 
 
 @pytest.mark.parametrize("name", ["int4", "nf4"])
-@pytest.mark.parametrize(("capability", "tokens"), [(80, 1), (90, 1), (90, 64)])
+@pytest.mark.parametrize(("capability", "tokens"), [(80, 1), (90, 64)])
 def test_codes_unpack_in_registers(name, capability, tokens):
     path = paths.product_path(
         FORMATS[name], SIZE, SIZE, torch.bfloat16, tokens, 0, Gpu(capability, 100)

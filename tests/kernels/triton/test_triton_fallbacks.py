@@ -118,7 +118,7 @@ def test_a_gpu_without_fp8_cores(monkeypatch):
     input = torch.randn(20, 64).half()
     with pytest.warns(TsQuantWarning, match="no fp8 tensor cores"):
         output = F.linear(input, weight)
-    assert take_last_path() == "fused 16-bit"
+    assert take_last_path() == "sliced 16-bit"
     assert_near(output, round_activations(input, "fp8") @ weight.dequantize().float().T, 2e-3)
 
 

@@ -78,12 +78,12 @@ def test_gradients_reach_the_input(is_compiled):
 @torch.no_grad()
 def test_one_compiled_graph_serves_every_path():
     torch.compiler.reset()
-    layer = quantized(torch.nn.Linear(512, 48).half())
+    layer = quantized(torch.nn.Linear(1024, 48).half())
     compiled = torch.compile(copy.deepcopy(layer), fullgraph=True, dynamic=True)
-    compiled(torch.randn(3, 512).half())
+    compiled(torch.randn(3, 1024).half())
     with torch.compiler.set_stance("fail_on_recompile"):
-        for tokens, path in ((20, "split 16-bit"), (300, "decoded")):
-            output = compiled(input := torch.randn(tokens, 512).half())
+        for tokens, path in ((9, "sliced 16-bit"), (20, "split 16-bit"), (300, "decoded")):
+            output = compiled(input := torch.randn(tokens, 1024).half())
             assert take_last_path() == path
             assert_near(output, layer(input), 1e-3)
 
