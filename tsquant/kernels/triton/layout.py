@@ -37,7 +37,6 @@ class Layout(NamedTuple):
     padded_columns: int
     element: str
     bits: int
-    field_sizes: tuple[int, ...]
     groups: int
     group_size: int
     scale_type: str
@@ -49,13 +48,13 @@ class Layout(NamedTuple):
     zero_step: float  # This is 0 unless scales are paired.
     is_rotated: bool
     is_permuted: bool
-    level_step: int  # `_level_step` defines this.
+    level_step: int  # `level_step` defines this.
     has_row_scale: bool  # A row has one scale and no zero point, so its sum can be scaled instead.
     fits_float16: bool  # Scaling the elements in float16 can neither overflow nor underflow.
     loads_bytes: bool  # Some part that a product's loop reads has 8-bit entries.
 
 
-def _level_step(format: Format) -> int:
+def level_step(format: Format) -> int:
     """Returns the factor, 1 or 2, that makes each codebook entry a signed byte, or else 0."""
     for step in (1, 2) if format.levels else ():
         if all(step * level in range(-128, 128) for level in format.levels or ()):
@@ -84,7 +83,6 @@ def layout_of(format: Format, rows: int, columns: int) -> Layout:
         _padded(columns),
         format.element,
         format.bits,
-        tuple(size for _, size in _fields(format.bits)),
         groups,
         format.group_width(columns),
         format.scale_type,
@@ -96,7 +94,7 @@ def layout_of(format: Format, rows: int, columns: int) -> Layout:
         paired_zero_step(format) if format.has_paired_scales else 0.0,
         format.rotation,
         format.permutation,
-        _level_step(format),
+        level_step(format),
         has_row_scale,
         has_row_scale or _fits_float16(format),
         has_byte_scales or format.zero_point == "int" or format.bits % 2 == 1,
@@ -153,13 +151,13 @@ def _level_words(format: Format, device: torch.device) -> Tensor:
     """Returns the codebook in float32, then in bfloat16, then in float16, as 80 words.
 
     A 16-bit codebook has the low bytes of its 16 entries first, and then their high bytes. If the
-    entries fit in bytes, it has `128 + entry * _level_step` in place of the floats. Each of its
+    entries fit in bytes, it has `128 + entry * level_step` in place of the floats. Each of its
     words is stored four times. If all threads read one copy, the compiler would keep it in a
     uniform register, and copy it to an ordinary one before each use.
     """
     table = F.pad(level_table(format, device), (0, 16 - 2**format.bits))
     halves = [table.to(each) for each in (torch.bfloat16, torch.float16)]
-    if step := _level_step(format):
+    if step := level_step(format):
         halves = 2 * [(128 + table * step).to(torch.int16)]
     planes = torch.cat([each.view(torch.uint8)[start::2] for each in halves for start in (0, 1)])
     return torch.cat([table.view(torch.int32), planes.view(torch.int32).repeat_interleave(4)])

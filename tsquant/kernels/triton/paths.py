@@ -8,7 +8,7 @@ import torch
 
 from tsquant.errors import warn_once
 from tsquant.formats import Format, stored_nbytes
-from tsquant.kernels.triton.layout import CHUNK_COLUMNS, layout_of
+from tsquant.kernels.triton.layout import CHUNK_COLUMNS, layout_of, level_step
 from tsquant.kernels.triton.support import Gpu
 
 # A fused product decodes the weight once for each tile of tokens. From a few tiles on, it costs
@@ -97,7 +97,7 @@ def _max_8bit_block(format: Format, columns: int, gpu: Gpu) -> int:
     elif format.activations != "int8":
         fits = False
     elif format.levels:
-        fits = all(level in range(-128, 128) for level in format.levels)
+        fits = level_step(format) == 1
     else:
         has_room = format.zero_point is None or (format.zero_point == "int" and format.bits < 8)
         fits = format.element == "int" and has_room

@@ -47,7 +47,10 @@ class _Variant(NamedTuple):
         return layout_of(self.format, self.rows, self.columns)
 
     def launcher(self, kernel: Any, tile: Tile, *constants: Any, fuses: bool = True) -> Launcher:
-        """Without `fuses`, a product and a sum are rounded separately, as torch rounds them."""
+        """Returns a launcher of the kernel with these constants, on the variant's device.
+
+        Without `fuses`, a product and a sum are rounded separately, as torch rounds them.
+        """
         overlaps = gpu_of(self.device).capability >= 90 and not IS_INTERPRETED
         options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": fuses}
         return Launcher(kernel, constants, overlaps, **options)

@@ -57,16 +57,17 @@ class _StepCompiler(_Replacement):
     method = "get_compiled_call"
 
     def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        self._refusals: set[Any] = set()
-
-    def __call__(self, compile_config: Any) -> Any:
+        # This needs private names of torch, whose absence `optimize_` turns into a warning.
         from tsquant.integrations.transformers.optimizing.cuda_graphs import GraphedStep
 
+        super().__init__(model)
+        self._new_step = partial(GraphedStep, refusals=set())
+
+    def __call__(self, compile_config: Any) -> Any:
         compiled, model = self._original()(compile_config), self._model()
         if compile_config is not None or not is_on_gpu(model):
             return compiled
-        return GraphedStep(model, compiled, self._refusals)
+        return self._new_step(model, compiled)
 
 
 class _CachePreparer(_Replacement):

@@ -61,8 +61,8 @@ def code_words(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns codes of under 8 bits in words of shape `[rows, chunks, threads]`.
 
-    The first word has the even ones of a thread's eight codes in its four bytes, and the second has
-    the odd ones. Up to 4 bits, the first has all eight in its nibbles, and the second is no use.
+    Up to 4 bits, the first word has a thread's eight codes in its nibbles, and the second is
+    unused. Wider codes take a byte each: the first word has the even ones, and the second the odd.
     """
     first = weight.codes + rows * (L.padded_columns // 8 * L.bits)
     rest: tl.tensor = 0
