@@ -7,7 +7,7 @@ from hypothesis import settings
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from tsquant import errors
-from tsquant.kernels import FORCING_VARIABLE
+from tsquant.kernels import FORCING_VARIABLE, cpu
 from tsquant.kernels.cpu import take_last_attention, take_last_product
 from tsquant.kernels.triton import take_last_path
 from tsquant.kernels.triton.support import IS_INTERPRETED
@@ -34,6 +34,13 @@ def kernel(request, monkeypatch):
         monkeypatch.setattr("tsquant.kernels.triton.self_check.is_sound", lambda *about: True)
     monkeypatch.setenv(FORCING_VARIABLE, request.param)
     return request.param
+
+
+@pytest.fixture(params=[kernel.name for kernel in cpu.KERNELS])
+def backend(request, monkeypatch):
+    """Forces each native CPU kernel in turn, and returns the name of its instruction set."""
+    monkeypatch.setenv(FORCING_VARIABLE, request.param)
+    return request.param.removeprefix("cpu-")
 
 
 def pytest_configure():

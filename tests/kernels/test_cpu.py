@@ -17,6 +17,9 @@ import tsquant
 from tsquant.kernels import KERNELS
 from tsquant.kernels.cpu import UNAVAILABLE_BECAUSE, ops, take_last_product
 
+NF4_MATH = dict.fromkeys(("avx512-vnni", "avx512", "avx-vnni", "avx2"), "int16")
+NF4_MATH["avx512-bf16"] = "bfloat16"
+
 
 def native_arguments(weight):
     return weight._panels, weight._kernel._layout(weight._packed)
@@ -31,7 +34,7 @@ def test_the_native_library_is_loaded():
 def test_every_instruction_set_of_the_processor_is_offered():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {"avx512-bf16": "avx512_bf16", "avx512-vnni": "avx512_vnni"}
-    needs |= {"avx512": "avx512bw", "avx2": "avx2"}
+    needs |= {"avx512": "avx512bw", "avx-vnni": "avx_vnni", "avx2": "avx2"}
     offered = [f"cpu-{name}" for name, flag in needs.items() if flag in flags]
     assert [name for name in KERNELS if name != "triton"] == [*offered, "cpu-portable", "reference"]
 
@@ -64,23 +67,26 @@ print(*(tsquant.quantize(torch.randn(16, 32), name).kernel for name in ("int4", 
 
 
 @pytest.mark.parametrize(
-    ("variant", "activations", "rows", "path"),
+    ("variant", "activations", "rows", "path", "exceptions"),
     [
-        ("int4", "auto", 1, "int8 streamed"),
-        ("int4", "auto", 64, "int8 tiled"),
-        ("lut4", "auto", 64, "bytes tiled"),
-        ("mxfp4", "auto", 1, "int8 streamed"),
-        ("nf4", "auto", 8, "int8 streamed"),
-        ("int8", "int8", 64, "bytes tiled"),
-        ("int4", "float", 1, "float32 streamed"),
-        ("nf4", "float", 64, "float32 tiled"),
+        ("int4", "auto", 1, "int8 streamed", {}),
+        ("int4", "auto", 64, "int8 tiled", {}),
+        ("lut4", "auto", 16, "int8 tiled", {"avx2": "int16", "avx512": "int16"}),
+        ("mxfp4", "int8", 64, "int8 tiled", {}),
+        ("nf4", "auto", 8, "int8 streamed", {}),
+        ("nf4", "auto", 16, "float32 tiled", NF4_MATH),
+        ("int8", "auto", 8, "int8 streamed", {}),
+        ("int8", "auto", 64, "int8 tiled", {"avx2": "int16", "avx512": "float32"}),
+        ("int8", "int8", 1, "int8 streamed", {"avx2": "int16", "avx512": "int16"}),
+        ("int4", "float", 1, "float32 streamed", {}),
+        ("nf4", "float", 64, "float32 tiled", {}),
     ],
 )
-def test_the_path_suits_the_format_and_the_batch(variant, activations, rows, path):
+def test_the_path_suits_the_format_and_batch(backend, variant, activations, rows, path, exceptions):
     weight = random_weight(32, 64, variant=variant, activations=activations)
     F.linear(torch.randn(rows, 64), weight)
-    path = path.replace("bytes", "int16" if weight.kernel in ("cpu-avx512", "cpu-avx2") else "int8")
-    assert take_last_product() == f"{weight.kernel.removeprefix('cpu-')} {path}"
+    math, order = path.split()
+    assert take_last_product() == f"{backend} {exceptions.get(backend, math)} {order}"
 
 
 @pytest.mark.parametrize("variant", ["int4-zero-float", "nvfp4", "fp8"])

@@ -12,7 +12,6 @@ import tsquant
 from tsquant import QuantizedTensor
 from tsquant.algorithms import quantize_rtn
 from tsquant.formats import Format, StoredWeight
-from tsquant.kernels import FORCING_VARIABLE, KERNELS
 from tsquant.kernels.cpu import take_last_product
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="only the CPU kernel rounds")
@@ -29,12 +28,6 @@ PATTERNS = {
     "all but one per group": lambda i: i % 32 != 3,
     "all but one": lambda i: i != 3,
 }
-
-
-@pytest.fixture(params=[name for name in KERNELS if name.startswith("cpu-")])
-def native(request, monkeypatch):
-    monkeypatch.setenv(FORCING_VARIABLE, request.param)
-    return request.param.removeprefix("cpu-")
 
 
 def row_errors(output, input, values):
@@ -59,20 +52,20 @@ def assert_promise(weight, sizes, case):
 
 @pytest.mark.parametrize("width", [16, 32, 64, 333, 768, 8192])
 @pytest.mark.parametrize("format", ["int4", "int8"])
-def test_any_number_of_large_channels(native, width, format):
-    tiled = "int16" if native in ("avx512", "avx2") and format == "int8" else "int8"
+def test_any_number_of_large_channels(backend, width, format):
+    tiled = "int16" if backend in ("avx512", "avx2") and format == "int8" else "int8"
     patterns = PATTERNS if width < 8192 else ["nine apart", "all but one per group"]
     for pattern in patterns:
         for factor in (3, 10, 30, 10_000) if width < 8192 else (10_000,):
             sizes = sizes_of(pattern, width, factor)
             weight = tsquant.quantize(torch.randn(128, width) / sizes, format)
             paths = assert_promise(weight, sizes, (pattern, factor))
-            assert paths == [f"{native} int8 streamed", f"{native} {tiled} tiled"]
+            assert paths == [f"{backend} int8 streamed", f"{backend} {tiled} tiled"]
 
 
 @pytest.mark.parametrize("layout", ["int4-paired-rotated", "int6-paired-rotated"])
 @pytest.mark.parametrize("column", [0.1, 0.001, 0])
-def test_a_rotation_spreads_a_large_channel_over_columns_that_cancel(native, layout, column):
+def test_a_rotation_spreads_a_large_channel_over_columns_that_cancel(backend, layout, column):
     sizes = sizes_of("one", 248, 10_000)
     values = torch.randn(128, 248) * torch.where(sizes > 1, column, 1)
     for factor in (0.1, 1):
@@ -81,7 +74,7 @@ def test_a_rotation_spreads_a_large_channel_over_columns_that_cancel(native, lay
 
 
 @pytest.mark.parametrize("name", [*VARIANTS, *(f"layout {name}" for name in LAYOUTS)])
-def test_every_format(native, name):
+def test_every_format(backend, name):
     for pattern, factor, rows in [
         ("four per group", 10, 48),
         ("nine apart", 100, 128),
@@ -111,19 +104,19 @@ def test_every_format(native, name):
             paths = [take_last_product()]
         else:
             paths = assert_promise(weight, sizes, pattern)
-        assert all(path.startswith(native) for path in paths)
+        assert all(path.startswith(backend) for path in paths)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 @pytest.mark.parametrize("weights", [0, 1])
-def test_large_channels_that_meet_zero_or_ordinary_weights(native, pattern, weights):
+def test_large_channels_that_meet_zero_or_ordinary_weights(backend, pattern, weights):
     sizes = sizes_of(pattern, 256, 10_000)
     weight = tsquant.quantize(torch.randn(128, 256) * torch.where(sizes > 1, weights, 1), "int4")
     assert_promise(weight, sizes, pattern)
 
 
 @pytest.mark.parametrize("rows", [1, 16])
-def test_ordinary_inputs_take_one_digit(native, rows):
+def test_ordinary_inputs_take_one_digit(backend, rows):
     weight, input = tsquant.quantize(torch.randn(128, 768), "int4"), torch.randn(rows, 768)
     chunks = input.view(rows, -1, 32)
     steps = chunks.abs().amax(-1, keepdim=True) / 127
@@ -132,7 +125,7 @@ def test_ordinary_inputs_take_one_digit(native, rows):
 
 
 @pytest.mark.parametrize("rows", [3, 14])
-def test_further_digits_leave_other_rows_alone(native, rows):
+def test_further_digits_leave_other_rows_alone(backend, rows):
     sizes = sizes_of("four per group", 256, 10_000)
     weight, input = tsquant.quantize(torch.randn(128, 256) / sizes, "int4"), torch.randn(rows, 256)
     input[0] *= sizes.sqrt()
@@ -142,17 +135,17 @@ def test_further_digits_leave_other_rows_alone(native, rows):
 
 
 @pytest.mark.parametrize("rows", [48, 128])
-def test_each_expert_has_its_own_energies(native, rows):
+def test_each_expert_has_its_own_energies(backend, rows):
     sizes = torch.stack([sizes_of(each, 64, 1000) for each in ("one", "all but one")])
     experts = tsquant.quantize(torch.randn(2, rows, 64) / sizes[:, None], "int4")
     input = torch.randn(2, 3, 64) * sizes[:, None]
     output = torch._grouped_mm(input.flatten(0, 1), experts.mT, torch.tensor([3, 6]).int())
-    assert take_last_product() == f"{native} int8 streamed"
+    assert take_last_product() == f"{backend} int8 streamed"
     for each in zip(output.split(3), input, experts.dequantize(), strict=True):
         assert row_errors(*each).max() < 0.01
 
 
-def test_energies_follow_slices_and_writes(native):
+def test_energies_follow_slices_and_writes(backend):
     sizes = sizes_of("every other", 64, 1000)
     weight = tsquant.quantize(
         torch.randn(256, 64) / torch.stack([sizes**0, sizes]).repeat_interleave(128, 0), "int4"
@@ -164,7 +157,7 @@ def test_energies_follow_slices_and_writes(native):
 
 
 @pytest.mark.parametrize("rows", [1, 30])
-def test_joined_products_equal_separate_ones(native, rows):
+def test_joined_products_equal_separate_ones(backend, rows):
     sizes = sizes_of("four per group", 64, 100)
     weights = [tsquant.quantize(torch.randn(128, 64) / each, "int4") for each in (1, sizes)]
 
@@ -179,7 +172,7 @@ def test_joined_products_equal_separate_ones(native, rows):
 
 
 @pytest.mark.parametrize("odd_rows", ["pruned", "large"])
-def test_energies_count_every_row(native, odd_rows):
+def test_energies_count_every_row(backend, odd_rows):
     sizes = sizes_of("one per group", 64, 1000)
     values = torch.randn(4096, 64) / sizes
     if odd_rows == "pruned":

@@ -1,6 +1,8 @@
 // Checks packing, decoding and products against sums in double precision.
 #pragma once
 
+#include <numeric>
+
 #include "weights.h"
 
 namespace {
@@ -52,7 +54,13 @@ bool multiplies(const Weight& weight, const Bytes& packed, FloatType type,
   Product products[] = {product, product};
   products[1].output = twin_output.view();
   const int count = 1 + pick(2);
+  Tuning& tuning = backend_choice(layout.backend)->tuning;
+  const Tuning usual = tuning;
+  if (pick(4) == 0)
+    tuning = {1 + pick(12),  1 + pick(12), pick(30),    8 + pick(40),
+              1 + pick(200), 1 + pick(2),  1 + pick(64)};
   const Plan plan = linear(kPool, products, count);
+  tuning = usual;
   if (count == 2 && twin_output.bytes != output.bytes) return false;
   paths.insert({plan.math, plan.decodes_once});
 
@@ -80,6 +88,42 @@ bool multiplies(const Weight& weight, const Bytes& packed, FloatType type,
                             activation_error[static_cast<int>(layout.activations)]);
 }
 
+Matrix view(std::vector<float>& values, int64_t width) {
+  return {reinterpret_cast<uint8_t*>(values.data()), FloatType::kFloat32, width};
+}
+
+// Inputs of one sign meet the most extreme codes, which would overflow sums of 16 bits.
+bool has_headroom(int backend) {
+  const int fields[] = {0, 5 + pick(4), 1 + pick(2), 2, 0, 0, 0, 2 * pick(2), backend};
+  const Layout layout = parse_layout(descriptor_of(fields), 16, 64, nullptr);
+  Weight weight(layout);
+  const int byte = 255 * pick(2), rows = 1 + pick(16);
+  weight.codes.fill([&] { return byte; });
+  weight.scales.fill([] { return 0x3f800000; });
+  Bytes packed(layout.panel_bytes);
+  pack(kPool, layout, weight.components(), packed.data());
+  const Bytes energies = energies_of(layout, packed);
+  std::vector<float> input(rows * 64), output(rows * 16);
+  const int spread = 1 + pick(100);
+  for (float& value : input) value = 100 - pick(spread);
+  const Product product{layout,
+                        packed.data(),
+                        view(input, 64),
+                        view(output, 16),
+                        nullptr,
+                        rows,
+                        {},
+                        layout.needs_energies() ? energies.data() : nullptr};
+  linear(kPool, &product);
+  Distance distance;
+  for (int i = 0; i < rows * 16; ++i) {
+    const double sum =
+        weight.at(0, 0) * std::accumulate(&input[i / 16 * 64], &input[i / 16 * 64] + 64, 0.0);
+    distance.add(output[i], sum, sum);
+  }
+  return distance.is_within(0.01);
+}
+
 // Under "auto", each row stays within 1% although large channels meet weights of zero.
 bool withstands_large_channels(int backend) {
   const int64_t bits = pick(2) ? 4 : 8, columns = 16 * (1 + pick(20)), rows = 1 + pick(20);
@@ -102,9 +146,6 @@ bool withstands_large_channels(int backend) {
   Bytes packed(layout.panels * layout.panel_bytes);
   pack(kPool, layout, weight.components(), packed.data());
   const Bytes energies = energies_of(layout, packed);
-  const auto view = [](std::vector<float>& values, int64_t width) {
-    return Matrix{reinterpret_cast<uint8_t*>(values.data()), FloatType::kFloat32, width};
-  };
   const Product product{
       layout, packed.data(),  view(input, columns), view(output, layout.rows), nullptr, rows,
       {},     energies.data()};

@@ -119,7 +119,8 @@ Layout random_layout(int backend, float (&levels)[16]) {
                         pick(4),
                         backend,
                         pick(5)};
-  for (float& level : levels) level = (pick(256) - 128.0f) / (fields[6] ?: 7);
+  const int reach = pick(3) ? 128 : 15;
+  for (float& level : levels) level = (pick(2 * reach) - reach) / (fields[6] ?: 7.0f);
   return parse_layout(descriptor_of(fields), 1 + pick(90), 1 + pick(pick(4) ? 200 : 1500),
                       element == 1 ? levels : nullptr);
 }

@@ -15,6 +15,7 @@ from tsquant.formats.stored import SUPER_COMPONENTS
 from tsquant.kernels.base import Convolution, Kernel, Linear, Packed
 from tsquant.kernels.cpu import library, ops
 from tsquant.kernels.cpu.descriptor import PANEL_ROWS, TABLE_LEVELS, describe, stores_energies
+from tsquant.kernels.cpu.tuning import Tuning
 
 _COMPONENT_ORDER = ("qdata", "scale", "zero_point", "outer_scale")
 COLUMN_PARTS = ("column_scale", "permutation")
@@ -45,6 +46,10 @@ class CpuKernel(Kernel):
     def __init__(self, instruction_set: str, backend: int) -> None:
         self.name = f"cpu-{instruction_set}"
         self._backend = backend
+
+    @property
+    def tuning(self) -> Tuning:
+        return library.tuning_of(self._backend)
 
     def _layout(self, weight: Packed) -> tuple[Tensor | None, int, int, int]:
         descriptor = describe(weight.format, self._backend)

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from tsquant.kernels.cpu import ops
+from tsquant.kernels.cpu.tuning import Tuning
 
 _SUFFIX = {"win32": "dll", "darwin": "dylib"}.get(sys.platform, "so")
 _FILE_NAME = f"libtsquant_cpu.{_SUFFIX}"
@@ -30,6 +31,7 @@ def _load() -> ctypes.CDLL:
     library.tsquant_register.restype = ctypes.c_char_p
     library.tsquant_backend_name.restype = ctypes.c_char_p
     library.tsquant_backend_is_supported.restype = ctypes.c_bool
+    library.tsquant_tuning.restype = ctypes.POINTER(Tuning)
     library.tsquant_take_last_product.restype = ctypes.c_char_p
     library.tsquant_take_last_attention.restype = ctypes.c_char_p
     library.tsquant_prefer_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_int64)
@@ -60,6 +62,12 @@ def supported_backends() -> list[tuple[int, str]]:
         for index, name in enumerate(names)
         if _library.tsquant_backend_is_supported(index)
     ]
+
+
+def tuning_of(backend: int) -> Tuning:
+    assert _library is not None
+    tuning: Tuning = _library.tsquant_tuning(backend).contents
+    return tuning
 
 
 def prefer_huge_pages(fresh: torch.Tensor) -> None:

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "layout.h"
+#include "tuning.h"
 
 namespace tsquant {
 
@@ -75,20 +76,23 @@ struct Product {
 struct Plan {
   Math math;
   bool decodes_once;  // True on the tiled path, and false on the streamed one.
-  int strip_rows, tile_panels;
+  int strip_rows, tile_panels, task_strips;
   int64_t strip_bytes, task_scratch_bytes;
+  Tuning tuning;
 };
 
 constexpr int kMaxStripRows = 6;
-constexpr int kMaxTaskStrips = 64;
+// Each task decodes its tile again, so it should have several strips to multiply by it.
+constexpr int kLeastTaskStrips = 8, kMaxTaskStrips = 64;
 
 // A thread's unit of work: one tile of the weight, multiplied by consecutive strips.
 struct Task {
   int64_t first_panel, first_row, rows;
   const uint8_t* strips;
   int64_t strip_stride;
-  const uint8_t* upcoming;  // The tile that this worker reads next, for prefetching.
+  const uint8_t* upcoming;  // The span that this worker reads next, for prefetching.
   uint8_t* scratch;
+  int64_t tile_in_span = 0, span_tiles = 1;
 };
 
 // The arguments of the search for symmetric scales in algorithms/scale_search.py.
@@ -124,7 +128,7 @@ TSQ_INLINE constexpr int64_t scratch_floats_per_row(int64_t chunks) {
 }
 
 struct Backend {
-  Plan (*plan)(const Product&, bool has_bf16_dot);
+  Plan (*plan)(const Product&, const Tuning&, bool has_bf16_dot);
   // Packs one strip. `scratch` has room for scratch_floats_per_row() for each of its rows.
   void (*prepare_strip)(const Product&, const Plan&, int64_t first_row, uint8_t* strip,
                         float* scratch);
@@ -141,8 +145,5 @@ struct Backend {
   // Converts `count` values. `to` has room for kMaxTileWidth more.
   void (*read_floats)(const uint8_t* from, FloatType, int64_t count, float* to);
 };
-
-// Sends streamed prefetches to L2. Zen 4 reads memory at least a fifth slower if they go to L1.
-extern const bool kStreamsToSecondLevel;
 
 }  // namespace tsquant

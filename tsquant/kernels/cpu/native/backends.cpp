@@ -12,8 +12,8 @@
 
 namespace tsquant {
 
-extern const Backend backend_avx512_vnni, backend_avx512_bw, backend_avx2, backend_neon,
-    backend_portable;
+extern const Backend backend_avx512_vnni, backend_avx512_bw, backend_avx_vnni, backend_avx2,
+    backend_neon_i8mm, backend_neon, backend_portable;
 extern const FloatBackend float_backend_avx512_vnni, float_backend_avx512_bw, float_backend_avx2,
     float_backend_neon, float_backend_portable;
 
@@ -49,6 +49,13 @@ bool has_avx2() {
          has_all(cpuid(7).ebx, bit_AVX2);
 }
 
+// Returns the flags of leaf 7's first subleaf, which has the newer extensions.
+unsigned newer_flags() { return cpuid(7).eax >= 1 ? cpuid(7, 1).eax : 0; }
+
+#ifdef TSQ_HAS_AVX_VNNI
+bool has_avx_vnni() { return has_avx2() && has_all(newer_flags(), 1 << 4); }
+#endif
+
 bool has_avx512() {
   return has_avx2() && system_saves(kAvx512State) &&
          has_all(cpuid(7).ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
@@ -56,9 +63,7 @@ bool has_avx512() {
 
 bool has_avx512_vnni() { return has_avx512() && has_all(cpuid(7).ecx, bit_AVX512VNNI); }
 
-bool has_avx512_bf16() {
-  return has_avx512_vnni() && cpuid(7).eax >= 1 && has_all(cpuid(7, 1).eax, bit_AVX512BF16);
-}
+bool has_avx512_bf16() { return has_avx512_vnni() && has_all(newer_flags(), bit_AVX512BF16); }
 #elif defined(__aarch64__)
 bool has_dot_product() {
 #if defined(__linux__)
@@ -69,44 +74,56 @@ bool has_dot_product() {
   return false;
 #endif
 }
+
+#ifdef TSQ_HAS_NEON_I8MM
+// The bit is HWCAP2_I8MM, which the headers of kernels before 5.6 lack.
+bool has_matrix_product() { return has_dot_product() && getauxval(AT_HWCAP2) >> 13 & 1; }
+#endif
 #endif
 
-bool is_zen4() {
-#if defined(__x86_64__)
-  // Zen 4 shares family 19h with Zen 3, which lacks AVX-512.
-  const bool is_amd = cpuid(0).ebx == signature_AMD_ebx;
-  return has_avx512_vnni() && is_amd && 0xf + (cpuid(1).eax >> 20 & 0xff) == 0x19;
-#else
-  return false;
-#endif
-}
+// The AVX2 tuning is measured, on a Zen 3. The others start from it, but stream floats only for as
+// many rows as fill one strip. On x86, prefetching into the first level is no faster on a Zen 3,
+// and a fifth slower on a Zen 4.
+constexpr int32_t kAnyRows = INT32_MAX;
+constexpr Tuning kAvx2{8, 8, kAnyRows, 24, 4096, 2, 64};
+constexpr Tuning kAvx512Vnni{8, 4, kAnyRows, 24, 4096, 2, 64};
+// Processors with AVX-512 but no VNNI issue two vector instructions in a cycle, of any kind. So the
+// 35 that int16 needs for a chunk lose to the 32 of float32, unless decoding counts most.
+constexpr Tuning kAvx512{8, 4, 32, 24, 4096, 2, 64};
+constexpr Tuning kNeon{8, 2, kAnyRows, 24, 4096, 1, 16}, kPortable{8, 1, kAnyRows, 24, 4096, 1, 16};
 
-const BackendChoice kChoices[] = {
+BackendChoice choices[] = {
 #if defined(__x86_64__)
-    {"avx512-bf16", &backend_avx512_vnni, &float_backend_avx512_vnni, true, has_avx512_bf16()},
-    {"avx512-vnni", &backend_avx512_vnni, &float_backend_avx512_vnni, false, has_avx512_vnni()},
-    {"avx512", &backend_avx512_bw, &float_backend_avx512_bw, false, has_avx512()},
-    {"avx2", &backend_avx2, &float_backend_avx2, false, has_avx2()},
+    {"avx512-bf16", &backend_avx512_vnni, &float_backend_avx512_vnni, true, has_avx512_bf16(),
+     kAvx512Vnni},
+    {"avx512-vnni", &backend_avx512_vnni, &float_backend_avx512_vnni, false, has_avx512_vnni(),
+     kAvx512Vnni},
+    {"avx512", &backend_avx512_bw, &float_backend_avx512_bw, false, has_avx512(), kAvx512},
+#ifdef TSQ_HAS_AVX_VNNI
+    {"avx-vnni", &backend_avx_vnni, &float_backend_avx2, false, has_avx_vnni(), kAvx2},
+#endif
+    {"avx2", &backend_avx2, &float_backend_avx2, false, has_avx2(), kAvx2},
 #elif defined(__aarch64__)
-    {"neon", &backend_neon, &float_backend_neon, false, has_dot_product()},
+#ifdef TSQ_HAS_NEON_I8MM
+    {"neon-i8mm", &backend_neon_i8mm, &float_backend_neon, false, has_matrix_product(), kNeon},
 #endif
-    {"portable", &backend_portable, &float_backend_portable, false, true},
+    {"neon", &backend_neon, &float_backend_neon, false, has_dot_product(), kNeon},
+#endif
+    {"portable", &backend_portable, &float_backend_portable, false, true, kPortable},
 };
 
-constexpr int kChoiceCount = std::size(kChoices);
+constexpr int kChoiceCount = std::size(choices);
 
 }  // namespace
 
-const bool kStreamsToSecondLevel = is_zen4();
-
-const BackendChoice* backend_choice(int index) {
-  return index >= 0 && index < kChoiceCount ? &kChoices[index] : nullptr;
+BackendChoice* backend_choice(int index) {
+  return index >= 0 && index < kChoiceCount ? &choices[index] : nullptr;
 }
 
 const BackendChoice& usable_backend(int index) {
   for (; index < kChoiceCount - 1; ++index)
-    if (kChoices[index].is_supported) return kChoices[index];
-  return kChoices[kChoiceCount - 1];
+    if (choices[index].is_supported) return choices[index];
+  return choices[kChoiceCount - 1];
 }
 
 }  // namespace tsquant

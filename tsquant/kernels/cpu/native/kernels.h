@@ -9,13 +9,15 @@
 // panel       16 weight rows (output channels), packed together as a GEMM packs its B matrix.
 // chunk       32 columns, which are one iteration of the K loop. A quad is 4 of them.
 // tile        The panels that the micro-kernel covers at once, one weight row in each lane (NR).
-// strip       The input rows (tokens) that it covers at once (MR), packed as a list of records.
-// record      One chunk of a strip: a header, and then a block for each input row.
-// block       32 inputs with their scale and sums. Blocks of rows or of keys are cache blocks.
-// step        The activation scale under which a block is rounded to integers. In kSteps and in the
+// span        The consecutive tiles that a thread takes at once. With several input rows, it is
+// one. strip       The input rows (tokens) that it covers at once (MR), packed as a list of
+// records. record      One chunk of a strip: a header, and then a block for each input row. block
+// 32 inputs with their scale and sums. Blocks of rows or of keys are cache blocks. step        The
+// activation scale under which a block is rounded to integers. In kSteps and in the
 //             micro-kernel's loop, a step is instead one multiply-add instruction.
 // digit       One such rounding. If it loses too much, the residual is rounded too, as the next
 //             digit, in an extra record. TwoDigitMath similarly splits a level into two bytes.
+// headroom    The room in a 16-bit sum of byte products, which a larger step can provide.
 // energies    The sums of squares of the weight's columns, which decide where digits are added.
 // run         16 columns, which a rotated weight stores times a Hadamard matrix.
 // patch       The inputs of one output pixel of a convolution, which are one input row of its
@@ -42,10 +44,12 @@ struct BackendChoice {
   const FloatBackend* floats;
   bool has_bf16_dot;
   bool is_supported;  // True if this processor can run it.
+  Tuning tuning;
 };
 
 // Returns a backend of this build, or null past the end. The fastest is first, the portable last.
-const BackendChoice* backend_choice(int index);
+// Its tuning may be changed while no product runs.
+BackendChoice* backend_choice(int index);
 
 // Returns the first supported backend from `index` on, so that exported graphs run on older CPUs.
 const BackendChoice& usable_backend(int index);

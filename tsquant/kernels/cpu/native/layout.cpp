@@ -1,5 +1,8 @@
 #include "layout.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "check.h"
 
 namespace tsquant {
@@ -12,6 +15,14 @@ constexpr int64_t kMaxSide = int64_t{1} << 28;
 int scale_size(ScaleType type) {
   if (type == ScaleType::kFloat32) return 4;
   return type == ScaleType::kFloat16 || type == ScaleType::kBFloat16 ? 2 : 1;
+}
+
+// Levels that are small integers, such as those of FP4, can be multiplied as 5-bit codes are.
+int operand_bits(const Layout& layout) {
+  if (layout.element == Element::kInteger) return layout.bits;
+  if (layout.level_factor == 0) return 0;
+  const auto is_small = [&](float level) { return std::abs(level * layout.level_factor) <= 15; };
+  return std::all_of(layout.levels, layout.levels + 16, is_small) ? 5 : 8;
 }
 
 }  // namespace
@@ -56,6 +67,7 @@ Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns, const flo
         "the layout descriptor is not valid");
   check(has_levels == (levels != nullptr), "a table of levels goes with a format that has levels");
 
+  layout.operand_bits = operand_bits(layout);
   layout.panels = ceil_div(rows, kPanelRows);
   layout.chunks = ceil_div(columns, kChunkColumns);
   if (layout.group_size == 0) layout.group_size = layout.chunks * kChunkColumns;

@@ -65,19 +65,19 @@ struct Layout {
   bool is_rotated;
   float zero_step;  // The codes between two zero points of paired scales.
 
+  int operand_bits;  // The width of an element as an integer; 0 if it does not fit int8.
   int64_t panels, chunks, groups, super_groups, outer_count;
   int super_shift;  // A super-group has 2^super_shift groups.
   int scale_size, zero_size, outer_size;
   int64_t scales_at, zeros_at, codes_at, panel_bytes;
 
   TSQ_INLINE bool is_nested() const { return scale_type >= ScaleType::kNested; }
-  TSQ_INLINE bool fits_int8() const { return element == Element::kInteger || level_factor != 0; }
+  TSQ_INLINE bool fits_int8() const { return operand_bits != 0; }
   // True if products may round their input to digits, for which they need the columns' energies.
   TSQ_INLINE bool needs_energies() const {
     return activations == Activations::kAuto && element != Element::kE4M3;
   }
   TSQ_INLINE int64_t padded_columns() const { return chunks * kChunkColumns; }
-  TSQ_INLINE bool has_byte_operands() const { return element != Element::kInteger || bits == 8; }
   // True if a group can end in the middle of a chunk, whose halves then have different scales.
   TSQ_INLINE bool splits_chunks() const { return group_size % kChunkColumns != 0; }
   TSQ_INLINE int64_t group_of(int64_t column) const {

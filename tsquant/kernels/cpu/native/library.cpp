@@ -37,6 +37,9 @@ TSQ_EXPORT bool tsquant_backend_is_supported(int index) {
   return backend_choice(index) && backend_choice(index)->is_supported;
 }
 
+// Returns the settings of an existing backend, which the caller may change while no product runs.
+TSQ_EXPORT Tuning* tsquant_tuning(int index) { return &backend_choice(index)->tuning; }
+
 TSQ_EXPORT void tsquant_prefer_huge_pages(uint8_t* memory, int64_t bytes) {
   prefer_huge_pages(memory, bytes);
 }

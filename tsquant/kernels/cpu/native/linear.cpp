@@ -10,7 +10,7 @@ namespace {
 // Waking a thread pays only for at least this many multiply-adds.
 constexpr int64_t kProductGrain = 1 << 16;
 constexpr int64_t kTasksPerWorker = 8;
-constexpr int64_t kLeastRunBytes = 16384;
+constexpr int64_t kLeastSpanBytes = 16384;
 
 // Prefetching more than kFetchedBytes at once would stall until the first lines have arrived.
 constexpr int64_t kFetchedBytes = 2048, kFetchedWhileWaiting = 65536;
@@ -89,18 +89,31 @@ struct Job {
         worker.scratch(strip_stride() + most(packing_bytes(), plan.task_scratch_bytes));
     uint8_t* scratch = strip + strip_stride();
     const Product* packed_for = nullptr;
-    const int64_t tile_bytes = plan.tile_panels * tiles.products->layout.panel_bytes;
-    const auto multiply = [&](int64_t task, int64_t next) {
-      const auto tile = tiles[task];
-      if (std::exchange(packed_for, &tile.product) != &tile.product) {
-        fetch_and_wait(tile, awaited);
-        backend.prepare_strip(tile.product, plan, 0, strip, reinterpret_cast<float*>(scratch));
+    const int64_t span_tiles = tiles_per_span();
+    const Tiles spans(tiles.products, tiles.product_count, span_tiles * plan.tile_panels);
+    worker.share(spans.count, [&](int64_t task, int64_t next) {
+      const auto span = spans[task];
+      if (std::exchange(packed_for, &span.product) != &span.product) {
+        fetch_and_wait(span, awaited);
+        backend.prepare_strip(span.product, plan, 0, strip, reinterpret_cast<float*>(scratch));
       }
-      backend.multiply(tile.product, plan,
-                       {tile.first_panel, 0, 1, strip, 0,
-                        tiles[next < tiles.count ? next : task].packed(), scratch});
-    };
-    worker.share(tiles.count, multiply, most(1, floor_div(kLeastRunBytes, tile_bytes)));
+      const uint8_t* upcoming = spans[next < spans.count ? next : task].packed();
+      for (int64_t tile = 0, panel = span.first_panel;
+           tile < span_tiles && panel < span.product.layout.panels;
+           ++tile, panel += plan.tile_panels)
+        backend.multiply(span.product, plan,
+                         {panel, 0, 1, strip, 0, upcoming, scratch, tile, span_tiles});
+    });
+  }
+
+  // Spans are as long as the prefetch distance, unless that leaves too few for all threads. A claim
+  // moves a cache line between cores, so they are never very short.
+  int64_t tiles_per_span() const {
+    const int64_t tile_bytes = plan.tile_panels * tiles.products->layout.panel_bytes;
+    const int64_t fair = floor_div(tiles.count * tile_bytes, worker.team_size() * kTasksPerWorker);
+    const int64_t bytes =
+        least(plan.tuning.prefetch_kib * int64_t{1024}, most(fair, kLeastSpanBytes));
+    return most(1, floor_div(bytes + tile_bytes / 2, tile_bytes));
   }
 
   void pack_block(const RowBlock& block) const {
@@ -116,11 +129,10 @@ struct Job {
   }
 
   void multiply_block(const RowBlock& block) const {
-    // A narrow layer has too few tiles for all threads, so the input rows are split as well. Each
-    // split decodes the weight again, which is why a task keeps several strips.
-    const int64_t wanted_splits = least(wanted_tasks_per_tile(), block.strips / 8);
+    // A narrow layer has too few tiles for all threads, so the input rows are split as well.
+    const int64_t wanted_splits = least(wanted_tasks_per_tile(), block.strips / kLeastTaskStrips);
     const int64_t task_strips =
-        ceil_div(block.strips, most(wanted_splits, ceil_div(block.strips, kMaxTaskStrips)));
+        ceil_div(block.strips, most(wanted_splits, ceil_div(block.strips, plan.task_strips)));
     const int64_t tasks = tiles.count * ceil_div(block.strips, task_strips);
     worker.share(tasks, [&](int64_t task, int64_t next) {
       const auto tile = tiles[task % tiles.count];
@@ -144,7 +156,7 @@ struct Job {
   // bounded memory.
   void multiply_rows(int64_t all_rows) const {
     const int64_t all_strips = ceil_div(all_rows, plan.strip_rows);
-    const int64_t blocks = ceil_div(all_strips, kMaxTaskStrips * wanted_tasks_per_tile());
+    const int64_t blocks = ceil_div(all_strips, plan.task_strips * wanted_tasks_per_tile());
     const int64_t block_rows = ceil_div(all_strips, blocks) * plan.strip_rows;
     for (int64_t first_row = 0; first_row < all_rows; first_row += block_rows) {
       const int64_t rows = least(block_rows, all_rows - first_row);
@@ -157,7 +169,7 @@ struct Job {
 
 Plan plan_of(const Product& product) {
   const BackendChoice& choice = usable_backend(product.layout.backend);
-  return choice.backend->plan(product, choice.has_bf16_dot);
+  return choice.backend->plan(product, choice.tuning, choice.has_bf16_dot);
 }
 
 // Tells whether the tiles of `other` can be tasks of the same job as those of `product`.

@@ -65,16 +65,15 @@ class Worker {
   uint8_t* scratch(int64_t bytes) { return scratch_.reserve(bytes); }
 
   // Takes part in `count` tasks: calls work(task, next) for each that this worker claims. `next` is
-  // the task that it will run after that one, or `count` if there is none. A claim moves a cache
-  // line between cores, so very short tasks are claimed `least_run` at a time or more.
+  // the task that it will run after that one, or `count` if there is none.
   template <class Work>
-  void share(int64_t count, Work work, int64_t least_run = 1) {
+  void share(int64_t count, Work work) {
     const int64_t first = issued_;
     issued_ += count;
     int64_t done = 0;
-    for (Run run = claim(least_run); run.begin < run.end; ++done) {
+    for (Run run = claim(); run.begin < run.end; ++done) {
       const int64_t task = run.begin++;
-      if (run.begin == run.end) run = claim(least_run);
+      if (run.begin == run.end) run = claim();
       work(task - first, run.begin - first);
     }
     if (done) team_.finished.fetch_add(done, std::memory_order_release);
@@ -115,10 +114,10 @@ class Worker {
 
   // Claims consecutive tasks (guided scheduling). Early runs are long, so that memory is read in
   // long streams. Late runs are short, so that a stalled core delays the others little.
-  Run claim(int64_t least_run) {
+  Run claim() {
     int64_t begin = team_.claimed.load(std::memory_order_relaxed);
     while (begin < issued_) {
-      const int64_t length = most(least_run, floor_div(issued_ - begin, 2 * team_.size));
+      const int64_t length = most(1, floor_div(issued_ - begin, 2 * team_.size));
       const int64_t end = least(begin + length, issued_);
       if (team_.claimed.compare_exchange_weak(begin, end, std::memory_order_relaxed))
         return {begin, end};

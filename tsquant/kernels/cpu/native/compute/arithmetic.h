@@ -2,24 +2,17 @@
 // add() for a quad, and each call reads four bytes of input, broadcast to all lanes.
 #pragma once
 
-// Tells whether a weight's integer products are summed by ByteDot<5>. Half a chunk of 6-bit codes
-// has as small a sum as a whole chunk of 5-bit codes.
-TSQ_INLINE bool sums_shorts(const Layout& layout) {
-  return byte_dot_width(5) == 5 && layout.element == Element::kInteger &&
-         layout.bits <= 5 + layout.splits_chunks();
-}
-
-template <int kBits>
+template <bool kSumsShorts = false>
 struct Int8Math {
   using Input = int8_t;
   using Sum = Ints;
   static constexpr int kSteps = 1;
 
-  TSQ_INLINE static Sum start(int32_t initial) { return ByteDot<kBits>::start(initial); }
+  TSQ_INLINE static Sum start(int32_t initial) { return Ints{} + initial; }
   TSQ_INLINE static Sum add(Sum sum, Words weights, Words inputs) {
-    return ByteDot<kBits>::add(sum, weights, inputs);
+    return ByteDot<kSumsShorts>::add(sum, weights, inputs);
   }
-  TSQ_INLINE static Floats finish(Sum sum) { return to_floats(ByteDot<kBits>::finish(sum)); }
+  TSQ_INLINE static Floats finish(Sum sum) { return to_floats(ByteDot<kSumsShorts>::finish(sum)); }
 };
 
 // Tells whether a weight's tiled products use OffsetNibbleMath.
@@ -29,27 +22,45 @@ TSQ_INLINE bool sums_offset_nibbles(const Layout& layout) {
 
 // A chunk of 4-bit codes fits in 16 bits even with its bias. So where there is a zero point, its
 // term cancels the bias too, which saves adding Block::initial.
-struct OffsetNibbleMath : Int8Math<byte_dot_width(4)> {
+struct OffsetNibbleMath : Int8Math<true> {
   TSQ_INLINE static Sum start(int32_t) { return Sum{}; }
 };
 
+// Multiplies two input rows by two weight rows at once, over two quads. The two sums of a pair of
+// input rows so hold 2x2 matrices, of the first and of the last two lanes, until they are
+// regrouped.
+struct MatrixMath : Int8Math<> {
+#ifdef TSQ_MATRIX_DOT
+  TSQ_INLINE static void pair_weights(Words& first, Words& second) { pair_quads(first, second); }
+  TSQ_INLINE static Words pair_inputs(const Input* first, const Input* second) {
+    return load_row_pair(first, second);
+  }
+  TSQ_INLINE static Sum add(Sum sum, Words weights, Words inputs) {
+    return matrix_dot(sum, weights, inputs);
+  }
+  TSQ_INLINE static void regroup(Sum& first, Sum& second) { swap_halves(first, second); }
+#endif
+};
+
+template <class Kind>
+constexpr bool kPairsRows = std::is_same_v<Kind, MatrixMath>;
+
 // An 11-bit weight as 7 high and 4 low bits, for levels that are not int8 values.
+constexpr int kTwoDigitMiddle = 1 << 10;
 struct Digits {
   Words high, low;
 };
 
 struct TwoDigitMath {
-  using High = ByteDot<byte_dot_width(7)>;
-  using Low = ByteDot<byte_dot_width(4)>;
+  using High = ByteDot<false>;
+  using Low = ByteDot<kHas16BitSums>;
   using Input = int8_t;
   struct Sum {
     Ints high, low;
   };
   static constexpr int kSteps = 1;
 
-  TSQ_INLINE static Sum start(int32_t initial) {
-    return {High::start(initial / 16), Low::start(0)};
-  }
+  TSQ_INLINE static Sum start(int32_t initial) { return {Ints{} + initial / 16, Ints{}}; }
   TSQ_INLINE static Sum add(Sum sum, Digits weights, Words inputs) {
     return {High::add(sum.high, weights.high, inputs), Low::add(sum.low, weights.low, inputs)};
   }
@@ -73,7 +84,13 @@ struct Float32Math : FloatSums {
   static constexpr int kSteps = 4;
 
   TSQ_INLINE static Sum add(Sum sum, Words weights, Words inputs) {
+#ifdef __FMA__
+    // With fma(), GCC moves sums between registers, and so runs out of them.
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+    return sum;
+#else
     return fma((Floats)weights, (Floats)inputs, sum);
+#endif
   }
 };
 
@@ -92,9 +109,16 @@ struct Int16Math {
   }
   TSQ_INLINE static Floats finish(Sum sum) { return to_floats(sum); }
 
-  TSQ_INLINE static Words pair_weights(Words signed_bytes, int step) {
-    typedef int16_t Shorts __attribute__((vector_size(kVectorBytes)));
-    return (Words)((Shorts)(step ? signed_bytes : signed_bytes << 8) >> 8);
+  typedef int16_t Shorts __attribute__((vector_size(kVectorBytes)));
+  TSQ_INLINE static Shorts widen(Words bytes, int step) {
+    return (Shorts)(step ? bytes : bytes << 8) >> 8;
+  }
+  // These return a step's operands without their bias.
+  TSQ_INLINE static Words pair_weights(Words bytes, int step) {
+    return (Words)widen(bytes ^ 0x80808080, step);
+  }
+  TSQ_INLINE static Words pair_weights(Digits digits, int step) {
+    return (Words)(widen(digits.high, step) * 16 + widen(digits.low, step) - kTwoDigitMiddle);
   }
 };
 #endif

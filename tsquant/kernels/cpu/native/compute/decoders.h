@@ -30,18 +30,18 @@ TSQ_INLINE Words unmasked_nibble(const uint8_t* chunk) {
   return load<Words>(chunk + field.line * kLineBytes) >> (8 * kColumn + field.shift);
 }
 
-constexpr int kTwoDigitMiddle = 1 << 10;
-
 // Returns the constant by which a decoder's operands exceed the values that the codes stand for.
 TSQ_INLINE int operand_bias(const Layout& layout, Math math) {
-  if (math == Math::kInt8 && !layout.fits_int8()) return kTwoDigitMiddle;
-  if (math == Math::kInt8 && layout.has_byte_operands()) return kSignedBytes ? 0 : 128;
-  return layout.element == Element::kInteger ? 1 << (layout.bits - 1) : 0;
+  if (math != Math::kInt8) return layout.element == Element::kInteger ? 1 << (layout.bits - 1) : 0;
+  if (!layout.fits_int8()) return kTwoDigitMiddle;
+  return layout.operand_bits == 8 && kSignedBytes ? 0 : 1 << (layout.operand_bits - 1);
 }
 
 template <int kCodeBits>
 struct IntegerDecoder {
-  static constexpr int kBits = kCodeBits, kOperandBits = kCodeBits;
+  static constexpr int kBits = kCodeBits;
+  // The range that Layout::operand_bits can have with this decoder.
+  static constexpr int kLeastOperandBits = kBits, kMostOperandBits = kBits;
   static constexpr bool kFitsInt8 = true;
 
   TSQ_INLINE explicit IntegerDecoder(const Layout&) {}
@@ -57,7 +57,7 @@ struct IntegerDecoder {
 
 template <int kCodeBits>
 struct LevelDecoder {
-  static constexpr int kBits = kCodeBits, kOperandBits = 8;
+  static constexpr int kBits = kCodeBits, kLeastOperandBits = 5, kMostOperandBits = 8;
   static constexpr bool kFitsInt8 = true;
   FloatTable levels;
   ByteTable operands;
@@ -68,7 +68,8 @@ struct LevelDecoder {
       const Floats level =
           load<Floats>(layout.levels + i) * static_cast<float>(layout.level_factor);
       const Ints entries = round_to_int(smaller(larger(level, splat(-128)), splat(127)));
-      store_bytes(table + i, kSignedBytes ? entries : entries ^ -128);
+      const Words biased = (Words)(entries + operand_bias(layout, Math::kInt8));
+      store_bytes(table + i, (Ints)(biased << 24) >> 24);
     }
     return ByteTable(table);
   }
@@ -110,9 +111,16 @@ struct TwoDigitDecoder {
   }
 };
 
+// Returns the scale that applies to a decoder's integer operands.
+template <class Decoder>
+TSQ_INLINE Floats in_units(const Decoder& decoder, Floats scale) {
+  if constexpr (std::is_same_v<Decoder, TwoDigitDecoder>) return scale * decoder.unit;
+  return scale;
+}
+
 // Decodes e4m3 to its value / kE4M3Factor. A streamed product folds that factor into the input.
 struct E4M3Decoder {
-  static constexpr int kBits = 8, kOperandBits = 8;
+  static constexpr int kBits = 8;
   static constexpr bool kFitsInt8 = false;
 
   TSQ_INLINE explicit E4M3Decoder(const Layout&) {}

@@ -36,16 +36,22 @@ TSQ_INLINE Ints chunk_peaks(const float* values, int64_t first, int64_t chunks) 
   }
 }
 
-// Writes the step that maps each chunk's peak to `limit`, or with int8 activations the row's peak
-// to 127. It writes whole vectors of steps.
-void measure_steps(const Layout& layout, const FloatRows& input, int row, float limit) {
+// Writes the step that maps each chunk's peak to the largest digit, or with int8 activations the
+// row's peak to 127. It writes whole vectors of steps.
+template <class Input>
+void measure_steps(const Layout& layout, const FloatRows& input, int row) {
   const bool per_token = layout.activations == Activations::kInt8;
   const float row_peak =
       per_token ? largest_magnitude(input.values(row), layout.chunks * kChunkColumns) : 0;
   for (int64_t chunk = 0; chunk < layout.chunks; chunk += kLanes) {
     const Floats peaks =
         per_token ? splat(row_peak) : (Floats)chunk_peaks(input.values(row), chunk, layout.chunks);
-    store(input.steps(row) + chunk, peaks / (per_token ? 127 : limit));
+    store(input.steps(row) + chunk, peaks / (per_token ? 127 : kLargestDigit<Input>));
+  }
+  if (sizeof(Input) > 1 || !needs_headroom(layout)) return;
+  for (int64_t chunk = 0; chunk < layout.chunks; ++chunk) {
+    float& step = input.steps(row)[chunk];
+    step = step_with_headroom(layout, input.values(row, chunk), step);
   }
 }
 
@@ -75,6 +81,7 @@ TSQ_INLINE void store_chunk(int8_t* to, const Ints (&codes)[kVectors]) {
 template <class Input>
 TSQ_INLINE void write_sums(const Layout& layout, const Ints (&codes)[kChunkVectors], float step,
                            Block<Input>& block) {
+  if (sizeof(Input) > 1 && layout.zero_point == ZeroPoint::kNone) return;
   const int bias = operand_bias(layout, Math::kInt8);
   if (!sums_shorts(layout))
     return sum_halves(codes, layout.splits_chunks(), [&](int half, int32_t total) TSQ_LAMBDA {
@@ -190,6 +197,8 @@ uint8_t* add_digits(const Layout& layout, const uint8_t* energies, const FloatRo
         if (!(error > budgets[row].limit)) continue;
         keep_rounding_error<Input>(input.values(row, chunk), step);
         step /= 1.9f * kLargestDigit<Input>;  // The division may have lost a bit over half a step.
+        if (sizeof(Input) == 1 && needs_headroom(layout))
+          step = step_with_headroom(layout, input.values(row, chunk), step);
         const Rounding rounding = round_block(layout, {energies, chunk}, input.values(row, chunk),
                                               step, blocks_of<Input>(to)[row]);
         error = sum_lanes(rounding.error) * budgets[row].squared(step);
@@ -208,7 +217,7 @@ uint8_t* write_integer_records(const Layout layout, const uint8_t* energies, con
   RowBudget budgets[kMaxStripRows];
   Floats signals[kMaxStripRows];
   for (int row = 0; row < rows; ++row) {
-    measure_steps(layout, input, row, kLargestDigit<Input>);
+    measure_steps<Input>(layout, input, row);
     budgets[row] = {1 / larger(largest_magnitude(input.steps(row), layout.chunks), __FLT_MIN__), 0,
                     0};
     signals[row] = Floats{};

@@ -1,54 +1,5 @@
-// Plans a product, and runs one task of it around the micro-kernel. See kernels.h for terms.
+// Runs one task of a product, around the micro-kernel. See kernels.h for terms.
 #pragma once
-
-// Products of up to this many input rows are streamed, because decoding again for each strip is
-// then cheaper than writing decoded weights to the cache and reading them back.
-constexpr int64_t kMaxStreamedInt8Rows = 8, kMaxStreamedFloatRows = kStreamTile.rows;
-// The tiled path decodes this much of a tile at a time, which stays in L1 for all strips.
-constexpr int64_t kDecodedBytes = 24576;
-
-// Chooses the arithmetic from the format, its activation mode and the number of input rows.
-Math choose_math(const Product& product, bool has_bf16_dot) {
-  const Activations mode = product.layout.activations;
-  if (product.layout.fits_int8() && (mode == Activations::kAuto || mode == Activations::kInt8)) {
-#ifdef TSQ_SHORT_DOT
-    if (product.layout.has_byte_operands() && product.rows > kMaxStreamedInt8Rows)
-      return Math::kInt16;
-#endif
-    return Math::kInt8;
-  }
-  // TwoDigitMath takes twice the multiplications, but avoids the slow lookup of float levels.
-  if (product.layout.element == Element::kLevels && product.layout.bits == 4 &&
-      mode == Activations::kAuto && product.rows <= kMaxStreamedInt8Rows)
-    return Math::kInt8;
-  const bool may_round = mode == Activations::kAuto || product.input.type == FloatType::kBFloat16;
-  const bool has_decoder = product.rows > kMaxStreamedFloatRows || product.layout.bits == 4;
-  return has_bf16_dot && may_round && has_decoder ? Math::kBFloat16 : Math::kFloat32;
-}
-
-Plan plan_product(const Product& product, bool has_bf16_dot) {
-  const Math math = choose_math(product, has_bf16_dot);
-  const bool is_int8 = math == Math::kInt8;
-  const bool decodes_once = product.rows > (is_int8 ? kMaxStreamedInt8Rows : kMaxStreamedFloatRows);
-  const TileShape tile = !decodes_once                     ? kStreamTile
-                         : is_int8 || math == Math::kInt16 ? kInt8Tile
-                                                           : kFloatTile;
-  const int rows = least(tile.rows, most(product.rows, 1));
-  const int64_t chunk_bytes = is_int8 ? kMaxDigits<int8_t> * record_bytes<int8_t>(rows)
-                              : math == Math::kInt16
-                                  ? kMaxDigits<int16_t> * record_bytes<int16_t>(rows)
-                              : math == Math::kFloat32 ? record_bytes<float>(rows)
-                                                       : record_bytes<uint16_t>(rows);
-  // The spare row is for finish_convolution(), whose vectors may run past the last one.
-  const int64_t result_bytes =
-      (least(product.rows, kMaxTaskStrips * rows) + 1) * tile.vectors * kVectorBytes;
-  return {math,
-          decodes_once,
-          rows,
-          tile.vectors / kPanelVectors,
-          product.layout.chunks * chunk_bytes + static_cast<int64_t>(sizeof(RecordHeader)),
-          result_bytes + (decodes_once ? kDecodedBytes : 0)};
-}
 
 __attribute__((noinline)) void write_rows(const float* from, int64_t stride, int64_t rows,
                                           int64_t columns, const Matrix to) {
@@ -88,8 +39,10 @@ struct TileJob {
         if (product.convolution && end == product.layout.chunks)
           fetch_pixel(product, task.first_row + first + row, first_column, columns);
       }
+      const int64_t to_next = (first + rows < task.rows ? record[1] : records[0]) - *record;
       unroll<kMaxRows>([&](auto index) TSQ_LAMBDA {
-        if (rows == index + 1) *record = multiply_strip<index + 1>(weights, *record, end, totals);
+        if (rows == index + 1)
+          *record = multiply_strip<index + 1>(weights, *record, to_next, end, totals);
       });
       if (finished_bytes) write_rows(totals, kWidth, rows, columns, output.from_row(first));
     }
@@ -110,7 +63,7 @@ struct TileJob {
   void decode_once() const {
     using Weights = DecodedWeights<Kind, kSplitsChunks>;
     constexpr int kVectors = Weights::kVectors;
-    constexpr int64_t kBlockChunks = kDecodedBytes / sizeof(typename Weights::Chunk);
+    const int64_t block_chunks = plan.tuning.decoded_kib * 1024 / sizeof(typename Weights::Chunk);
     const Layout& layout = product.layout;
     auto* decoded =
         reinterpret_cast<typename Weights::Chunk*>(results + task.rows * kVectors * kLanes);
@@ -122,10 +75,10 @@ struct TileJob {
     Weights weights{decoded, 0, layout.zero_point != ZeroPoint::kNone,
                     reinterpret_cast<uintptr_t>(task.upcoming),
                     ceil_div(plan.tile_panels * layout.panel_bytes, all_records)};
-    for (; weights.first_chunk < layout.chunks; weights.first_chunk += kBlockChunks) {
-      const int64_t end = least(weights.first_chunk + kBlockChunks, layout.chunks);
+    for (; weights.first_chunk < layout.chunks; weights.first_chunk += block_chunks) {
+      const int64_t end = least(weights.first_chunk + block_chunks, layout.chunks);
       // The int8 kinds differ only in how they add, so one decoding routine serves them all.
-      using Decoded = std::conditional_t<Kind::kSteps == 1, Int8Math<8>, Kind>;
+      using Decoded = std::conditional_t<Kind::kSteps == 1 && !kPairsRows<Kind>, Int8Math<>, Kind>;
       decode_tile(layout, columns, kVectors, weights.first_chunk, end,
                   reinterpret_cast<DecodedChunk<Decoded>*>(decoded));
       multiply_strips<(Weights::kIsScaled ? kFloatTile : kInt8Tile).rows>(weights,
@@ -133,34 +86,47 @@ struct TileJob {
     }
   }
 
-  template <class Kind, class Decoder>
-  void multiply_bytes() const {
-    plan.decodes_once ? decode_integers_once<Kind>() : stream<Kind, Decoder>();
-  }
-
-  void run() const {
+  void run_tiled() const {
 #ifdef TSQ_SHORT_DOT
     if (plan.math == Math::kInt16) return decode_integers_once<Int16Math>();
 #endif
 #ifdef TSQ_BF16_DOT
-    if (plan.math == Math::kBFloat16)
-      return plan.decodes_once ? decode_once<BFloat16Math>()
-                               : stream<BFloat16Math, NibblePairDecoder>();
+    if (plan.math == Math::kBFloat16) return decode_once<BFloat16Math>();
 #endif
-    if constexpr (byte_dot_width(5) == 5)
-      if (plan.math == Math::kInt8 && plan.decodes_once && sums_offset_nibbles(product.layout))
-        return decode_integers_once<OffsetNibbleMath>();
-    if (plan.math == Math::kFloat32 && plan.decodes_once) return decode_once<Float32Math>();
+    if (plan.math == Math::kFloat32) return decode_once<Float32Math>();
+    if constexpr (kHas16BitSums) {
+      if (sums_offset_nibbles(product.layout)) return decode_integers_once<OffsetNibbleMath>();
+      if (sums_shorts(product.layout)) return decode_integers_once<Int8Math<true>>();
+    }
+#ifdef TSQ_MATRIX_DOT
+    decode_integers_once<MatrixMath>();
+#else
+    decode_integers_once<Int8Math<>>();
+#endif
+  }
+
+  // The constant conditions only keep kernels that cannot be chosen out of the build.
+  template <class Decoder>
+  void stream_integers() const {
+#ifdef TSQ_SHORT_DOT
+    if constexpr (kHas16BitSums && Decoder::kMostOperandBits == 8)
+      if (plan.math == Math::kInt16) return stream<Int16Math, Decoder>();
+#endif
+    if constexpr (kHas16BitSums && Decoder::kLeastOperandBits < 8)
+      if (sums_shorts(product.layout)) return stream<Int8Math<true>, Decoder>();
+    if constexpr (!kHas16BitSums || Decoder::kMostOperandBits > 5) stream<Int8Math<>, Decoder>();
+  }
+
+  void run_streamed() const {
+#ifdef TSQ_BF16_DOT
+    if (plan.math == Math::kBFloat16) return stream<BFloat16Math, NibblePairDecoder>();
+#endif
     if (plan.math == Math::kInt8 && !product.layout.fits_int8())
       return stream<TwoDigitMath, TwoDigitDecoder>();
     with_decoder(product.layout, [&](auto tag) TSQ_LAMBDA {
       using Decoder = typename decltype(tag)::type;
       if (plan.math == Math::kFloat32) return stream<Float32Math, Decoder>();
-      if constexpr (Decoder::kFitsInt8) {
-        if constexpr (Decoder::kOperandBits == 6 && byte_dot_width(5) == 5)
-          if (sums_shorts(product.layout)) return multiply_bytes<Int8Math<5>, Decoder>();
-        multiply_bytes<Int8Math<byte_dot_width(Decoder::kOperandBits)>, Decoder>();
-      }
+      if constexpr (Decoder::kFitsInt8) stream_integers<Decoder>();
     });
   }
 };
@@ -180,6 +146,7 @@ void multiply_task(const Product& product, const Plan& plan, const Task& task) {
   for (int64_t strip = 0; strip * plan.strip_rows < task.rows; ++strip)
     records[strip] = task.strips + strip * task.strip_stride;
   float* results = reinterpret_cast<float*>(task.scratch);
-  TileJob{product, plan, task, records, bias, results}.run();
+  const TileJob job{product, plan, task, records, bias, results};
+  plan.decodes_once ? job.run_tiled() : job.run_streamed();
   if (product.convolution) finish_convolution(product, task, results, width);
 }

@@ -2,6 +2,40 @@
 // record, operand() for each step, and scale() and offset() to dequantize unscaled sums.
 #pragma once
 
+// Prefetches the next span for the streamed path, in one turn for each chunk that is multiplied.
+// The turns go round up to four equal parts of the span: memory serves several streams faster than
+// one, as long as each runs on for a few pages.
+struct Prefetcher {
+  static constexpr int kTilePanels = kStreamTile.vectors / kPanelVectors, kShareBits = 16;
+
+  uintptr_t upcoming;
+  int64_t bytes_per_chunk, stream_bytes;
+  int stream_bits;
+  // Each strip prefetches its share of a tile, so that memory is busy during all strips.
+  int64_t share, passed_chunks;
+  bool to_second_level;
+
+  TSQ_INLINE Prefetcher(const Layout& layout, const Plan& plan, const Task& task)
+      : upcoming(reinterpret_cast<uintptr_t>(task.upcoming)),
+        bytes_per_chunk(floor_div(kTilePanels * layout.panel_bytes, layout.chunks)),
+        share(floor_div(1 << kShareBits, ceil_div(task.rows, plan.strip_rows))),
+        passed_chunks(task.tile_in_span * layout.chunks),
+        to_second_level(plan.tuning.prefetch_level == 2) {
+    const int64_t turns = task.span_tiles * layout.chunks, bytes = turns * bytes_per_chunk;
+    stream_bits = bytes > 49152 ? 2 : bytes > 16384 || kTilePanels > 1;
+    stream_bytes = bytes_per_chunk * ceil_div(turns, 1 << stream_bits);
+  }
+
+  template <int kBits>
+  TSQ_INLINE void fetch(int64_t chunk) const {
+    const int64_t turn = (passed_chunks + chunk) * share >> kShareBits;
+    const int64_t step = turn >> stream_bits, stream = turn - (step << stream_bits);
+    const uintptr_t at = upcoming + stream * stream_bytes + step * bytes_per_chunk;
+    constexpr int kLines = kTilePanels * kBits + 1;
+    to_second_level ? prefetch<kSecondLevel, kLines>(at) : prefetch<kFirstLevel, kLines>(at);
+  }
+};
+
 // The streamed source, which decodes in registers. A GEMV is memory-bound, which hides that work.
 template <class Kind, class Decoder>
 struct PackedWeights {
@@ -11,49 +45,28 @@ struct PackedWeights {
 
   const Layout& layout;
   Decoder decoder;
-  uintptr_t upcoming;  // The tile that follows this one.
+  Prefetcher prefetcher;
   ColumnVector columns[kVectors];
-  int64_t bytes_per_chunk, position = 0;
-  // The next tile is fetched at up to four places in turn: memory serves several streams faster
-  // than one, as long as each runs on for a few pages.
-  int stream_bits;
-  int64_t stream_bytes;
-  // Each strip prefetches its share of the next tile, so that memory is busy during all strips.
-  static constexpr int kShareBits = 16;
-  int64_t share, passed_chunks = 0;
-  bool to_second_level;
-
-  TSQ_INLINE static int stream_bits_for(int64_t tile_bytes) {
-    return tile_bytes > 49152 ? 2 : tile_bytes > 16384 || kVectors > kPanelVectors ? 1 : 0;
-  }
+  int64_t position = 0;
 
   TSQ_INLINE PackedWeights(const Product& product, const Plan& plan, const Task& task)
-      : layout(product.layout),
-        decoder(layout),
-        upcoming(reinterpret_cast<uintptr_t>(task.upcoming)),
-        bytes_per_chunk(floor_div(kVectors / kPanelVectors * layout.panel_bytes, layout.chunks)),
-        stream_bits(stream_bits_for(bytes_per_chunk * layout.chunks)),
-        stream_bytes(bytes_per_chunk * ceil_div(layout.chunks, 1 << stream_bits)),
-        share(floor_div(1 << kShareBits, ceil_div(task.rows, plan.strip_rows))),
-        to_second_level(kStreamsToSecondLevel) {
+      : layout(product.layout), decoder(layout), prefetcher(layout, plan, task) {
     for (int v = 0; v < kVectors; ++v)
       columns[v] = ColumnVector::in_tile(product, task.first_panel, v);
   }
 
   TSQ_INLINE void seek(int64_t chunk) {
     position = chunk * Decoder::kBits * kLineBytes;
-    const int64_t turn = (passed_chunks + chunk) * share >> kShareBits;
-    const int64_t step = turn >> stream_bits, stream = turn - (step << stream_bits);
-    const uintptr_t ahead = upcoming + stream * stream_bytes + step * bytes_per_chunk;
-    constexpr int kLines = kVectors / kPanelVectors * Decoder::kBits + 1;
-    to_second_level ? prefetch<kSecondLevel, kLines>(ahead) : prefetch<kFirstLevel, kLines>(ahead);
+    prefetcher.fetch<Decoder::kBits>(chunk);
   }
-  TSQ_INLINE void resume_after(const PackedWeights&) { passed_chunks += layout.chunks; }
+  TSQ_INLINE void resume_after(const PackedWeights&) { prefetcher.passed_chunks += layout.chunks; }
   template <int kStep>
-  TSQ_INLINE auto operand(int v) const {
+  TSQ_INLINE auto operand(Index<kStep>, int v) const {
     const uint8_t* chunk = columns[v].codes + position;
     if constexpr (Kind::kSteps == 1)
       return decoder.template bytes<kStep>(chunk);
+    else if constexpr (!kIsFloat<Kind>)
+      return Kind::pair_weights(decoder.template bytes<kStep / 2>(chunk), kStep % 2);
     else if constexpr (Kind::kSteps == 2)
       return decoder.template pair<kStep / 2, kStep % 2>(chunk);
     else
@@ -62,9 +75,7 @@ struct PackedWeights {
   TSQ_INLINE bool splits_chunks() const { return layout.splits_chunks(); }
   TSQ_INLINE bool has_offsets() const { return layout.zero_point != ZeroPoint::kNone; }
   TSQ_INLINE Floats scale(int v, const RecordHeader& header, int half) const {
-    const Floats scale = columns[v].scale(layout, header.group[half]);
-    if constexpr (std::is_same_v<Decoder, TwoDigitDecoder>) return scale * decoder.unit;
-    return scale;
+    return in_units(decoder, columns[v].scale(layout, header.group[half]));
   }
   TSQ_INLINE Floats offset(int v, const RecordHeader& header, int half, Floats scale) const {
     return columns[v].offset(layout, header.group[half], scale);
@@ -110,10 +121,7 @@ struct DecodedWeights {
     upcoming += bytes_per_record;
   }
   TSQ_INLINE void resume_after(const DecodedWeights& copy) { upcoming = copy.upcoming; }
-  template <int kStep>
-  TSQ_INLINE Words operand(int v) const {
-    return current->operands[kStep][v];
-  }
+  TSQ_INLINE Words operand(int64_t step, int v) const { return current->operands[step][v]; }
   TSQ_INLINE constexpr bool splits_chunks() const { return kSplitsChunks; }
   TSQ_INLINE bool has_offsets() const {
     return std::is_same_v<Kind, OffsetNibbleMath> || with_offsets;
@@ -133,16 +141,19 @@ TSQ_INLINE void decode_chunk(const Layout& layout, const Decoder& decoder,
                              DecodedChunk<Kind, false>& decoded) {
   const uint8_t* codes = column.codes + chunk * Decoder::kBits * kLineBytes;
   unroll<8>([&](auto quad) TSQ_LAMBDA {
-    const Words bytes = decoder.template bytes<quad>(codes);
+    const auto bytes = decoder.template bytes<quad>(codes);
     if constexpr (Kind::kSteps == 1)
       decoded.operands[quad][v] = bytes;
     else
       for (int step = 0; step < 2; ++step)
         decoded.operands[2 * quad + step][v] = Kind::pair_weights(bytes, step);
   });
+  if constexpr (kPairsRows<Kind>)
+    for (int quad = 0; quad < 8; quad += 2)
+      Kind::pair_weights(decoded.operands[quad][v], decoded.operands[quad + 1][v]);
   for (int half = 0; half <= layout.splits_chunks(); ++half) {
     const int64_t group = layout.group_of(chunk * kChunkColumns + half * kChunkColumns / 2);
-    const Floats scale = decoded.scales[half][v] = column.scale(layout, group);
+    const Floats scale = decoded.scales[half][v] = in_units(decoder, column.scale(layout, group));
     if (layout.zero_point != ZeroPoint::kNone)
       decoded.offsets[half][v] = column.offset(layout, group, scale);
     if (sums_offset_nibbles(layout))
@@ -172,9 +183,9 @@ __attribute__((noinline)) void decode_tile(const Layout& given, const ColumnVect
                                            int vectors, int64_t begin, int64_t end,
                                            DecodedChunk<Kind>* decoded) {
   const Layout layout = given;  // A copy that the stores below cannot alias.
-  with_decoder(layout, [&](auto tag) TSQ_LAMBDA {
+  const auto decode = [&](auto tag) TSQ_LAMBDA {
     using Decoder = typename decltype(tag)::type;
-    if constexpr (kIsFloat<Kind> || Decoder::kFitsInt8) {
+    if constexpr (kIsFloat<Kind> || !std::is_same_v<Decoder, E4M3Decoder>) {
       const Decoder decoder(layout);
       for (int v = 0; v < vectors; ++v) {
         const ColumnVector column = columns[v];
@@ -182,5 +193,8 @@ __attribute__((noinline)) void decode_tile(const Layout& given, const ColumnVect
           decode_chunk(layout, decoder, column, v, chunk, decoded[chunk - begin]);
       }
     }
-  });
+  };
+  if constexpr (!kIsFloat<Kind> && Kind::kSteps == 2)
+    if (!layout.fits_int8()) return decode(Tag<TwoDigitDecoder>{});
+  with_decoder(layout, decode);
 }

@@ -58,3 +58,10 @@ struct FloatTable {
     return _mm512_permutexvar_ps((__m512i)indices, entries);
   }
 };
+
+// Stores a chunk as int16 values, each four of them in the order 0, 2, 1, 3.
+TSQ_INLINE void store_chunk(int16_t* to, const Ints (&codes)[2]) {
+  const __m512i shorts = _mm512_packs_epi32((__m512i)codes[0], (__m512i)codes[1]);
+  const __m512i pairs = _mm512_shufflehi_epi16(_mm512_shufflelo_epi16(shorts, 0xd8), 0xd8);
+  store(to, _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), pairs));
+}

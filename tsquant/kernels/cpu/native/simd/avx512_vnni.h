@@ -4,26 +4,12 @@
 #include "avx512.h"
 
 constexpr TileShape kStreamTile{4, 2}, kInt8Tile{6, 2}, kFloatTile{6, 4};
-constexpr bool kSignedBytes = false;
-constexpr int byte_dot_width(int) { return 8; }
+
+#define TSQ_ENCODING ""
+#include "vnni.h"
+
+// The bfloat16 instructions are assembly, so that processors without them can share this file.
 #define TSQ_BF16_DOT 1
-
-// The dot products are assembly because GCC copies the accumulator around their intrinsics, and so
-// that processors with and without the bfloat16 extension can share this file.
-template <int kBits>
-struct ByteDot {
-  TSQ_INLINE static Ints start(int32_t initial) { return Ints{} + initial; }
-  TSQ_INLINE static Ints add(Ints sum, Words weights, Words inputs) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
-    return sum;
-  }
-  TSQ_INLINE static Ints finish(Ints sum) { return sum; }
-};
-
-TSQ_INLINE Ints short_dot(Ints sum, Words weights, Words inputs) {
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
-  return sum;
-}
 
 // Adds the products of the two bfloat16 values in each lane.
 TSQ_INLINE Floats pair_dot(Floats sum, Words weights, Words inputs) {

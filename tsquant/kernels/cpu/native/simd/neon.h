@@ -4,9 +4,13 @@
 constexpr int kLanes = 4;
 #include "types.h"
 
-constexpr TileShape kStreamTile{2, 4}, kInt8Tile{3, 4}, kFloatTile{6, 4};
-constexpr bool kSignedBytes = true;
-constexpr int byte_dot_width(int) { return 8; }
+constexpr TileShape kStreamTile{2, 4}, kFloatTile{6, 4};
+#ifdef TSQ_MATRIX_DOT
+constexpr TileShape kInt8Tile{4, 4};
+#else
+constexpr TileShape kInt8Tile{3, 4};
+#endif
+constexpr bool kSignedBytes = true, kHas16BitSums = false;
 
 TSQ_INLINE Floats splat(float value) { return (Floats)vdupq_n_f32(value); }
 TSQ_INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -62,9 +66,8 @@ struct FloatTable {
   }
 };
 
-template <int kBits>
+template <bool>
 struct ByteDot {
-  TSQ_INLINE static Ints start(int32_t initial) { return Ints{} + initial; }
   TSQ_INLINE static Ints add(Ints sum, Words weights, Words inputs) {
     return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
   }

@@ -7,10 +7,12 @@ constexpr int kLanes = 4;
 
 // The register tiles of the streamed path, and of the tiled path in integers and in floats.
 constexpr TileShape kStreamTile{1, 4}, kInt8Tile{2, 4}, kFloatTile{2, 4};
-// True if ByteDot<8> takes signed weights. Narrower weights are unsigned in every vocabulary.
+// True if ByteDot takes 8-bit weights as signed. Narrower weights are unsigned in every vocabulary.
 constexpr bool kSignedBytes = true;
-// Returns the kBits of the ByteDot that serves weights of the given width.
-constexpr int byte_dot_width(int) { return 8; }
+// True if ByteDot adds products in 16 bits, which compute/headroom.h keeps from overflowing.
+constexpr bool kHas16BitSums = false;
+// A vocabulary defines TSQ_SHORT_DOT, TSQ_BF16_DOT or TSQ_MATRIX_DOT if it has instructions for
+// Int16Math, BFloat16Math or MatrixMath, which are in compute/arithmetic.h.
 
 TSQ_INLINE Floats splat(float value) { return Floats{value, value, value, value}; }
 TSQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -101,15 +103,14 @@ struct FloatTable {
   }
 };
 
-// Accumulates in each lane `initial` plus up to eight dot products, each of four kBits-bit weights
-// and four int8 inputs. ByteDot<5> keeps two 16-bit sums in a lane, for the first two and the last
-// two columns of each quad, and so its `initial` is a pair of int16 values.
-template <int kBits>
+// Adds in each lane the dot product of four weights and four int8 inputs. With kSumsShorts, which
+// needs kHas16BitSums, a lane holds two 16-bit sums until finish(): one for the first two columns
+// of each quad, and one for the last two.
+template <bool kSumsShorts>
 struct ByteDot {
   typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 
   TSQ_INLINE static Shorts odd_bytes(Words word) { return (Shorts)word >> 8; }
-  TSQ_INLINE static Ints start(int32_t initial) { return Ints{} + initial; }
   TSQ_INLINE static Ints add(Ints sum, Words weights, Words inputs) {
     const Words pairs = (Words)(odd_bytes(weights) * odd_bytes(inputs) +
                                 odd_bytes(weights << 8) * odd_bytes(inputs << 8));
