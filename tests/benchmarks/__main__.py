@@ -22,6 +22,7 @@ import serving
 import speech
 import streaming
 import transfer
+import tuning
 import typer
 from harness import describe_machine, exit_if_missed
 
@@ -31,6 +32,7 @@ BENCHMARKS = [
         recipes,
         layers,
         layouts,
+        tuning,
         models,
         generation,
         gguf_files,

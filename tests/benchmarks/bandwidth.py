@@ -19,19 +19,28 @@ def _search(memory):
         list(pool.map(lambda share: memchr(share.data_ptr(), 1, share.nbytes), shares))
 
 
-def read_rates():
-    """Returns the best bytes per second of several readers. No one is best on every processor."""
+def _readers():
+    """Returns several calls that read ROTATION_BYTES. No one is fastest on every processor."""
     pages = mmap.mmap(-1, ROTATION_BYTES, mmap.MAP_PRIVATE)
     pages.madvise(mmap.MADV_HUGEPAGE)
     memory = torch.frombuffer(pages, dtype=torch.float32).fill_(1)
-    readers = {
+    return {
         "sum": memory.sum,
         "integer sum": memory.view(torch.int64).sum,
         "dot product": partial(torch.dot, *memory.chunk(2)),
         "matrix by vector": partial(torch.mv, memory.view(-1, 4096), torch.ones(4096)),
         "memchr": partial(_search, memory),
     }
-    return {
-        name: memory.nbytes / min(seconds_of(read) for _ in range(5))
-        for name, read in readers.items()
-    }
+
+
+def _rate_of(read):
+    return ROTATION_BYTES / min(seconds_of(read) for _ in range(5))
+
+
+def read_rates():
+    """Returns each reader's best bytes per second."""
+    return {name: _rate_of(read) for name, read in _readers().items()}
+
+
+def fastest_reader():
+    return max(_readers().values(), key=_rate_of)

@@ -1,29 +1,36 @@
 """Single layers against `F.linear`, for every format, shape and number of rows."""
 
+import os
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from bandwidth import fastest_reader
 from harness import at_least, in_own_process, print_table, print_targets
 
 import tsquant
-from tsquant.cli.timing import RotatingLinear, median_seconds
+from tsquant.cli.timing import ROTATION_BYTES, RotatingLinear, median_seconds
 from tsquant.formats import FORMATS, stored_nbytes
-from tsquant.kernels import KERNELS
+from tsquant.kernels import FORCING_VARIABLE, KERNELS
 from tsquant.kernels.cpu import take_last_product
 
 LARGE_SHAPES = ((8192, 2048), (2048, 8192))
 SHAPES = (*LARGE_SHAPES, (1536, 576))
-ROW_COUNTS = (1, 4, 16, 64, 256, 2048)
+ROW_COUNTS = (1, 4, 16, 64, 256, 4096)
+MANY_ROWS = range(256, 4097)
 FLOAT_ACTIVATIONS = ("int4:float", "int8:float")
 NOT_INT8 = ("nf4", "fp8", "mxfp8")
-HELD_TO_AVX2 = {
-    "TSQUANT_KERNEL": "avx2",
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
+# For each x86 kernel, the settings that hold torch to the same instructions, and so without AMX.
+PEER_VARIABLES = ("ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA")
+PEER_SETTINGS = {
+    "cpu-avx512-bf16": ("avx512", "AVX512_E3", "AVX512_CORE_BF16"),
+    "cpu-avx512-vnni": ("avx512", "AVX512_E1", "AVX512_CORE_VNNI"),
+    "cpu-avx512": ("avx512", "AVX512", "AVX512_CORE"),
+    "cpu-avx-vnni": ("avx2", "AVX2_E1", "AVX2_VNNI"),
+    "cpu-avx2": ("avx2", "AVX2", "AVX2"),
 }
+WITHOUT_VNNI = ("cpu-avx512", "cpu-avx2")
 
 
 class Cell(NamedTuple):
@@ -35,8 +42,12 @@ class Cell(NamedTuple):
     bandwidth_share: float | None
 
 
-def measure_shape(shape, names, row_counts, dtypes=(torch.bfloat16, torch.float32)):
-    values, memory = torch.randn(shape) / 50, torch.ones(1 << 27, dtype=torch.int64)
+def measure_shape(shape, names, row_counts):
+    dtypes, values, read = (
+        (torch.bfloat16, torch.float32),
+        torch.randn(shape) / 50,
+        fastest_reader(),
+    )
     floats = {dtype: RotatingLinear(values.to(dtype)) for dtype in dtypes}
     inputs = {(rows, d): torch.randn(rows, shape[1]).to(d) for rows in row_counts for d in dtypes}
     float_seconds = {
@@ -53,12 +64,12 @@ def measure_shape(shape, names, row_counts, dtypes=(torch.bfloat16, torch.float3
         for rows, dtype in fastest.items():
             calls = {"float": floats[dtype], "quantized": quantized[dtype]}
             calls = {key: partial(call, inputs[rows, dtype]) for key, call in calls.items()}
-            seconds = median_seconds(calls | ({"read": memory.sum} if rows == 1 else {}))
-            assert take_last_product()
+            seconds = median_seconds(calls | ({"read": read} if rows == 1 else {}))
+            assert f"cpu-{take_last_product()}".startswith(os.environ[FORCING_VARIABLE] + " ")
             speedup = seconds["float"] / seconds["quantized"]
             lead = float_seconds[rows][dtypes[0]] / float_seconds[rows][dtype]
             rate = stored_nbytes(weight.format, shape) / seconds["quantized"]
-            share = rate * seconds["read"] / memory.nbytes if rows == 1 else None
+            share = rate * seconds["read"] / ROTATION_BYTES if rows == 1 else None
             cells.append(Cell(name, shape, rows, speedup, speedup * lead, share))
     return cells, {rows: (fastest[rows], min(s.values())) for rows, s in float_seconds.items()}
 
@@ -78,59 +89,49 @@ def print_grid(shape, cells, baselines):
     print_table(titles, lines)
 
 
-def targets(cells):
+def targets(cells, kernel):
     """Yields each target with the worst of the cells that it covers.
 
-    A Zen 5 misses several targets, for three reasons:
+    Three things cause misses:
     - Bandwidth: a call costs 15 to 25 µs in Python, dispatch and starting threads, and reading a
-      large int4 layer takes about 200. A layer of 32768x8192 reaches 87% of the bandwidth.
-    - Integers against bf16: a scale for every 32 inputs costs two float instructions for every
-      eight int8 ones, which caps the lead at about 1.75x. Coarser or power-of-two scales for
-      activations are faster, but less exact.
-    - Other formats and float activations, from 64 rows: they use the same instructions as
-      `F.linear`, and must also decode the weight.
+      large int4 layer takes about 200. On a Zen 5, a layer of 32768x8192 reaches 87%.
+    - Integers against bf16: a scale for every 32 inputs costs three float instructions for every
+      eight of VNNI. One scale for 256 inputs is 7% faster on a Zen 3, but three quarters of a real
+      model's records then need a second digit, against a tenth.
+    - Float arithmetic, for many rows: it uses the same instructions as `F.linear`, and must also
+      decode the weight.
     """
 
-    def worst(title, field, target, names, shapes=LARGE_SHAPES, rows=ROW_COUNTS):
+    def worst(title, field, target, names, shapes=LARGE_SHAPES, rows=range(1, 4097)):
         covered = [c for c in cells if c.name in names and c.shape in shapes and c.rows in rows]
         if covered:
             cell = min(covered, key=lambda cell: getattr(cell, field))
             where = f"worst: {cell.name}, {cell.shape[0]}x{cell.shape[1]}, {cell.rows}"
             style = "{:.0%}" if field == "bandwidth_share" else "{:.2f}x"
-            yield at_least(f"{title} ({where})", getattr(cell, field), target, style)
+            yield at_least(f"{title} ({kernel}; {where})", getattr(cell, field), target, style)
 
     fitting = [name for name in FORMATS if name not in NOT_INT8]
     integers = [name for name in FORMATS if name.startswith(("int", "lut"))]
     narrow = [name for name, format in FORMATS.items() if format.bits < 4]
     wide = [name for name in FORMATS if name not in narrow]
     share, main = "bandwidth_share", ("int4", "int8")
+    everything = [*FORMATS, *FLOAT_ACTIVATIONS]
+    yield from worst("Every format, against float", "speedup", 0.95, everything, SHAPES)
     yield from worst("Formats that fit int8, against float", "speedup", 1, fitting, SHAPES)
-    yield from worst("Other formats, to 16 rows", "speedup", 1, NOT_INT8, SHAPES, (1, 4, 16))
-    yield from worst("Other formats, from 64", "speedup", 0.9, NOT_INT8, SHAPES, (64, 256, 2048))
+    yield from worst("Other formats, to 16 rows", "speedup", 1, NOT_INT8, SHAPES, range(17))
+    if kernel in WITHOUT_VNNI:
+        to_six_bits = [name for name in integers if FORMATS[name].bits <= 6]
+        yield from worst("To 6 bits, from 256 rows", "speedup", 1.2, to_six_bits, SHAPES, MANY_ROWS)
+    elif kernel in PEER_SETTINGS:
+        yield from worst("Integers, from 256 rows", "speedup", 1.6, integers, SHAPES, MANY_ROWS)
+    if kernel == "cpu-avx2":
+        yield from worst("int4 and int8, at 256 rows", "speedup", 1.5, main, rows=(256,))
     yield from worst("Bandwidth, int4 and int8", share, 0.85, main, rows=(1,))
     yield from worst("Bandwidth, 4 bits and up", share, 0.85, wide, rows=(1,))
     yield from worst("Bandwidth, 2 and 3 bits", share, 0.7, narrow, rows=(1,))
+    yield from worst("Bandwidth, float activations", share, 0.7, FLOAT_ACTIVATIONS, rows=(1,))
     yield from worst("int4 and int8, against bf16", "over_bfloat16", 1.5, main, SHAPES[:1], (256,))
-    yield from worst(
-        "Integers and lut4, against bf16", "over_bfloat16", 1.8, integers, rows=(256, 2048)
-    )
-    yield from worst("Float activations, bandwidth", share, 0.7, FLOAT_ACTIVATIONS, rows=(1,))
-    yield from worst(
-        "Float activations, from 64 rows",
-        "speedup",
-        0.9,
-        FLOAT_ACTIVATIONS,
-        SHAPES,
-        (64, 256, 2048),
-    )
-
-
-def held_to_avx2():
-    for shape in LARGE_SHAPES:
-        arguments = (shape, ("int4", "int8"), (256,), (torch.float32,))
-        for cell in in_own_process(measure_shape, *arguments, **HELD_TO_AVX2)[0]:
-            title = f"AVX2 against fp32, 256 rows: {cell.name}, {shape[0]}x{shape[1]}"
-            yield at_least(title, cell.speedup, 1.5)
+    yield from worst("Integers, against bf16", "over_bfloat16", 1.8, integers, rows=MANY_ROWS)
 
 
 def draw(cells, path):
@@ -153,15 +154,25 @@ def draw(cells, path):
 
 
 def run(formats: str = "", rows: str = "", plot: Path | None = None):
-    """Every format on single layers. --formats int4,int8:float and --rows 1,256 select fewer."""
+    """Every format on single layers, with each x86 kernel that this processor runs.
+
+    --formats int4,int8:float, --rows 1,256 and TSQUANT_KERNEL select fewer.
+    """
     names = formats.split(",") if formats else [*FORMATS, *FLOAT_ACTIVATIONS]
     row_counts = [int(count) for count in rows.split(",")] if rows else ROW_COUNTS
-    cells = []
-    for shape in SHAPES:
-        measured, baselines = measure_shape(shape, names, row_counts)
-        print_grid(shape, measured, baselines)
-        cells += measured
-    has_avx2 = "cpu-avx2" in KERNELS and not (formats or rows)
-    print_targets([*targets(cells), *(held_to_avx2() if has_avx2 else ())])
-    if plot:
-        draw(cells, plot)
+    kernels = [name for name in PEER_SETTINGS if name in KERNELS] or [next(iter(KERNELS))]
+    if forced := os.environ.get(FORCING_VARIABLE):
+        kernels = ["cpu-" + forced.removeprefix("cpu-")]
+    for kernel in kernels:
+        print(kernel, end="\n\n")
+        held = dict(zip(PEER_VARIABLES, PEER_SETTINGS.get(kernel, ()), strict=False))
+        cells = []
+        for shape in SHAPES:
+            measured, baselines = in_own_process(
+                measure_shape, shape, names, row_counts, **held, **{FORCING_VARIABLE: kernel}
+            )
+            print_grid(shape, measured, baselines)
+            cells += measured
+        print_targets(targets(cells, kernel))
+        if plot and kernel == kernels[0]:
+            draw(cells, plot)

@@ -72,7 +72,7 @@ def run(model: str = LARGE_MODEL):
     )
     print_targets(
         [
-            at_most("Time to load and quantize, against torchao", ours["load"] / peer["load"], 1),
+            at_most("Time to load and quantize, against torchao", ours["load"] / peer["load"], 0.6),
             at_most("Time to reload, against the same", again["load"] / peer["load"], 1 / 3),
             at_most("Memory growth, against the result's size", ours["growth"] / ours["size"], 1.3),
         ]
