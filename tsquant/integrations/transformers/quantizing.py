@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from tsquant.formats import stored_nbytes
 from tsquant.integrations.transformers.loading import NOT_LOADED, LoadingOp
 from tsquant.model.budget import allocate_bits, require_within_budget
 from tsquant.model.options import Options
+from tsquant.model.paging import release_free_memory
 from tsquant.model.pipeline import plan_quantization, select_weights
 from tsquant.model.report import Report, report_on_model
 from tsquant.model.selection import WeightPlan
@@ -25,6 +27,9 @@ from tsquant.model.tensor_scales import share_tensor_scales
 from tsquant.tensor import QuantizedTensor
 from tsquant.tensor.distributed.dtensor import has_shards, is_quantized
 from tsquant.weights import Weight, find_weights
+
+# Released pages are slow to touch again, so the gaps of about one block's weights may pile up.
+_WEIGHTS_PER_RELEASE = 8
 
 
 class Quantize(LoadingOp, Source):
@@ -40,6 +45,7 @@ class Quantize(LoadingOp, Source):
         self._bits, self._files, self._dtype = options.bits, files, dtype
         self._round: Callable[[WeightPlan, Tensor], Tensor] = _round
         self._plans: dict[str, WeightPlan] = {}
+        self._turns = count(1)
         self.quantize(select_weights(self, options))
 
     def quantize(self, plans: Sequence[WeightPlan]) -> None:
@@ -102,6 +108,8 @@ class Quantize(LoadingOp, Source):
             # Transformers then applies ignore_mismatched_sizes, as it does for a float model.
             del self._plans[name]
             return tensor
+        if next(self._turns) % _WEIGHTS_PER_RELEASE == 0:
+            release_free_memory()
         with naming(name):
             return self._round(self._plans[name], tensor)
 
