@@ -1,3 +1,5 @@
+from dataclasses import replace
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -7,9 +9,11 @@ from devices import DTYPES
 from samples import LAYOUTS, VARIANTS, compact, uneven_values
 
 import tsquant
-from tsquant.algorithms import statistics
+from tsquant.algorithms import rtn, statistics
 from tsquant.algorithms.rewriting import has_reusable_scales
+from tsquant.algorithms.scale_search import search_scales
 from tsquant.formats import FORMATS
+from tsquant.formats.codec import encode_codes
 from tsquant.formats.table import LUT3
 from tsquant.kernels import cpu
 from tsquant.kernels.cpu import ops
@@ -60,6 +64,61 @@ def test_native_and_torch_searches_agree(native, monkeypatch, name):
     expected = relative_error(tsquant.quantize(values, name).dequantize(), values)
     search.assert_not_called()
     assert error == pytest.approx(expected, rel=2e-3)
+
+
+def awkward_matrices():
+    """Yields ragged matrices of each dtype and of extreme magnitudes, which have zeros too."""
+    for rows, columns in [(1, 1), (3, 17), (37, 203), (16, 256)]:
+        values = torch.randn(rows, columns)
+        values[1:2], values[2::3, 32:64], values[:, 5:6] = 0, 0, 0
+        yield from (values.half(), values.bfloat16().T, values * 1e-36, values * 1e37)
+
+
+@pytest.mark.parametrize("group_size", [16, 48, "row"])
+@pytest.mark.parametrize("native", cpu.KERNELS, ids=lambda kernel: kernel.name)
+def test_native_and_torch_statistics_agree(native, monkeypatch, group_size):
+    format = replace(FORMATS["int4"], group_size=group_size)
+    for values in [*awkward_matrices(), torch.zeros(2, 40)]:
+        monkeypatch.setenv("TSQUANT_KERNEL", native.name)
+        measured = statistics.measure(values, format)
+        monkeypatch.setenv("TSQUANT_KERNEL", "reference")
+        expected = statistics.measure(values, format)
+        assert measured[:2] == expected[:2]
+        torch.testing.assert_close(measured[2:5], expected[2:5], rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize("name", [*(f"int{bits}" for bits in range(2, 9)), "lut3", "nf4", "mxfp4"])
+@pytest.mark.parametrize("native", cpu.KERNELS, ids=lambda kernel: kernel.name)
+def test_native_and_torch_codes_are_equal(native, name):
+    ties = torch.arange(-300.0, 300).expand(3, -1) / 4
+    for values, group_size in product([ties, *awkward_matrices()], [16, 48, "row"]):
+        format = replace(FORMATS.get(name, LUT3), group_size=group_size, scale_type="float32")
+        shape = len(values), format.group_count(values.shape[1])
+        unit = 1 if values is ties else values.abs().max().float() / format.largest_magnitude
+        scales = torch.randint(-2, 3, shape) / 2 * unit
+        expected = encode_codes(values.float(), {"scale": scales}, format)
+        assert native.encode(values, format, scales).equal(expected)
+
+
+@pytest.mark.parametrize("name", ["int3", "lut4"])
+@pytest.mark.parametrize("native", cpu.KERNELS, ids=lambda kernel: kernel.name)
+def test_native_and_torch_searches_give_most_groups_the_same_scale(native, monkeypatch, name):
+    format = replace(FORMATS[name], group_size=48)
+    values, importance = torch.randn(37, 203).half(), torch.rand(203) + 0.5
+    values[1], values[2, 48:96] = 0, 0
+    scales = []
+    for kernel, block in [(native.name, values), ("reference", values.float())]:
+        monkeypatch.setenv("TSQUANT_KERNEL", kernel)
+        scales.append(search_scales(block, format, importance, torch.ones(1, 1)).scale)
+    # A target may put the peak halfway between two codes, where rounding errors tip the choice.
+    assert torch.isclose(*scales, rtol=1e-4).float().mean() > 0.85
+
+
+def test_the_size_of_a_block_changes_nothing(monkeypatch):
+    values = torch.randn(70, 200).bfloat16()
+    expected = tsquant.quantize(values, "int4")
+    monkeypatch.setattr(rtn, "NATIVE_BLOCK_ELEMENTS", 1)
+    assert_same_weight(tsquant.quantize(values, "int4"), expected)
 
 
 @pytest.mark.parametrize("size", [0.4, 3])

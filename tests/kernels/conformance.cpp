@@ -26,6 +26,8 @@ const char* first_failure(int backend, int& trial) {
     if (!convolves(backend, static_cast<FloatType>(trial % 3))) return "the convolution";
   if (paths.size() < 4 || attention_paths.size() < 6) return "reaching every path";
   if (!rounds_with_feedback(backend)) return "GPTQ's loop";
+  if (!measures(backend)) return "the statistics";
+  if (!encodes(backend)) return "encoding";
   return finds_scales(backend) ? nullptr : "the scale search";
 }
 

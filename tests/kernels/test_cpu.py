@@ -106,15 +106,22 @@ def test_opcheck(variant):
         assert set(torch.library.opcheck(op, (*arguments, *layout)).values()) == {"SUCCESS"}
 
 
-def test_opcheck_of_the_search():
+def test_opcheck_of_the_steps_that_quantize():
     _, layout = native_arguments(random_weight(20, 50))
-    arguments = (torch.randn(20, 50), torch.ones(1, 50), torch.tensor([[-8.0]]))
-    assert set(torch.library.opcheck(ops.search, (*arguments, *layout)).values()) == {"SUCCESS"}
+    values = torch.randn(20, 50).bfloat16()
+    for op, arguments in [
+        (ops.measure, (values,)),
+        (ops.search, (values, torch.ones(1, 50), torch.tensor([[-8.0]]))),
+        (ops.encode, (values, torch.ones(20, 2), None)),
+    ]:
+        assert set(torch.library.opcheck(op, (*arguments, *layout)).values()) == {"SUCCESS"}
 
 
 def test_sizes_are_checked_before_memory_is_read():
     panels, layout = native_arguments(random_weight(20, 50))
     _, with_levels = native_arguments(random_weight(20, 50, variant="lut4"))
+    _, with_zeros = native_arguments(random_weight(20, 50, variant="int4-zero-float"))
+    values, scales = torch.randn(20, 50), torch.ones(20, 2)
     input, stack, descriptor = torch.randn(3, 50), panels[None], layout[1]
     plain, order = (None, None, *layout), torch.arange(50).int()
     for op, arguments in [
@@ -139,6 +146,14 @@ def test_sizes_are_checked_before_memory_is_read():
         (ops.dequantize, (panels, 0, None, *with_levels[1:])),
         (ops.dequantize, (panels, 0, torch.ones(15), *with_levels[1:])),
         (ops.unpack, (panels, None, descriptor, 20, 500)),
+        (ops.measure, (values[:19], *layout)),
+        (ops.measure, (values.double(), *layout)),
+        (ops.encode, (values[:, :49], scales, None, *layout)),
+        (ops.encode, (values, scales[:, :1], None, *layout)),
+        (ops.encode, (values, scales.half(), None, *layout)),
+        (ops.encode, (values, scales, None, *with_levels)),
+        (ops.encode, (values, scales, torch.ones(15), *with_levels)),
+        (ops.encode, (values, scales, None, *with_zeros)),
     ]:
         with pytest.raises(REFUSALS, match="tsquant: "):
             op(*arguments)

@@ -14,10 +14,21 @@ from tsquant.algorithms.awq import data_free_scales
 from tsquant.algorithms.error_feedback import feedback_in_groups, round_columns
 from tsquant.algorithms.nested_scales import encode_nested
 from tsquant.algorithms.paired_scales import guess_pairs
-from tsquant.algorithms.scale_search import Fit, search_scales
-from tsquant.algorithms.statistics import Statistics, matrices_of, measure, row_blocks
+from tsquant.algorithms.scale_search import Fit, search_scales, symmetric_kernel
+from tsquant.algorithms.statistics import (
+    NATIVE_BLOCK_ELEMENTS,
+    Statistics,
+    matrices_of,
+    measure,
+    row_blocks,
+)
 from tsquant.formats import Components, Format, StoredWeight, decode
-from tsquant.formats.codec import encode_codes, encode_group_parameters, to_stored_basis
+from tsquant.formats.codec import (
+    encode_codes,
+    encode_group_parameters,
+    group_parameters,
+    to_stored_basis,
+)
 from tsquant.formats.format import E4M3_MAX
 from tsquant.formats.scales import FLOAT16_STEP, encode_float16, round_up_below
 
@@ -81,6 +92,9 @@ def _quantize_block(
         fit = search_scales(block, format, importance, outer_scale)
         stored = _encode_fit(fit, format, outer_scale)
     # Codes are chosen against the scales as stored, so that they make up for the scales' rounding.
+    if kernel := symmetric_kernel(block, format):
+        scales = group_parameters(stored, format)[0][..., 0]
+        return stored | {"qdata": kernel.encode(block, format, scales)}
     return stored | {"qdata": encode_codes(block, stored, format)}
 
 
@@ -115,11 +129,16 @@ def round_matrix(
         torch.arange(columns, out=shared["permutation"][0])
     if format.rotation:
         importance = torch.ones_like(importance)  # Each stored column mixes a run of inputs.
-    for rows in row_blocks(matrix):
-        block = matrix[rows].float().contiguous()
+    # Where only the native kernel reads a block, it takes the block in the matrix's own dtype.
+    is_plain = not (shared or format.rotation or format.super_group)
+    is_direct = (
+        is_plain and not is_near_limit(peak, matrix.dtype) and symmetric_kernel(matrix, format)
+    )
+    for rows in row_blocks(matrix, NATIVE_BLOCK_ELEMENTS if is_direct else None):
+        block = (matrix[rows] if is_direct else matrix[rows].float()).contiguous()
         bound, clipped = peak, block
         while True:  # Clips the block until its rounded values fit the matrix's dtype.
-            scaled = to_stored_basis(clipped, shared, format)
+            scaled = block if is_direct else to_stored_basis(clipped, shared, format)
             stored = _quantize_block(scaled, format, importance, outer_scale)
             if not is_near_limit(bound, matrix.dtype):
                 break

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tsquant.algorithms.statistics import native_kernel
 from tsquant.formats import Format
 from tsquant.formats.codec import decode_groups, encode_groups, split_groups
 from tsquant.formats.scales import decode_scales, encode_scales
-from tsquant.kernels import find_kernel
 from tsquant.kernels.cpu import CpuKernel
 
 
@@ -117,6 +117,10 @@ def best_fit(candidates: Fits, groups: Tensor, importance: Tensor) -> Fit:
     return Fit(scale, zero)
 
 
+def _is_coarse(format: Format) -> bool:
+    return format.scale_type in ("e4m3", "e8m0")
+
+
 def _coarse_fits(groups: Tensor, format: Format, unit: Tensor, outer_scale: Tensor) -> Fits:
     """Yields stored scales near the absmax scale, as 8-bit floats are too coarse to refit."""
     ratios = (1, 2) if format.scale_type == "e8m0" else (1, 1.15, 1.07, 0.92, 0.83, 0.75, 0.67)
@@ -127,14 +131,17 @@ def _coarse_fits(groups: Tensor, format: Format, unit: Tensor, outer_scale: Tens
         yield Fit(scale), _elements(groups, format, Fit(scale)).mul_(scale)
 
 
+def symmetric_kernel(matrix: Tensor, format: Format) -> CpuKernel | None:
+    """Returns the CPU kernel, if it can search this matrix's scales and choose its codes."""
+    is_plain = format.element != "e4m3" and not format.zero_point
+    return native_kernel(matrix, format) if is_plain and not _is_coarse(format) else None
+
+
 def search_scales(block: Tensor, format: Format, importance: Tensor, outer_scale: Tensor) -> Fit:
     """Returns the best `[rows, groups]` scales and zero points for a `[rows, columns]` block."""
-    columns = block.shape[1]
-    is_coarse = format.scale_type in ("e4m3", "e8m0")
-    if not is_coarse and format.element != "e4m3" and not format.zero_point:
-        kernel = find_kernel(format, block.device, block.dtype)
-        if isinstance(kernel, CpuKernel):
-            return Fit(kernel.search_scales(block, format, importance, _targets(format, columns)))
+    columns, is_coarse = block.shape[1], _is_coarse(format)
+    if kernel := symmetric_kernel(block, format):
+        return Fit(kernel.search_scales(block, format, importance, _targets(format, columns)))
 
     # A short last group repeats its final value, which leaves its range as it is.
     filler = block[:, -1:].expand(-1, -columns % format.group_width(columns))

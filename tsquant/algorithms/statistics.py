@@ -8,10 +8,14 @@ from torch import Tensor
 
 from tsquant.formats import Format
 from tsquant.formats.codec import split_groups
+from tsquant.kernels import find_kernel
+from tsquant.kernels.cpu import CpuKernel
 
 # On a CPU, temporaries of this size stay in the cache, and the allocator reuses them.
 _CPU_BLOCK_ELEMENTS = 1 << 18
 _DEVICE_BLOCK_ELEMENTS = 1 << 24
+# The native steps make no float copy of a block, so theirs is large enough to hide Python's time.
+NATIVE_BLOCK_ELEMENTS = 1 << 22
 # Column statistics include this many average rows as a prior, which steadies a short matrix.
 _PRIOR_ROWS = 64
 _MAX_IMPORTANCE = 32.0
@@ -22,6 +26,12 @@ def row_blocks(matrix: Tensor, elements: int | None = None) -> Iterator[slice]:
     elements = elements or (_CPU_BLOCK_ELEMENTS if matrix.is_cpu else _DEVICE_BLOCK_ELEMENTS)
     height = max(32, elements // matrix.shape[1] // 32 * 32)
     return (slice(first, first + height) for first in range(0, matrix.shape[0], height))
+
+
+def native_kernel(matrix: Tensor, format: Format) -> CpuKernel | None:
+    """Returns the CPU kernel, if there is one that can read this float matrix."""
+    kernel = find_kernel(format, matrix.device, matrix.dtype)
+    return kernel if isinstance(kernel, CpuKernel) else None
 
 
 def require_finite(weight: Tensor) -> None:
@@ -45,23 +55,33 @@ class Statistics(NamedTuple):
     shared_peak: float | None = None  # The absmax of the weights that share its tensor scale.
 
 
+def _measure_in_torch(block: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    """Returns a block's `[1, 2]` peaks and `[1, 2, columns]` sums, as the native kernel does.
+
+    Those are the largest and the smallest peak, and the sums of normalized rows and their squares.
+    """
+    block = block.float().contiguous()
+    peak = split_groups(block.abs(), format).amax(-1)
+    peaks = torch.stack([peak.amax(), torch.where(peak > 0, peak, torch.inf).amin()])
+    block = block / peak.amax(-1, keepdim=True).clamp_(min=1e-38)
+    block /= block.square().mean(-1, keepdim=True).sqrt_().clamp_(min=1e-19)
+    return peaks[None], torch.stack([block.sum(0), block.square_().sum(0)])[None]
+
+
 def measure(matrix: Tensor, format: Format) -> Statistics:
     """Computes the statistics in one pass over the matrix.
 
     A column counts as important if it is unusually small or alike in all rows, because such columns
     tend to get large activations, or if it is unusually large, because clipping hurts it.
     """
-    peaks = []
-    total, squares = torch.zeros(2, matrix.shape[1], dtype=torch.float32, device=matrix.device)
-    for rows in row_blocks(matrix):
-        block = matrix[rows].float().contiguous()
-        peak = split_groups(block.abs(), format).amax(-1)
-        peaks.append(torch.stack([peak.amax(), torch.where(peak > 0, peak, torch.inf).amin()]))
-        block = block / peak.amax(-1, keepdim=True).clamp_(min=1e-38)
-        block /= block.square().mean(-1, keepdim=True).sqrt_().clamp_(min=1e-19)
-        total += block.sum(0)
-        squares += block.square_().sum(0)
-    largest, smallest = torch.stack(peaks).unbind(1)
+    kernel, peaks = native_kernel(matrix, format), []
+    measure_block = kernel.measure if kernel else _measure_in_torch
+    sums = torch.zeros(2, matrix.shape[1], dtype=torch.float32, device=matrix.device)
+    for rows in row_blocks(matrix, NATIVE_BLOCK_ELEMENTS if kernel else None):
+        block_peaks, block_sums = measure_block(matrix[rows], format)
+        peaks.append(block_peaks)
+        sums += block_sums.sum(0)
+    (largest, smallest), (total, squares) = torch.cat(peaks).T, sums
     require_finite(largest)
     common = total.square() / len(matrix)
     squares += _PRIOR_ROWS

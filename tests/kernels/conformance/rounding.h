@@ -1,9 +1,49 @@
-// Checks the scale search and GPTQ's loop, on matrices whose answers are known.
+// Checks the steps that choose scales and codes, on matrices whose answers are known.
 #pragma once
 
 #include "numbers.h"
 
 namespace {
+
+// Every row has the magnitude of its number, in alternating signs, so it is normalized to +-1.
+bool measures(int backend) {
+  constexpr int kRows = 21, kColumns = 70;
+  const Layout layout =
+      parse_layout(4 << 5 | 2 << 10 | int64_t{backend} << 40, kRows, kColumns, nullptr);
+  std::vector<float> weight(kRows * kColumns), peaks(2 * 2), sums(2 * 2 * kColumns);
+  for (size_t i = 0; i < weight.size(); ++i) weight[i] = i / kColumns * (i % 2 ? -1.0f : 1.0f);
+  const Matrix matrix{reinterpret_cast<uint8_t*>(weight.data()), FloatType::kFloat32, kColumns};
+  measure(kPool, {layout, matrix, peaks.data(), sums.data()});
+  for (size_t i = 0; i < sums.size(); ++i) {
+    const bool is_negative = i / kColumns % 2 == 0 && i % 2;
+    const int rows = i < 2 * kColumns ? 15 : 5;
+    if (!(std::abs(sums[i] - (is_negative ? -rows : rows)) < 1e-4)) return false;
+  }
+  return peaks == std::vector<float>{15, 1, 20, 16};
+}
+
+// A matrix that lies near the grid gets the codes of the grid, at every width.
+bool encodes(int backend) {
+  constexpr int kRows = 21, kColumns = 69, kGroups = 3;
+  for (int bits = 2; bits <= 8; ++bits) {
+    const Layout layout =
+        parse_layout(bits << 5 | 2 << 10 | int64_t{backend} << 40, kRows, kColumns, nullptr);
+    const int row_bytes = (kColumns * bits + 7) / 8;
+    std::vector<float> weight(kRows * kColumns), scales(kRows * kGroups);
+    Bytes expected(kRows * row_bytes), codes(expected.size());
+    for (float& scale : scales) scale = pick(9) - 4.5f;
+    for (size_t i = 0; i < weight.size(); ++i) {
+      const int row = i / kColumns, column = i % kColumns, code = pick(1 << bits);
+      weight[i] = (code - (1 << (bits - 1)) + 0.4f) * scales[row * kGroups + column / 32];
+      for (int bit = 0, at = column * bits; bit < bits; ++bit, ++at)
+        expected[row * row_bytes + at / 8] |= (code >> bit & 1) << at % 8;
+    }
+    const Matrix matrix{reinterpret_cast<uint8_t*>(weight.data()), FloatType::kFloat32, kColumns};
+    encode(kPool, {layout, matrix, scales.data(), nullptr, codes.data()});
+    if (codes != expected) return false;
+  }
+  return true;
+}
 
 // A matrix that lies on the grid gets back the grid's own scale.
 bool finds_scales(int backend) {

@@ -181,12 +181,25 @@ class CpuKernel(Kernel):
         levels = _fill_table(_floats(format.levels)).sort().values if format.levels else None
         return levels, describe(format, self._backend), rows, columns
 
+    def measure(self, weight: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+        """Returns the peaks and sums that `algorithms.statistics` defines, for each panel."""
+        peaks, sums = ops.measure(weight, *self._ascending_layout(format, *weight.shape))
+        return peaks, sums.unflatten(1, (2, -1))
+
     def search_scales(
         self, weight: Tensor, format: Format, importance: Tensor, targets: Sequence[float]
     ) -> Tensor:
         """Returns each group's scale, by the symmetric search of `algorithms.scale_search`."""
         layout = self._ascending_layout(format, *weight.shape)
         return ops.search(weight, importance[None], _floats(targets)[None], *layout)
+
+    def encode(self, weight: Tensor, format: Format, scales: Tensor) -> Tensor:
+        """Returns what `codec.encode_codes` does, for integers without zero points or levels."""
+        labels = None
+        if format.levels:
+            codes = _floats(format.levels).argsort(stable=True).float()
+            labels = codes.repeat_interleave(TABLE_LEVELS // len(codes)) - format.midpoint
+        return ops.encode(weight, scales, labels, *self._ascending_layout(format, *weight.shape))
 
     def round_with_feedback(
         self,

@@ -135,10 +135,23 @@ def lookup(indices: Tensor, packed: Tensor, float_type: int, *arguments: Any) ->
     return packed.new_empty((*indices.shape, arguments[-1]), dtype=FLOAT_TYPES[float_type])
 
 
+@_op(f"cpu_measure(Tensor weight, {_LAYOUT}) -> (Tensor, Tensor)")
+def measure(weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    panels, _ = packed_shape(*arguments[-3:])
+    widths = 2, 2 * arguments[-1]
+    return tuple(weight.new_empty(panels, width, dtype=torch.float32) for width in widths)
+
+
 @_op(f"cpu_search(Tensor weight, Tensor importance, Tensor targets, {_LAYOUT}) -> Tensor")
 def search(weight: Tensor, importance: Tensor, *arguments: Any) -> Tensor:
     *_, descriptor, rows, columns = arguments
     return importance.new_empty(rows, group_count(descriptor, columns))
+
+
+@_op(f"cpu_encode(Tensor weight, Tensor scales, Tensor? labels, {_LAYOUT}) -> Tensor")
+def encode(weight: Tensor, *arguments: Any) -> Tensor:
+    *_, descriptor, rows, columns = arguments
+    return weight.new_empty(rows, stored_widths(descriptor, columns)[0], dtype=torch.uint8)
 
 
 @_op(

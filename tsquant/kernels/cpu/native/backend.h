@@ -95,6 +95,14 @@ struct Task {
   int64_t tile_in_span = 0, span_tiles = 1;
 };
 
+// The arguments of the pass over a float weight in algorithms/statistics.py.
+struct Measurement {
+  Layout layout;
+  Matrix weight;
+  float* peaks;  // [panels][2]. The largest absmax of a group, and the smallest that is not zero.
+  float* sums;   // [panels][2][columns]. The sums of the normalized rows, and of their squares.
+};
+
 // The arguments of the search for symmetric scales in algorithms/scale_search.py.
 struct ScaleSearch {
   Layout layout;  // The levels must be in ascending order.
@@ -103,6 +111,15 @@ struct ScaleSearch {
   const float* targets;
   int64_t target_count;
   float* scales;  // [rows][groups]
+};
+
+// The arguments of rounding to the nearest codes, in a format without zero points.
+struct Encoding {
+  Layout layout;  // The levels must be in ascending order.
+  Matrix weight;
+  const float* scales;  // [rows][groups]
+  const float* labels;  // Each level's code less the midpoint of the codes, or null for integers.
+  uint8_t* codes;       // As they are stored.
 };
 
 // The arguments of GPTQ's loop, which algorithms/error_feedback.py defines. In each array the last
@@ -138,10 +155,11 @@ struct Backend {
                       const Matrix& output);
   // `energies` and `scratch` have room for the layout's padded columns.
   void (*measure_energies)(const Layout&, const uint8_t* packed, uint8_t* energies, float* scratch);
-  // Finds the scales of one panel. `scratch` has room for 17 padded rows of floats.
+  // Each of these works on the rows of one panel. `scratch` has room for 16 padded rows of floats.
+  void (*measure_panel)(const Measurement&, int64_t panel, float* scratch);
   void (*search_panel)(const ScaleSearch&, int64_t panel, float* scratch);
-  // Rounds one panel. `errors` has room for 16 padded rows of floats.
-  void (*round_panel)(const FeedbackRounding&, int64_t panel, float* errors);
+  void (*encode_panel)(const Encoding&, int64_t panel, float* scratch);
+  void (*round_panel)(const FeedbackRounding&, int64_t panel, float* scratch);
   // Converts `count` values. `to` has room for kMaxTileWidth more.
   void (*read_floats)(const uint8_t* from, FloatType, int64_t count, float* to);
 };

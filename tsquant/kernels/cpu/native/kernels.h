@@ -117,7 +117,9 @@ void look_up_row(const Layout&, const uint8_t* packed, int64_t index, const Matr
 void lookup(const ThreadPool&, const Layout&, const uint8_t* packed, const int64_t* indices,
             int64_t count, const Matrix& output);
 
+void measure(const ThreadPool&, const Measurement&);
 void search_scales(const ThreadPool&, const ScaleSearch&);
+void encode(const ThreadPool&, const Encoding&);
 void round_with_feedback(const ThreadPool&, const FeedbackRounding&);
 
 }  // namespace tsquant

@@ -22,6 +22,13 @@ void check_matrix(const Tensor& tensor, DType dtype, int64_t rows, int64_t colum
         message);
 }
 
+Matrix float_weight(Tensor& weight, const Layout& layout) {
+  check_matrix(weight, weight.dtype(), layout.rows, layout.columns,
+               "the weight does not have the stated size");
+  const FloatType type = float_type(weight.dtype());
+  return {weight.contiguous_data(), type, layout.columns};
+}
+
 // The row widths of the stored components, as bytes: codes, scales, zero points and outer scales.
 struct StoredWidths {
   int64_t of[4];
@@ -93,24 +100,44 @@ void lookup_op(Slot* stack, uint64_t, uint64_t) {
   stack[0] = output.release();
 }
 
+void measure_op(Slot* stack, uint64_t, uint64_t) {
+  Tensor weight(stack[0]);
+  const auto [levels, layout] = LayoutArguments(stack + 1);
+  const Matrix matrix = float_weight(weight, layout);
+  Tensor peaks = empty_matrix(layout.panels, 2, DType::kFloat32);
+  Tensor sums = empty_matrix(layout.panels, 2 * layout.columns, DType::kFloat32);
+  measure(torch::thread_pool(), {layout, matrix, reinterpret_cast<float*>(peaks.data()),
+                                 reinterpret_cast<float*>(sums.data())});
+  stack[0] = peaks.release();
+  stack[1] = sums.release();
+}
+
 void search_op(Slot* stack, uint64_t, uint64_t) {
   Tensor weight(stack[0]), importance(stack[1]), targets(stack[2]);
   const auto [levels, layout] = LayoutArguments(stack + 3);
   check(layout.element != Element::kE4M3, "the scale search takes integers or levels");
-  check_matrix(weight, weight.dtype(), layout.rows, layout.columns,
-               "the weight does not have the stated size");
+  const Matrix matrix = float_weight(weight, layout);
   check_matrix(importance, DType::kFloat32, 1, layout.columns,
                "each column needs one float32 importance");
   check_matrix(targets, DType::kFloat32, 1, targets.numel(), "targets must be one float32 row");
-  const FloatType type = float_type(weight.dtype());
   Tensor scales = empty_matrix(layout.rows, layout.groups, DType::kFloat32);
-  search_scales(torch::thread_pool(), {layout,
-                                       {weight.contiguous_data(), type, layout.columns},
-                                       floats_in(importance),
-                                       floats_in(targets),
-                                       targets.numel(),
-                                       reinterpret_cast<float*>(scales.data())});
+  search_scales(torch::thread_pool(), {layout, matrix, floats_in(importance), floats_in(targets),
+                                       targets.numel(), reinterpret_cast<float*>(scales.data())});
   stack[0] = scales.release();
+}
+
+void encode_op(Slot* stack, uint64_t, uint64_t) {
+  Tensor weight(stack[0]), scales(stack[1]), labels = Tensor::from_optional(stack[2]);
+  const auto [levels, layout] = LayoutArguments(stack + 3);
+  check(layout.element != Element::kE4M3 && layout.zero_point == ZeroPoint::kNone,
+        "encoding takes integers without zero points, or levels");
+  check(!labels == !levels, "labels go with a format that has levels");
+  const Matrix matrix = float_weight(weight, layout);
+  check_matrix(scales, DType::kFloat32, layout.rows, layout.groups,
+               "each group needs one float32 scale");
+  Tensor codes = empty_matrix(layout.rows, StoredWidths(layout).of[0], DType::kUInt8);
+  encode(torch::thread_pool(), {layout, matrix, floats_in(scales), table_in(labels), codes.data()});
+  stack[0] = codes.release();
 }
 
 void round_op(Slot* stack, uint64_t, uint64_t) {
@@ -146,7 +173,9 @@ void register_weight_ops() {
   torch::register_cpu_kernel<energies_op>("cpu_energies");
   torch::register_cpu_kernel<dequantize_op>("cpu_dequantize");
   torch::register_cpu_kernel<lookup_op>("cpu_lookup");
+  torch::register_cpu_kernel<measure_op>("cpu_measure");
   torch::register_cpu_kernel<search_op>("cpu_search");
+  torch::register_cpu_kernel<encode_op>("cpu_encode");
   torch::register_cpu_kernel<round_op>("cpu_round");
 }
 

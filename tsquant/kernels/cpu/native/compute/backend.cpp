@@ -35,13 +35,16 @@ namespace {
 #include "plan.h"
 #include "multiply.h"
 #include "rows.h"
+#include "statistics.h"
 #include "search.h"
+#include "encoding.h"
 #include "feedback.h"
 // clang-format on
 
 }  // namespace
 
 extern const Backend TSQ_BACKEND{plan_product,     prepare_strip, multiply_task, decode_rows,
-                                 measure_energies, search_panel,  round_panel,   read_floats};
+                                 measure_energies, measure_panel, search_panel,  encode_panel,
+                                 round_panel,      read_floats};
 
 }  // namespace tsquant
