@@ -36,6 +36,8 @@ WINE = {
     "WINEDLLOVERRIDES": "ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b;winedbg.exe=d",
     "KMP_AFFINITY": "disabled",  # Intel's OpenMP can misread the processors that Wine reports.
 }
+# The models of Bochs, and the backends to check on each.
+X86_MODELS = {"corei7_skylake_x": "avx512", "sapphire_rapids": "avx512-bf16 avx512-vnni"}
 PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 
 
@@ -95,12 +97,12 @@ def build_native(session, *options):
     return folder
 
 
-def check_backends(session, required, *options, emulator=(), suffix=""):
-    """Runs the C++ test programs, which fail unless the `required` backend is among those run."""
+def check_backends(session, arguments, *options, emulator=(), suffix=""):
+    """Runs the C++ test programs, which fail unless every backend in `arguments` runs."""
     sources = sorted(ROOT.glob("tests/kernels/*.cpp"))
     folder = build_native(session, f"-DTSQUANT_RUNNERS={';'.join(map(str, sources))}", *options)
     for source in sources:
-        session.run(*emulator, folder / (source.stem + suffix), required, external=True)
+        session.run(*emulator, folder / (source.stem + suffix), *arguments.split(), external=True)
 
 
 def copy_with_library(session):
@@ -261,6 +263,24 @@ def neon(session):
         "-DCMAKE_BUILD_TYPE=Release",
         emulator=("qemu-aarch64", "-cpu", "max"),
     )
+
+
+@nox.session
+def x86(session):
+    """The kernels for Intel's processors under emulation.
+
+    Needs Debian's bochs, bochs-term, bochsbios and vgabios (Bochs 3.0, from Debian 13), and
+    linux-image-cloud-amd64, busybox-static, isolinux, syslinux-common and genisoimage.
+    """
+    for model, backends in X86_MODELS.items():
+        check_backends(
+            session,
+            f"--quick {backends}",
+            f'-DCMAKE_CXX_FLAGS=-include "{ROOT}/tests/support/bochs.h"',
+            "-DCMAKE_EXE_LINKER_FLAGS=-static",
+            "-DCMAKE_BUILD_TYPE=Release",
+            emulator=("python", ROOT / "tests/support/bochs.py", model),
+        )
 
 
 @nox.session

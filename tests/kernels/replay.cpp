@@ -7,10 +7,10 @@
 #include <cmath>
 #include <cstdio>
 #include <random>
-#include <string>
 #include <thread>
 #include <vector>
 
+#include "../support/backends.h"
 #include "kernels.h"
 
 namespace {
@@ -158,12 +158,13 @@ std::vector<float> run(const ThreadPool& pool, int backend, const Weight& weight
   return hidden;
 }
 
-bool agrees(int backend) {
+bool agrees(int backend, bool is_quick) {
   const Weight weight(backend);
   for (const int64_t rows : {1, 3, 20, 100}) {
+    if (is_quick && rows == 100) continue;
     const std::vector<float> expected = run({1, in_turn}, backend, weight, rows);
     if (!(std::abs(expected.back()) > 0 && std::abs(expected.back()) < 1)) return false;
-    for (int trial = 0; trial < 10; ++trial)
+    for (int trial = 0; trial < (is_quick ? 2 : 10); ++trial)
       if (run({2 + trial % 5, trial ? together : in_turn}, backend, weight, rows) != expected)
         return false;
   }
@@ -172,16 +173,10 @@ bool agrees(int backend) {
 
 }  // namespace
 
-// The argument names a backend that has to be among those that ran.
 int main(int count, char** arguments) {
-  bool ran_required = false;
-  for (int index = 0; const BackendChoice* choice = backend_choice(index); ++index) {
-    if (!choice->is_supported) continue;
-    const bool passed = agrees(index);
-    std::printf("%s: replay %s\n", choice->name, passed ? "passed" : "failed");
-    if (!passed) return 1;
-    ran_required |= count == 2 && std::string(arguments[1]) == choice->name;
-  }
-  if (!ran_required) std::puts("the required backend did not run");
-  return !ran_required;
+  return check_backends(count, arguments, [](int backend, bool is_quick) {
+    const bool passed = agrees(backend, is_quick);
+    std::printf("%s: replay %s\n", backend_choice(backend)->name, passed ? "passed" : "failed");
+    return passed;
+  });
 }
