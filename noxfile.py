@@ -37,7 +37,11 @@ WINE = {
     "KMP_AFFINITY": "disabled",  # Intel's OpenMP can misread the processors that Wine reports.
 }
 # The models of Bochs, and the backends to check on each.
-X86_MODELS = {"corei7_skylake_x": "avx512", "sapphire_rapids": "avx512-bf16 avx512-vnni"}
+X86_MODELS = {
+    "corei7_skylake_x": "avx512",
+    "sapphire_rapids": "avx512-bf16 avx512-vnni",
+    "arrow_lake": "avx-vnni",
+}
 PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 
 
@@ -255,7 +259,7 @@ def neon(session):
     """The Arm kernels under emulation. Needs Debian's g++-aarch64-linux-gnu and qemu-user."""
     check_backends(
         session,
-        "neon",
+        "--quick neon-i8mm neon portable",
         "-DCMAKE_SYSTEM_NAME=Linux",
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",

@@ -4,6 +4,7 @@
 #include "conformance/convolutions.h"
 #include "conformance/products.h"
 #include "conformance/rounding.h"
+#include "conformance/threads.h"
 
 namespace {
 
@@ -38,10 +39,12 @@ const char* first_failure(int backend, const Effort& effort, int& trial) {
     const int period = attention_paths.size() < 6 ? 10 : effort.trials_per_attention;
     if (trial % period == 0 && !attends(backend, type, attention_paths)) return "attention";
     if (trial % 30 == 0 && !withstands_large_channels(backend)) return "large channels";
+    if (trial % 10 == 0 && !has_headroom(backend)) return "headroom";
   }
   for (; trial < products + effort.convolutions; ++trial)
     if (!convolves(backend, static_cast<FloatType>(trial % 3))) return "the convolution";
   if (paths.size() < 4 || attention_paths.size() < 6) return "reaching every path";
+  if (!hands_out_work_dynamically()) return "handing out work";
   if (!rounds_with_feedback(backend)) return "GPTQ's loop";
   if (!measures(backend)) return "the statistics";
   if (!encodes(backend)) return "encoding";
