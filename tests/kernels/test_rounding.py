@@ -94,14 +94,17 @@ def test_every_format(backend, name):
             weight = QuantizedTensor._from_stored(
                 StoredWeight(components, format, (rows, 300)), values.dtype
             )
-        # All of a group's small weights get one value, which is not small. Their products may then
-        # cancel in a single row, so the promise holds only over many. The same goes for a rotated
-        # weight with few outputs, where one row in a thousand exceeds it by chance.
-        may_cancel = weight.format.zero_point == "float" and factor == 10_000
-        if may_cancel or (weight.format.rotation and rows < 128):
-            input = torch.randn(64, 300) * sizes
-            assert_near(F.linear(input, weight), input @ weight.dequantize().T, 0.01)
-            paths = [take_last_product()]
+        # Where zero has no code, a group's small weights all get one value, which is not small.
+        # Their products may then cancel in a single row, so the promise holds only over many. So it
+        # does for a rotated weight with few outputs, where one row in a thousand exceeds it.
+        format = weight.format
+        lacks_zero = format.zero_point == "float" or (format.levels and 0 not in format.levels)
+        if (lacks_zero and factor == 10_000) or (format.rotation and rows < 128):
+            input, paths = torch.randn(64, 300) * sizes, []
+            for batches in (input.split(2), [input]):
+                output = torch.cat([F.linear(batch, weight) for batch in batches])
+                assert_near(output, input @ weight.dequantize().T, 0.01)
+                paths.append(take_last_product())
         else:
             paths = assert_promise(weight, sizes, pattern)
         assert all(path.startswith(backend) for path in paths)
