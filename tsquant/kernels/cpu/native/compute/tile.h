@@ -127,8 +127,9 @@ TSQ_INLINE void add_unscaled(const Weights& weights, const RecordHeader& header,
   sums.finish(weights, header, blocks, weights.splits_chunks(), totals);
 }
 
-// Adds the products of the records before `end_chunk` to `results`, which is [kRows][kVectors]
-// cells. Returns the first record that it has not read. The next strip resumes `to_next` bytes on.
+// Adds the products of the records before `end_chunk`, of which there is at least one, to
+// `results`, which is [kRows][kVectors] cells. Returns the first record that it has not read. The
+// next strip resumes `to_next` bytes on.
 template <int kRows, class Weights>
 __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const uint8_t* record,
                                                         int64_t to_next, int64_t end_chunk,
@@ -141,16 +142,16 @@ __attribute__((noinline)) const uint8_t* multiply_strip(Weights& source, const u
     totals[row][v] = load<Floats>(results + (row * kVectors + v) * kLanes);
   });
 
-  for (;; record += record_bytes<Input>(kRows)) {
+  do {
     const RecordHeader& header = *reinterpret_cast<const RecordHeader*>(record);
-    if (header.chunk >= end_chunk) break;
     weights.seek(header.chunk);
     if constexpr (Weights::kIsScaled)
       add_scaled(weights, blocks_of<Input>(record), reinterpret_cast<uintptr_t>(record) + to_next,
                  totals);
     else
       add_unscaled(weights, header, blocks_of<Input>(record), totals);
-  }
+    record += record_bytes<Input>(kRows);
+  } while (reinterpret_cast<const RecordHeader*>(record)->chunk < end_chunk);
 
   for_each_cell<kRows, kVectors>([&](int row, int v) TSQ_LAMBDA {
     store(results + (row * kVectors + v) * kLanes, totals[row][v]);
