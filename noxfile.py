@@ -259,7 +259,7 @@ def neon(session):
     """The Arm kernels under emulation. Needs Debian's g++-aarch64-linux-gnu and qemu-user."""
     check_backends(
         session,
-        "--quick neon-i8mm neon portable",
+        "neon-i8mm neon",
         "-DCMAKE_SYSTEM_NAME=Linux",
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
