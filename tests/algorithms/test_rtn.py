@@ -119,6 +119,9 @@ def test_the_size_of_a_block_changes_nothing(monkeypatch):
     expected = tsquant.quantize(values, "int4")
     monkeypatch.setattr(rtn, "NATIVE_BLOCK_ELEMENTS", 1)
     assert_same_weight(tsquant.quantize(values, "int4"), expected)
+    whole = statistics.measure(values, expected.format)
+    monkeypatch.setattr(statistics, "NATIVE_BLOCK_ELEMENTS", 1)
+    torch.testing.assert_close(statistics.measure(values, expected.format), whole)
 
 
 @pytest.mark.parametrize("size", [0.4, 3])

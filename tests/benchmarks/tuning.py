@@ -33,7 +33,7 @@ TRIALS = {
     "prefetch_kib": Trial((16, 32, 64, 128, 256), ("int4", "int8"), (1,)),
     "decoded_kib": Trial((12, 16, 24, 40, 96), ("int4", "fp8"), (32, 256)),
     "input_kib": Trial((512, 1024, 4096, 16384), ("int4", "fp8"), (384,)),
-    # These formats round alike on both paths, so the choice gives up no accuracy for its speed.
+    # These formats use the same arithmetic on both paths. Others gain by being less exact.
     "streamed_integer_rows": Trial((4, 8, 12, 16), ("int4", "int5"), (8, 12, 16)),
     "streamed_float_rows": Trial((2, 4, 8, 12), ("fp8",), (4, 8, 12)),
     "int16_rows": Trial((0, 32, 128, ANY_ROWS), ("int8", "nf4"), (32, 128, 384)),

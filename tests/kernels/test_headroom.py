@@ -60,8 +60,24 @@ def test_further_digits_have_headroom_too(backend, case):
     values[:, 5::16] = 0
     weight = QuantizedTensor._from_float(values, CASES[case])
     inputs = (1 - 0.05 * torch.rand(20, WIDTH)) * values[0].sign()
-    inputs[:, 5::16] = 250
+    inputs[:, 5::16] = 260
     for batch in (inputs[:4], inputs, inputs.abs()[:4], inputs.abs()):
         expected = batch @ weight.dequantize().T
         torch.testing.assert_close(F.linear(batch, weight), expected, rtol=0.02, atol=0)
         assert take_last_product().startswith(backend)
+
+
+@pytest.mark.parametrize("case", ["int6", "int7-g16", "int8"])
+@pytest.mark.parametrize("size", [2e-36, 1e-35, 3e38])
+def test_headroom_holds_at_both_ends_of_float32(backend, case, size):
+    weight = QuantizedTensor._from_float(
+        torch.full((32, WIDTH), 1e3 if size < 1 else 1e-3), CASES[case]
+    )
+    input = size * torch.tensor([1, 0.7]).repeat(1, WIDTH // 2)
+    expected = input.double() @ weight.dequantize().double().T
+    torch.set_flush_denormal(True)
+    try:
+        output = F.linear(input, weight)
+    finally:
+        torch.set_flush_denormal(False)
+    torch.testing.assert_close(output.double(), expected, rtol=0.01, atol=0)

@@ -1,5 +1,7 @@
 """Under `activations="auto"`, rounding adds less than 1% of error, whichever channels are large."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from samples import LAYOUTS, VARIANTS
 import tsquant
 from tsquant import QuantizedTensor
 from tsquant.algorithms import quantize_rtn
-from tsquant.formats import Format, StoredWeight
+from tsquant.formats import FORMATS, Format, StoredWeight
 from tsquant.kernels.cpu import take_last_product
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="only the CPU kernel rounds")
@@ -108,6 +110,20 @@ def test_every_format(backend, name):
         else:
             paths = assert_promise(weight, sizes, pattern)
         assert all(path.startswith(backend) for path in paths)
+
+
+FP4 = [sign * level / 192 for sign in (1, -1) for level in (0, 1, 128, 192, 64, 96, 32, 48)]
+
+
+@pytest.mark.parametrize(
+    ("levels", "math"), [(FP4, "int8"), ([*FP4[:8], -0.007, *FP4[9:]], "float")], ids=["fp4", "odd"]
+)
+def test_large_channels_that_meet_the_smallest_levels(backend, levels, math):
+    sizes = sizes_of("four per group", 256, 200)
+    format = replace(FORMATS["nf4"], levels=tuple(levels))
+    weight = QuantizedTensor._from_float(torch.randn(128, 256) / sizes, format)
+    streamed, _ = assert_promise(weight, sizes, levels)
+    assert math in streamed
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)

@@ -53,7 +53,8 @@ bool has_avx2() {
 unsigned newer_flags() { return cpuid(7).eax >= 1 ? cpuid(7, 1).eax : 0; }
 
 #ifdef TSQ_HAS_AVX_VNNI
-bool has_avx_vnni() { return has_avx2() && has_all(newer_flags(), 1 << 4); }
+constexpr unsigned kAvxVnniFlag = 1 << 4;
+bool has_avx_vnni() { return has_avx2() && has_all(newer_flags(), kAvxVnniFlag); }
 #endif
 
 bool has_avx512() {
@@ -81,16 +82,20 @@ bool has_matrix_product() { return has_dot_product() && getauxval(AT_HWCAP2) >> 
 #endif
 #endif
 
-// The AVX2 tuning is measured, on a Zen 3. The others start from it, but stream floats only for as
-// many rows as fill one strip. On x86, prefetching into the first level is no faster on a Zen 3,
-// and a fifth slower on a Zen 4.
+// Only the AVX2 tuning is measured, on a Zen 3. The others start from it, but stream floats only
+// for as many rows as fill one strip.
 constexpr int32_t kAnyRows = INT32_MAX;
+#if defined(__x86_64__)
+// Prefetching into the first level is no faster on a Zen 3, and a fifth slower on a Zen 4.
 constexpr Tuning kAvx2{8, 8, kAnyRows, 24, 4096, 2, 64};
 constexpr Tuning kAvx512Vnni{8, 4, kAnyRows, 24, 4096, 2, 64};
 // Processors with AVX-512 but no VNNI issue two vector instructions in a cycle, of any kind. So the
-// 35 that int16 needs for a chunk lose to the 32 of float32, unless decoding counts most.
+// 35 that int16 needs for a chunk lose to the 32 of float32, except where decoding counts most.
 constexpr Tuning kAvx512{8, 4, 32, 24, 4096, 2, 64};
-constexpr Tuning kNeon{8, 2, kAnyRows, 24, 4096, 1, 16}, kPortable{8, 1, kAnyRows, 24, 4096, 1, 16};
+#elif defined(__aarch64__)
+constexpr Tuning kNeon{8, 2, kAnyRows, 24, 4096, 1, 16};
+#endif
+constexpr Tuning kPortable{8, 1, kAnyRows, 24, 4096, 1, 16};
 
 BackendChoice choices[] = {
 #if defined(__x86_64__)

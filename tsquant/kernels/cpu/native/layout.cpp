@@ -25,6 +25,22 @@ int operand_bits(const Layout& layout) {
   return std::all_of(layout.levels, layout.levels + 16, is_small) ? 5 : 8;
 }
 
+// The weights of large channels get the smallest level, so the unit makes that one exact, and no
+// other may lose more than half a percent.
+float level_unit(const Layout& layout) {
+  if (layout.element != Element::kLevels || layout.bits != 4 || layout.fits_int8()) return 0;
+  float smallest = INFINITY, largest = 0;
+  for (int i = 0; i < 16; ++i) {
+    if (layout.levels[i] != 0) smallest = std::min(smallest, std::abs(layout.levels[i]));
+    largest = std::max(largest, std::abs(layout.levels[i]));
+  }
+  const float unit = smallest / std::floor(smallest / largest * (kTwoDigitMiddle - 1));
+  const auto survives = [unit](float level) {
+    return std::abs(std::rint(level / unit) * unit - level) <= 0.005f * std::abs(level);
+  };
+  return std::all_of(layout.levels, layout.levels + 16, survives) ? unit : 0;
+}
+
 }  // namespace
 
 Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns, const float* levels) {
@@ -68,6 +84,7 @@ Layout parse_layout(int64_t descriptor, int64_t rows, int64_t columns, const flo
   check(has_levels == (levels != nullptr), "a table of levels goes with a format that has levels");
 
   layout.operand_bits = operand_bits(layout);
+  layout.level_unit = level_unit(layout);
   layout.panels = ceil_div(rows, kPanelRows);
   layout.chunks = ceil_div(columns, kChunkColumns);
   if (layout.group_size == 0) layout.group_size = layout.chunks * kChunkColumns;

@@ -19,6 +19,7 @@ constexpr int kPanelRows = 16;
 constexpr int kChunkColumns = 32;
 constexpr int kLineBytes = 64;
 constexpr int kRotationColumns = 16;
+constexpr int kTwoDigitMiddle = 1 << 10;  // The bias of a level that is rounded to 11 bits.
 
 // kernels/cpu/descriptor.py lists these in the same order. A nested scale is an int8. A paired
 // scale and a nested pair are a byte that has a scale in its low half and a zero point in its high.
@@ -66,6 +67,9 @@ struct Layout {
   float zero_step;  // The codes between two zero points of paired scales.
 
   int operand_bits;  // The width of an element as an integer; 0 if it does not fit int8.
+  // Levels that do not fit int8 are near multiples of this, up to kTwoDigitMiddle; 0 if they are
+  // not.
+  float level_unit;
   int64_t panels, chunks, groups, super_groups, outer_count;
   int super_shift;  // A super-group has 2^super_shift groups.
   int scale_size, zero_size, outer_size;

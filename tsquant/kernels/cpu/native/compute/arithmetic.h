@@ -46,7 +46,6 @@ template <class Kind>
 constexpr bool kPairsRows = std::is_same_v<Kind, MatrixMath>;
 
 // An 11-bit weight as 7 high and 4 low bits, for levels that are not int8 values.
-constexpr int kTwoDigitMiddle = 1 << 10;
 struct Digits {
   Words high, low;
 };

@@ -86,7 +86,7 @@ struct LevelDecoder {
   }
 };
 
-// Decodes any 16 levels as 11-bit multiples of `unit`, within about 2^-11 of the largest level.
+// Decodes 16 levels as 11-bit multiples of the layout's level_unit.
 struct TwoDigitDecoder {
   static constexpr int kBits = 4;
   float unit;
@@ -101,7 +101,7 @@ struct TwoDigitDecoder {
     return ByteTable(table);
   }
   TSQ_INLINE explicit TwoDigitDecoder(const Layout& layout)
-      : unit(largest_magnitude(layout.levels, 16) / (kTwoDigitMiddle - 1)),
+      : unit(layout.level_unit),
         high(digit_table(layout.levels, 4, 127)),
         low(digit_table(layout.levels, 0, 15)) {}
   template <int kQuad>

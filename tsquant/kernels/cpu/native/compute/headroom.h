@@ -33,29 +33,28 @@ TSQ_INLINE float least_step_for_pairs(const float* values) {
   typedef uint64_t Pairs __attribute__((vector_size(kVectorBytes)));
   Ints peak{};
   unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA {
-    const Floats steps = load<Floats>(values + i * kLanes) * (1 / 127.0f);
-    peak = larger(peak, magnitude_bits(steps + (Floats)((Pairs)steps << 32)));
+    const Floats halves = load<Floats>(values + i * kLanes) * 0.5f;  // Their sums stay finite.
+    peak = larger(peak, magnitude_bits(halves + (Floats)((Pairs)halves << 32)));
   });
   const int32_t bits = max_lane(peak);
-  return load<float>(&bits);
+  return load<float>(&bits) * (2 / 127.0f);
 }
 
 // Returns the least step under which a chunk's 16-bit sums fit. Rounding 16 inputs may add 8.
 TSQ_INLINE float least_step_for_sums(const Layout& layout, const float* values) {
-  const float per_limit = 1.0f / ((INT16_MAX >> (layout.operand_bits - 1)) - 8);
   Ints lanes;
   for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-  float step = 0;
+  float largest = 0;
   for (int pair = 0; pair < 2; ++pair) {
-    Floats steps[kChunkVectors];
+    Floats sixteenths[kChunkVectors];
     unroll<kChunkVectors>([&](auto i) TSQ_LAMBDA {
-      const Ints sizes = magnitude_bits(load<Floats>(values + i * kLanes) * per_limit);
-      steps[i] = (Floats)(sizes & ((lanes & 2) == 2 * pair));
+      const Ints sizes = magnitude_bits(load<Floats>(values + i * kLanes) / 16);
+      sixteenths[i] = (Floats)(sizes & ((lanes & 2) == 2 * pair));
     });
-    sum_halves(steps, layout.splits_chunks(),
-               [&](int, float sum) TSQ_LAMBDA { step = larger(sum, step); });
+    sum_halves(sixteenths, layout.splits_chunks(),
+               [&](int, float sum) TSQ_LAMBDA { largest = larger(sum, largest); });
   }
-  return step;
+  return largest * (16.0f / ((INT16_MAX >> (layout.operand_bits - 1)) - 8));
 }
 
 // Returns `step`, or a larger one if the chunk's int8 products could overflow under it.

@@ -19,9 +19,9 @@ Math choose_math(const Product& product, const Tuning& tuning, bool has_bf16_dot
     // most of its gain to those, and be less exact than with int16.
     return is_auto && has_few_rows ? Math::kInt8 : wider;
   }
-  // Other levels are rounded to 11 bits. Split into two bytes, they take twice the multiplications,
-  // but avoid the slow lookup of float levels.
-  if (layout.element == Element::kLevels && layout.bits == 4 && is_auto) {
+  // Other levels may be rounded to 11 bits. Split into two bytes, they take twice the
+  // multiplications, but avoid the slow lookup of float levels.
+  if (layout.level_unit > 0 && is_auto) {
     if (has_few_rows) return Math::kInt8;
     if (kHasShortDot && !has_bf16_dot) return wider;
   }
