@@ -64,7 +64,10 @@ def measure_shape(shape, names, row_counts):
         for rows, dtype in fastest.items():
             calls = {"float": floats[dtype], "quantized": quantized[dtype]}
             calls = {key: partial(call, inputs[rows, dtype]) for key, call in calls.items()}
-            seconds = median_seconds(calls | ({"read": read} if rows == 1 else {}))
+            if rows == 1:  # A shared machine's bandwidth changes quickly, so turns are short.
+                seconds = median_seconds(calls | {"read": read}, rounds=41, round_seconds=0.02)
+            else:
+                seconds = median_seconds(calls)
             assert f"cpu-{take_last_product()}".startswith(os.environ[FORCING_VARIABLE] + " ")
             speedup = seconds["float"] / seconds["quantized"]
             lead = float_seconds[rows][dtypes[0]] / float_seconds[rows][dtype]

@@ -32,7 +32,7 @@ TRIALS = {
     "prefetch_level": Trial((1, 2), ("int4", "int8"), (1,)),
     "prefetch_kib": Trial((16, 32, 64, 128, 256), ("int4", "int8"), (1,)),
     "decoded_kib": Trial((12, 16, 24, 40, 96), ("int4", "fp8"), (32, 256)),
-    "input_kib": Trial((512, 1024, 4096, 16384), ("int4", "fp8"), (384,)),
+    "input_kib": Trial((1024, 2048, 4096, 8192, 16384), ("int4", "fp8"), (384,)),
     # These formats use the same arithmetic on both paths. Others gain by being less exact.
     "streamed_integer_rows": Trial((4, 8, 12, 16), ("int4", "int5"), (8, 12, 16)),
     "streamed_float_rows": Trial((2, 4, 8, 12), ("fp8",), (4, 8, 12)),

@@ -87,15 +87,15 @@ bool has_matrix_product() { return has_dot_product() && getauxval(AT_HWCAP2) >> 
 constexpr int32_t kAnyRows = INT32_MAX;
 #if defined(__x86_64__)
 // Prefetching into the first level is no faster on a Zen 3, and a fifth slower on a Zen 4.
-constexpr Tuning kAvx2{8, 8, kAnyRows, 24, 4096, 2, 64};
-constexpr Tuning kAvx512Vnni{8, 4, kAnyRows, 24, 4096, 2, 64};
+constexpr Tuning kAvx2{8, 8, kAnyRows, 24, 8192, 2, 64};
+constexpr Tuning kAvx512Vnni{8, 4, kAnyRows, 24, 8192, 2, 64};
 // Processors with AVX-512 but no VNNI issue two vector instructions in a cycle, of any kind. So the
 // 35 that int16 needs for a chunk lose to the 32 of float32, except where decoding counts most.
-constexpr Tuning kAvx512{8, 4, 32, 24, 4096, 2, 64};
+constexpr Tuning kAvx512{8, 4, 32, 24, 8192, 2, 64};
 #elif defined(__aarch64__)
-constexpr Tuning kNeon{8, 2, kAnyRows, 24, 4096, 1, 16};
+constexpr Tuning kNeon{8, 2, kAnyRows, 24, 8192, 1, 16};
 #endif
-constexpr Tuning kPortable{8, 1, kAnyRows, 24, 4096, 1, 16};
+constexpr Tuning kPortable{8, 1, kAnyRows, 24, 8192, 1, 16};
 
 BackendChoice choices[] = {
 #if defined(__x86_64__)

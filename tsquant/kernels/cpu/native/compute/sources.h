@@ -2,37 +2,39 @@
 // record, operand() for each step, and scale() and offset() to dequantize unscaled sums.
 #pragma once
 
-// Prefetches the next span for the streamed path, in one turn for each chunk that is multiplied.
-// The turns go round up to four equal parts of the span: memory serves several streams faster than
-// one, as long as each runs on for a few pages.
+// Prefetches the next span for the streamed path, a little for each chunk that is multiplied. It
+// advances through four equal parts of the span at once, because memory serves several streams
+// faster than one.
 struct Prefetcher {
-  static constexpr int kTilePanels = kStreamTile.vectors / kPanelVectors, kShareBits = 16;
+  static constexpr int kTilePanels = kStreamTile.vectors / kPanelVectors;
+  static constexpr int kStreams = 4, kFractionBits = 16;
 
   uintptr_t upcoming;
-  int64_t bytes_per_chunk, stream_bytes;
-  int stream_bits;
-  // Each strip prefetches its share of a tile, so that memory is busy during all strips.
-  int64_t share, passed_chunks;
+  int64_t stream_bytes;
+  // How far a stream advances for each chunk, in fixed point. Each strip does its share, so that
+  // memory is busy during all strips.
+  int64_t pace;
+  int64_t passed_chunks;
   bool to_second_level;
 
   TSQ_INLINE Prefetcher(const Layout& layout, const Plan& plan, const Task& task)
       : upcoming(reinterpret_cast<uintptr_t>(task.upcoming)),
-        bytes_per_chunk(floor_div(kTilePanels * layout.panel_bytes, layout.chunks)),
-        share(floor_div(1 << kShareBits, ceil_div(task.rows, plan.strip_rows))),
+        stream_bytes(task.span_tiles * kTilePanels * layout.panel_bytes / kStreams),
+        pace(floor_div((kTilePanels * layout.panel_bytes / kStreams) << kFractionBits,
+                       layout.chunks * ceil_div(task.rows, plan.strip_rows))),
         passed_chunks(task.tile_in_span * layout.chunks),
-        to_second_level(plan.tuning.prefetch_level == 2) {
-    const int64_t turns = task.span_tiles * layout.chunks, bytes = turns * bytes_per_chunk;
-    stream_bits = bytes > 49152 ? 2 : bytes > 16384 || kTilePanels > 1;
-    stream_bytes = bytes_per_chunk * ceil_div(turns, 1 << stream_bits);
-  }
+        to_second_level(plan.tuning.prefetch_level == 2) {}
 
   template <int kBits>
   TSQ_INLINE void fetch(int64_t chunk) const {
-    const int64_t turn = (passed_chunks + chunk) * share >> kShareBits;
-    const int64_t step = turn >> stream_bits, stream = turn - (step << stream_bits);
-    const uintptr_t at = upcoming + stream * stream_bytes + step * bytes_per_chunk;
-    constexpr int kLines = kTilePanels * kBits + 1;
-    to_second_level ? prefetch<kSecondLevel, kLines>(at) : prefetch<kFirstLevel, kLines>(at);
+    constexpr int kLines = ceil_div(kTilePanels * kBits + 1, kStreams);
+    const uintptr_t first = upcoming + ((passed_chunks + chunk) * pace >> kFractionBits);
+    if (to_second_level)
+      unroll<kStreams>(
+          [&](auto i) TSQ_LAMBDA { prefetch<kSecondLevel, kLines>(first + i * stream_bytes); });
+    else
+      unroll<kStreams>([&](auto i)
+                           TSQ_LAMBDA { prefetch<kFirstLevel, kLines>(first + i * stream_bytes); });
   }
 };
 
