@@ -97,7 +97,8 @@ def targets(cells, kernel):
 
     Three things cause misses:
     - Bandwidth: a call costs 15 to 25 µs in Python, dispatch and starting threads, and reading a
-      large int4 layer takes about 200. On a Zen 5, a layer of 32768x8192 reaches 87%.
+      large int4 layer takes 200 to 400. With AVX2, decoding also limits nf4, nvfp4, the 8-bit
+      floats and float activations.
     - Integers against bf16: a scale for every 32 inputs costs three float instructions for every
       eight of VNNI. One scale for 256 inputs is 7% faster on a Zen 3, but three quarters of a real
       model's records then need a second digit, against a tenth.
