@@ -67,9 +67,7 @@ struct Layout {
   float zero_step;  // The codes between two zero points of paired scales.
 
   int operand_bits;  // The width of an element as an integer; 0 if it does not fit int8.
-  // Levels that do not fit int8 are near multiples of this, up to kTwoDigitMiddle; 0 if they are
-  // not.
-  float level_unit;
+  float level_unit;  // The step of other levels as 11-bit integers; 0 if that is too coarse.
   int64_t panels, chunks, groups, super_groups, outer_count;
   int super_shift;  // A super-group has 2^super_shift groups.
   int scale_size, zero_size, outer_size;

@@ -26,9 +26,8 @@ struct OffsetNibbleMath : Int8Math<true> {
   TSQ_INLINE static Sum start(int32_t) { return Sum{}; }
 };
 
-// Multiplies two input rows by two weight rows at once, over two quads. The two sums of a pair of
-// input rows so hold 2x2 matrices, of the first and of the last two lanes, until they are
-// regrouped.
+// Multiplies two input rows by two weight rows at once, over two quads, as Arm's i8mm does. Each
+// vector of sums is then a 2x2 matrix. regroup() turns two of those into one vector for each row.
 struct MatrixMath : Int8Math<> {
 #ifdef TSQ_MATRIX_DOT
   TSQ_INLINE static void pair_weights(Words& first, Words& second) { pair_quads(first, second); }
