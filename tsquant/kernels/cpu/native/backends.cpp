@@ -86,7 +86,7 @@ bool has_matrix_product() { return has_dot_product() && getauxval(AT_HWCAP2) >> 
 // for as many rows as fill one strip.
 constexpr int32_t kAnyRows = INT32_MAX;
 #if defined(__x86_64__)
-// Prefetching into the first level is no faster on a Zen 3, and a fifth slower on a Zen 4.
+// Prefetching into the first level is about as fast on a Zen 3, and a fifth slower on a Zen 4.
 constexpr Tuning kAvx2{8, 8, kAnyRows, 24, 8192, 2, 64};
 constexpr Tuning kAvx512Vnni{8, 4, kAnyRows, 24, 8192, 2, 64};
 // Processors with AVX-512 but no VNNI issue two vector instructions in a cycle, of any kind. So the
