@@ -80,4 +80,5 @@ def test_headroom_holds_at_both_ends_of_float32(backend, case, size):
         output = F.linear(input, weight)
     finally:
         torch.set_flush_denormal(False)
+    assert take_last_product().startswith(backend)
     torch.testing.assert_close(output.double(), expected, rtol=0.01, atol=0)

@@ -54,12 +54,13 @@ def test_products_are_right_at_the_ends_of_all_ranges(backend, tuning, variant, 
 
 
 @pytest.mark.parametrize("name", ["decoded_kib", "input_kib", "prefetch_level", "prefetch_kib"])
-def test_settings_of_the_caches_change_no_result(tuning, name):
+def test_settings_of_the_caches_change_no_result(backend, tuning, name):
     weights = [random_weight(333, 700, variant=variant) for variant in ("int4", "fp8")]
     inputs, results = [torch.randn(rows, 700) for rows in (1, 150)], []
     for end in (0, -1):
         tuning.update({name: RANGES[name][end]})
         results.append([F.linear(input, weight) for weight in weights for input in inputs])
+        assert take_last_product().startswith(backend)
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 

@@ -194,7 +194,7 @@ class CpuKernel(Kernel):
         return ops.search(weight, importance[None], _floats(targets)[None], *layout)
 
     def encode(self, weight: Tensor, format: Format, scales: Tensor) -> Tensor:
-        """Returns what `codec.encode_codes` does, for integers without zero points or levels."""
+        """Returns the codes of `codec.encode_codes`, for a codebook or for symmetric integers."""
         labels = None
         if format.levels:
             codes = _floats(format.levels).argsort(stable=True).float()
